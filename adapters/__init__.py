@@ -1,1 +1,1 @@
-"""The outside world: command line, kernels, providers, importers, exporters and frameworks."""
+"""The outside clock: command line, kernels, providers, importers, exporters and frameworks."""

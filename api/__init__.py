@@ -4,51 +4,51 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rlmlog.adapters.running import resume as resume
-    from rlmlog.adapters.running import run as run
+    from rlmlog.adapters.operations.running import resume as resume
+    from rlmlog.adapters.operations.running import run as run
     from rlmlog.core import errors as errors
-    from rlmlog.core.conversation import Turn as Turn
     from rlmlog.core.errors import RlmlogError as RlmlogError
     from rlmlog.core.events import Event as Event
     from rlmlog.core.events import ToolCall as ToolCall
-    from rlmlog.core.store import Store as Store
-    from rlmlog.core.store import Writer as Writer
+    from rlmlog.core.ports.provider import Turn as Turn
+    from rlmlog.core.ports.store import Store as Store
+    from rlmlog.core.ports.store import Writer as Writer
     from rlmlog.core.usage import Usage as Usage
     from rlmlog.projections.state import State as State
-    from rlmlog.runtime import blocking as blocking
-    from rlmlog.runtime.copying import copy as copy
-    from rlmlog.runtime.copying import fork as fork
-    from rlmlog.runtime.custom import Projection as Projection
-    from rlmlog.runtime.reading import events as events
-    from rlmlog.runtime.replay import replay as replay
-    from rlmlog.runtime.session import Session as Session
-    from rlmlog.runtime.summaries import sessions as sessions
-    from rlmlog.runtime.verification import verify as verify
+    from rlmlog.runtime.audit.copying import copy as copy
+    from rlmlog.runtime.audit.copying import fork as fork
+    from rlmlog.runtime.audit.verification import verify as verify
+    from rlmlog.runtime.log.reading import events as events
+    from rlmlog.runtime.log.replay import replay as replay
+    from rlmlog.runtime.log.summaries import sessions as sessions
+    from rlmlog.runtime.session import blocking as blocking
+    from rlmlog.runtime.session.projection import Projection as Projection
+    from rlmlog.runtime.session.session import Session as Session
     from rlmlog.stores import open_store as open_store
 
 # Loaded on first use, so that a kernel or `rlmlog --help` pays for none of them.
 _HOMES = {
     "Event": "core.events",
-    "Projection": "runtime.custom",
+    "Projection": "runtime.session.projection",
     "RlmlogError": "core.errors",
-    "Session": "runtime.session",
+    "Session": "runtime.session.session",
     "State": "projections.state",
-    "Store": "core.store",
+    "Store": "core.ports.store",
     "ToolCall": "core.events",
-    "Turn": "core.conversation",
+    "Turn": "core.ports.provider",
     "Usage": "core.usage",
-    "Writer": "core.store",
-    "copy": "runtime.copying",
-    "fork": "runtime.copying",
-    "events": "runtime.reading",
+    "Writer": "core.ports.store",
+    "copy": "runtime.audit.copying",
+    "fork": "runtime.audit.copying",
+    "events": "runtime.log.reading",
     "open_store": "stores",
-    "replay": "runtime.replay",
-    "resume": "adapters.running",
-    "run": "adapters.running",
-    "sessions": "runtime.summaries",
-    "verify": "runtime.verification",
+    "replay": "runtime.log.replay",
+    "resume": "adapters.operations.running",
+    "run": "adapters.operations.running",
+    "sessions": "runtime.log.summaries",
+    "verify": "runtime.audit.verification",
 }
-_MODULES = {"blocking": "runtime.blocking", "errors": "core.errors"}
+_MODULES = {"blocking": "runtime.session.blocking", "errors": "core.errors"}
 
 if not TYPE_CHECKING:
     __all__ = [*_HOMES, *_MODULES]

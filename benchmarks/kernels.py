@@ -17,7 +17,7 @@ from measure import MODEL, RLMLOG, medians, report, scratch, verdict
 
 import rlmlog
 from rlmlog.adapters.providers.scripted import Answer, ScriptedModel
-from rlmlog.runtime import journal
+from rlmlog.runtime.log import journal
 
 SPAWNS = """import time, json
 times = []
@@ -106,7 +106,7 @@ def first_cell(stock):
     if memory:
         each = memory[0] / 16 / 2**20
         report(
-            "PSS a kernel at 16, keepers and server included", f"{each:.1f} MiB", f"target 20: {verdict(each <= 20)}"
+            "PSS a kernel at 16, monitors and server included", f"{each:.1f} MiB", f"target 20: {verdict(each <= 20)}"
         )
 
 

@@ -19,7 +19,7 @@ from eventsourcing.postgres import PostgresAggregateRecorder, PostgresApplicatio
 
 from rlmlog import Session, open_store
 from rlmlog.adapters.providers.scripted import Answer
-from rlmlog.runtime.verification import verify
+from rlmlog.runtime.audit.verification import verify
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.commands import COMMAND

@@ -4,9 +4,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from rlmlog.core.capabilities import may
-from rlmlog.core.conversation import Tool
-from rlmlog.core.facts import Agent, Facts
+from rlmlog.core.ports.provider import Tool
+from rlmlog.core.rules.capabilities import may
+from rlmlog.core.state import Agent, RuleState
 
 TOOL = Tool(
     "ipython",
@@ -56,33 +56,33 @@ REPEATED = (
 CUT_OFF = "[host] Your reply was cut off at the output limit. Give it again, shorter."
 
 
-def system_prompt(facts: Facts, agent: Agent, directory: str, tools: Sequence[str] = ()) -> str:
+def system_prompt(state: RuleState, agent: Agent, directory: str, tools: Sequence[str] = ()) -> str:
     """Without the skills block, which is added to each request. `tools` has a line for each MCP function."""
-    max_depth = facts.max_depth(agent)
+    max_depth = state.max_depth(agent)
     at_limit = max_depth is not None and agent.depth >= max_depth
-    delegates = not at_limit and may(facts, agent, "spawn")
+    delegates = not at_limit and may(state, agent, "spawn")
     roles = (['"parent"', '"sibling"'] if agent.parent else []) + (['"child"'] if delegates else [])
     helpers = [
-        _MESSAGES.format(roles=" or ".join(roles)) if roles and may(facts, agent, "message") else "",
-        _MODEL_CALL if may(facts, agent, "model_call") else "",
-        _LLM_QUERY if may(facts, agent, "llm_query") else "",
+        _MESSAGES.format(roles=" or ".join(roles)) if roles and may(state, agent, "message") else "",
+        _MODEL_CALL if may(state, agent, "model_call") else "",
+        _LLM_QUERY if may(state, agent, "llm_query") else "",
         _HISTORY,
     ]
     parts = [
         _CHILD_ROLE if agent.parent else _ROOT_ROLE,
         _KERNEL.format(directory=directory),
-        _CONTEXT if facts.attached_context and not agent.parent else "",
+        _CONTEXT if state.attached_context and not agent.parent else "",
         _DELEGATION if delegates else "",
         "\n".join(filter(None, helpers)),
         "\n".join(["These functions are in your kernel too; help() tells more:", *tools]) if tools else "",
-        _append(facts, agent, at_limit),
+        _append(state, agent, at_limit),
     ]
     return "\n\n".join(filter(None, parts))
 
 
-def _append(facts: Facts, agent: Agent, at_limit: bool) -> str | None:
+def _append(state: RuleState, agent: Agent, at_limit: bool) -> str | None:
     """Only an unset append falls back: an empty one is a choice."""
-    settings = facts.settings
+    settings = state.settings
     tiers = [
         settings.leaf_append_to_system_prompt if agent.parent and at_limit else None,
         settings.subagent_append_to_system_prompt if agent.parent else None,

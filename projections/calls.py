@@ -1,8 +1,8 @@
 """The model calls and MCP calls in flight."""
 
-from rlmlog.core.budgets import RESERVED_OUTPUT_TOKENS
 from rlmlog.core.events import CallEnded, McpCalled, McpReturned, Message, Metered, ModelCalled
-from rlmlog.core.facts import OpenCall
+from rlmlog.core.rules.budgets import RESERVED_OUTPUT_TOKENS
+from rlmlog.core.state import OpenCall
 from rlmlog.core.usage import EXACT, FREE
 from rlmlog.projections.state import State
 

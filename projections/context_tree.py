@@ -1,7 +1,7 @@
 """Own usage by agent, and what is attributed to each message. Totals are summed on demand, so they cannot drift."""
 
 from rlmlog.core.events import CallEnded, Forked, Gap, Message, UsageAttributed, UsageCorrected
-from rlmlog.core.facts import Agent, Spend
+from rlmlog.core.state import Agent, Spend
 from rlmlog.core.usage import NOTHING
 from rlmlog.projections.state import Attributions, State
 

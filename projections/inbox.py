@@ -1,7 +1,7 @@
 """Each agent's unread mail."""
 
 from rlmlog.core.events import MessageDelivered, MessageSent, MessageUndeliverable
-from rlmlog.core.facts import Mail
+from rlmlog.core.state import Mail
 from rlmlog.projections.state import State
 
 

@@ -1,8 +1,8 @@
 """The child registry: who exists, under which name, and in which status."""
 
 from rlmlog.core.events import MaxDepthSet, Spawned, Status, StatusChanged, Tombstone
-from rlmlog.core.facts import WORKING, Agent
-from rlmlog.core.lifecycle import TRANSITIONS
+from rlmlog.core.rules.lifecycle import TRANSITIONS
+from rlmlog.core.state import WORKING, Agent
 from rlmlog.projections.state import State
 
 

@@ -12,7 +12,7 @@ from rlmlog.core.events import (
     SkillsCompiled,
     Unknown,
 )
-from rlmlog.core.facts import Agent
+from rlmlog.core.state import Agent
 from rlmlog.projections.state import State
 
 

@@ -6,8 +6,8 @@ from msgspec import Struct, field
 
 from rlmlog.core.errors import InvalidInput
 from rlmlog.core.events import Status
-from rlmlog.core.facts import Agent, Facts, Residency
-from rlmlog.core.scanner import Tail
+from rlmlog.core.format.scanner import Tail
+from rlmlog.core.state import Agent, Residency, RuleState
 from rlmlog.core.usage import NOTHING, UNKNOWN, Tally, Usage, total
 from rlmlog.projections.turns import TurnIndex
 
@@ -64,7 +64,7 @@ class Attributions(Tally, array_like=True):
     below: list[int] = []
 
 
-class State(Facts, kw_only=True):
+class State(RuleState, kw_only=True):
     head: str = ""
     tail: Tail | None = None
     started_at: str = ""

@@ -1,6 +1,5 @@
 """Each agent's context, as the seqs of its entries, and the turn that each entry reads as."""
 
-from rlmlog.core.conversation import Turn
 from rlmlog.core.events import (
     CellStarted,
     Compacted,
@@ -13,7 +12,8 @@ from rlmlog.core.events import (
     ToolCall,
     ToolResult,
 )
-from rlmlog.core.facts import OpenTool
+from rlmlog.core.ports.provider import Turn
+from rlmlog.core.state import OpenTool
 from rlmlog.projections.state import State
 
 REDACTED = "[redacted]"

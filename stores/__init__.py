@@ -1,10 +1,10 @@
-"""Stores: ordered lines of bytes behind the port in `rlmlog.core.store`."""
+"""Stores: ordered lines of bytes behind the port in `rlmlog.core.ports.store`."""
 
 import os
 import re
 
 from rlmlog.core.errors import InvalidInput
-from rlmlog.core.store import Store
+from rlmlog.core.ports.store import Store
 
 
 def open_store(location: str | os.PathLike[str]) -> Store:
@@ -30,9 +30,9 @@ def open_store(location: str | os.PathLike[str]) -> Store:
         raise InvalidInput("a store needs a path right after its colon, as in jsonl:sessions or sqlite:/data/agents.db")
     path = os.path.abspath(os.path.expanduser(path))
     if scheme == "sqlite" or (not scheme and path.endswith((".db", ".sqlite"))):
-        from rlmlog.stores.sqlite import SqliteStore
+        from rlmlog.stores.sqlite.store import SqliteStore
 
         return SqliteStore(path)
-    from rlmlog.stores.jsonl import JsonlStore
+    from rlmlog.stores.jsonl.store import JsonlStore
 
     return JsonlStore(path)

@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Mapping, Sequence
 
 from rlmlog.core.errors import Displaced, SessionLocked
-from rlmlog.core.store import Store, Writer
+from rlmlog.core.ports.store import Store, Writer
 
 _BATCH_LINES = 1000
 

@@ -7,15 +7,15 @@ import itertools
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
-from rlmlog.core import lines
 from rlmlog.core.errors import MissingExtra, SessionLocked, StoreError
 from rlmlog.core.events import ROOT, Body, Custom
-from rlmlog.core.store import Store, Writer
+from rlmlog.core.format import lines
+from rlmlog.core.ports.store import Store, Writer
 from rlmlog.core.usage import Usage
-from rlmlog.runtime.reading import events
-from rlmlog.runtime.replay import replay
-from rlmlog.runtime.session import Session
-from rlmlog.runtime.verification import verify
+from rlmlog.runtime.audit.verification import verify
+from rlmlog.runtime.log.reading import events
+from rlmlog.runtime.log.replay import replay
+from rlmlog.runtime.session.session import Session
 from rlmlog.testkit.steps import AWKWARD_TEXTS
 
 try:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, NoReturn
 
 from rlmlog.core import events as kinds
-from rlmlog.core import recovery
 from rlmlog.core.events import Event
+from rlmlog.core.rules import recovery
 from rlmlog.core.usage import Usage
 from rlmlog.projections.fold import fold
 from rlmlog.projections.state import Node, State

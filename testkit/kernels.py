@@ -6,7 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from rlmlog.core.errors import RlmlogError
-from rlmlog.core.kernels import CellResult, ExternalTool, HostCall, KernelError, KernelSpec, OutcomeUnknown, Variables
+from rlmlog.core.ports.kernels import (
+    CellResult,
+    ExternalTool,
+    HostCall,
+    KernelError,
+    KernelSpec,
+    OutcomeUnknown,
+    Variables,
+)
 from rlmlog.testkit.process import Process
 from rlmlog.testkit.steps import AWKWARD_TEXTS, random_text
 

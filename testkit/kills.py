@@ -11,11 +11,11 @@ from random import Random
 from typing import TypeVar
 
 from rlmlog.core.errors import InvalidInput, SessionLocked
-from rlmlog.core.store import Store
-from rlmlog.runtime.session import Session
-from rlmlog.runtime.world import REAL_WORLD
+from rlmlog.core.ports.store import Store
+from rlmlog.runtime.log.clock import SYSTEM_CLOCK
+from rlmlog.runtime.session.session import Session
 from rlmlog.stores.memory import MemoryStore
-from rlmlog.testkit.aftermath import Claim, frequent_snapshots, read_back, recover_twice, watch
+from rlmlog.testkit.acknowledgements import Claim, frequent_snapshots, read_back, recover_twice, watch
 from rlmlog.testkit.invariants import History, Invariant, Outcome, audit, check_all
 from rlmlog.testkit.plans import MOST_CRASHES
 from rlmlog.testkit.violations import Violation
@@ -77,7 +77,7 @@ def kill_writers(opener: Opener, seed: int, invariants: Sequence[Invariant] = ()
 
 
 def _new_session() -> str:
-    return f"fuzz-{REAL_WORLD.random_hex(8)}"
+    return f"fuzz-{SYSTEM_CLOCK.random_hex(8)}"
 
 
 def _kill_one(opener: Opener, session: str, dice: Random, claims: set[Claim]) -> None:

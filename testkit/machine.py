@@ -5,22 +5,22 @@ from collections.abc import Callable, Sequence
 from random import Random
 from typing import Any, Protocol
 
-from rlmlog.core.conversation import Turn
-from rlmlog.core.errors import StoreError
+from rlmlog.core.errors import DamagedLog, StoreError
 from rlmlog.core.events import Event, Message
-from rlmlog.runtime import reading
-from rlmlog.runtime.session import Session
+from rlmlog.core.ports.provider import Turn
+from rlmlog.runtime.log import reading
+from rlmlog.runtime.session.session import Session
 from rlmlog.testkit import strategies
-from rlmlog.testkit.aftermath import Claim, read_back, watch
+from rlmlog.testkit.acknowledgements import Claim, read_back, watch
 from rlmlog.testkit.amounts import Amount
 from rlmlog.testkit.disk import Killed, SimulatedDisk
 from rlmlog.testkit.invariants import History, Invariant, audit, check_all
-from rlmlog.testkit.model import Entry, Model
+from rlmlog.testkit.model import Model, NaiveEntry
 from rlmlog.testkit.plans import Crash
 from rlmlog.testkit.process import SESSION, store_on
 from rlmlog.testkit.steps import Step, perform
 from rlmlog.testkit.violations import Violation
-from rlmlog.testkit.virtual_time import SeededWorld, VirtualLoop
+from rlmlog.testkit.virtual_time import SeededClock, VirtualLoop
 from rlmlog.testkit.volume import Volume
 
 # isort: split
@@ -29,7 +29,7 @@ from hypothesis import stateful
 from hypothesis import strategies as st
 
 
-class Projection(Protocol):
+class EventConsumer(Protocol):
     """A user's fold. Its attributes are its state."""
 
     def apply(self, event: Event) -> None: ...
@@ -43,7 +43,7 @@ class SessionMachine(stateful.RuleBasedStateMachine):
     """
 
     checks: Sequence[Invariant] = ()
-    projections: Sequence[Callable[[], Projection]] = ()
+    projections: Sequence[Callable[[], EventConsumer]] = ()
 
     def __init__(self) -> None:
         super().__init__()
@@ -60,14 +60,17 @@ class SessionMachine(stateful.RuleBasedStateMachine):
         self._disk = SimulatedDisk(self._volume, self._dice, rough=True)
         store = store_on(self._disk)
         found = len((await self._read_back()).events)
-        self.session = await Session.open(store, SESSION, world=SeededWorld(self._dice))
+        self.session = await Session.open(store, SESSION, clock=SeededClock(self._dice))
         self._project([event async for event in reading.events(store, SESSION, after=self._projected)])
         watch(self.session.journal, self._claims.update)
         self.session.journal.listeners.append(self._project)
         return found
 
     async def _read_back(self) -> History:
-        return await read_back(store_on(SimulatedDisk(self._volume.copy(), self._dice)), SESSION, self._claims)
+        try:
+            return await read_back(store_on(SimulatedDisk(self._volume.copy(), self._dice)), SESSION, self._claims)
+        except DamagedLog as damage:
+            raise Violation.of(damage) from damage
 
     def _project(self, events: list[Event]) -> None:
         for event in events:
@@ -140,7 +143,7 @@ def _compare(what: str, found: Any, expected: Any) -> None:
         raise Violation("model", f"{what} is {found!a}, not {expected!a}")
 
 
-def _compare_turns(what: str, turns: list[Turn], entries: list[Entry]) -> None:
+def _compare_turns(what: str, turns: list[Turn], entries: list[NaiveEntry]) -> None:
     _compare(what, [turn.role for turn in turns], [entry.role for entry in entries])
     for turn, entry in zip(turns, entries, strict=True):
         if not (entry.label and entry.label in turn.text and turn.text.endswith(entry.text)):

@@ -22,39 +22,39 @@ class Call:
 
 
 @dataclass(eq=False)
-class Entry:
+class NaiveEntry:
     """A turn of a context or an inbox. The real one's text ends with `text`, and holds `label`."""
 
     role: str
     text: str
     label: str = ""
-    answers: "Entry | None" = None
+    answers: "NaiveEntry | None" = None
     calls_tool: bool = False
-    sender: "Agent | None" = None
+    sender: "NaiveAgent | None" = None
 
 
 @dataclass(eq=False)
-class Agent:
+class NaiveAgent:
     name: str
-    parent: "Agent | None" = None
+    parent: "NaiveAgent | None" = None
     spawned_by: Call | None = None
     charged_to: Call | None = None
     status: str = "running"
     passivated: bool = False
     replied: bool = False
-    children: list["Agent"] = field(default_factory=list)
+    children: list["NaiveAgent"] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     turns: list[Call] = field(default_factory=list)
-    inbox: list[Entry] = field(default_factory=list)
-    context: list[Entry] = field(default_factory=list)
-    open_tools: list[Entry] = field(default_factory=list)
+    inbox: list[NaiveEntry] = field(default_factory=list)
+    context: list[NaiveEntry] = field(default_factory=list)
+    open_tools: list[NaiveEntry] = field(default_factory=list)
 
     @property
-    def lineage(self) -> list["Agent"]:
+    def lineage(self) -> list["NaiveAgent"]:
         return [*self.parent.lineage, self] if self.parent else [self]
 
     @property
-    def subtree(self) -> list["Agent"]:
+    def subtree(self) -> list["NaiveAgent"]:
         return [self, *(below for child in self.children for below in child.subtree)]
 
     @property
@@ -80,7 +80,7 @@ class Agent:
 
 class Model:
     def __init__(self) -> None:
-        self.agents = [Agent("root")]
+        self.agents = [NaiveAgent("root")]
 
     def apply(self, step: Step) -> bool:
         """Whether the step should be accepted. If not, it changes nothing."""
@@ -90,10 +90,10 @@ class Model:
             case "say" | "call_tool":
                 _work(agent)
                 agent.turns.append(_spend(agent, step))
-                agent.context.append(entry := Entry("assistant", step.text, calls_tool=step.action == "call_tool"))
+                agent.context.append(entry := NaiveEntry("assistant", step.text, calls_tool=step.action == "call_tool"))
                 agent.open_tools += [entry] if entry.calls_tool else []
             case "answer_tool" if agent.open_tools:
-                agent.context.append(Entry("tool", step.text, answers=agent.open_tools.pop(0)))
+                agent.context.append(NaiveEntry("tool", step.text, answers=agent.open_tools.pop(0)))
             case "spend":
                 _spend(agent, step)
             case "correct" if agent.last_turn:
@@ -101,16 +101,16 @@ class Model:
             case "spawn" if may_act and all(c.name != step.name or c.status == "deleted" for c in agent.children):
                 if agent.status not in _WORKING:
                     _work(agent)
-                child = Agent(step.name, agent, agent.last_turn, agent.last_turn)
-                child.context.append(Entry("user", step.text, "[task from parent]"))
+                child = NaiveAgent(step.name, agent, agent.last_turn, agent.last_turn)
+                child.context.append(NaiveEntry("user", step.text, "[task from parent]"))
                 agent.children.append(child)
                 self.agents.append(child)
             case "send" if may_act and _reaches(agent, other):
                 agent.replied |= other is agent.parent
                 cause = agent.last_turn if other.parent is agent else None
-                _post(other, Entry("user", step.text, "[message from ", sender=agent), cause)
+                _post(other, NaiveEntry("user", step.text, "[message from ", sender=agent), cause)
             case "operator_send" if not agent.gone:
-                _post(agent, Entry("user", step.text))
+                _post(agent, NaiveEntry("user", step.text))
             case "receive":
                 if agent.inbox:
                     _work(agent)
@@ -131,7 +131,7 @@ class Model:
                 cut = max(len(agent.context) - step.other % 4, 0)
                 while not _self_contained(agent.context[:cut]):
                     cut -= 1
-                agent.context[:cut] = [Entry("user", "", step.summary)]
+                agent.context[:cut] = [NaiveEntry("user", "", step.summary)]
             case "passivate" if not agent.open_tools:
                 agent.passivated = True
             case "hydrate":
@@ -151,23 +151,23 @@ def _priced(step: Step) -> Amount:
     return amount._replace(unknown=True) if step.usage.cost_usd is None and any(amount[:4]) else amount
 
 
-def _spend(agent: Agent, step: Step) -> Call:
+def _spend(agent: NaiveAgent, step: Step) -> Call:
     agent.calls.append(call := Call(_priced(step)))
     if agent.charged_to:
         agent.charged_to.caused.append(call)
     return call
 
 
-def _hydrate(agent: Agent) -> None:
+def _hydrate(agent: NaiveAgent) -> None:
     for level in agent.lineage:
         level.passivated = False
 
 
-def _start_run(agent: Agent, status: str, cause: Call | None = None) -> None:
+def _start_run(agent: NaiveAgent, status: str, cause: Call | None = None) -> None:
     agent.status, agent.charged_to, agent.replied = status, cause or agent.spawned_by, False
 
 
-def _work(agent: Agent) -> None:
+def _work(agent: NaiveAgent) -> None:
     if agent.gone:
         return
     if agent.passivated:
@@ -178,7 +178,7 @@ def _work(agent: Agent) -> None:
         agent.status = "running"
 
 
-def _reaches(sender: Agent, receiver: Agent) -> bool:
+def _reaches(sender: NaiveAgent, receiver: NaiveAgent) -> bool:
     if receiver.gone or receiver is sender or receiver.status == "cancelled":
         return False
     if receiver.parent is sender:
@@ -186,7 +186,7 @@ def _reaches(sender: Agent, receiver: Agent) -> bool:
     return receiver.status != "failed" and (sender.parent is receiver or sender.parent is receiver.parent)
 
 
-def _post(receiver: Agent, entry: Entry, cause: Call | None = None) -> None:
+def _post(receiver: NaiveAgent, entry: NaiveEntry, cause: Call | None = None) -> None:
     receiver.inbox.append(entry)
     if receiver.passivated:
         _hydrate(receiver)
@@ -194,19 +194,19 @@ def _post(receiver: Agent, entry: Entry, cause: Call | None = None) -> None:
         _start_run(receiver, "queued", cause)
 
 
-def _notify(receiver: Agent | None, kind: str, text: str = "") -> None:
+def _notify(receiver: NaiveAgent | None, kind: str, text: str = "") -> None:
     if receiver and not receiver.gone and receiver.status not in _STOPPED:
-        _post(receiver, Entry("user", text, f"[notice: {kind},"))
+        _post(receiver, NaiveEntry("user", text, f"[notice: {kind},"))
 
 
-def _end(agent: Agent, status: str, text: str) -> None:
+def _end(agent: NaiveAgent, status: str, text: str) -> None:
     agent.status = status
     completed = "completed" if agent.replied else "completed_without_reply"
     _notify(agent.parent, completed if status == "done" else status, text)
 
 
-def _stop(top: Agent, status: str, text: str, *, everyone: bool = False) -> None:
-    unread: list[Entry] = []
+def _stop(top: NaiveAgent, status: str, text: str, *, everyone: bool = False) -> None:
+    unread: list[NaiveEntry] = []
     for agent in top.subtree:
         if everyone or agent.status in _WORKING:
             _close_tools(agent, "Stopped")
@@ -220,10 +220,10 @@ def _stop(top: Agent, status: str, text: str, *, everyone: bool = False) -> None
             _notify(entry.sender, "undeliverable")
 
 
-def _close_tools(agent: Agent, label: str) -> None:
-    agent.context += [Entry("tool", "", label, answers=call) for call in agent.open_tools]
+def _close_tools(agent: NaiveAgent, label: str) -> None:
+    agent.context += [NaiveEntry("tool", "", label, answers=call) for call in agent.open_tools]
     agent.open_tools = []
 
 
-def _self_contained(entries: list[Entry]) -> bool:
+def _self_contained(entries: list[NaiveEntry]) -> bool:
     return all(any(other.answers is entry for other in entries) for entry in entries if entry.calls_tool)

@@ -1,4 +1,4 @@
-"""One simulated process, and the world outside it that outlasts its death."""
+"""One simulated process, and the clock outside it that outlasts its death."""
 
 import asyncio
 from collections.abc import Iterable
@@ -6,13 +6,13 @@ from random import Random
 
 from rlmlog.core.events import CellStarted, Event, ModelCalled, StatusChanged
 from rlmlog.core.usage import Usage
-from rlmlog.runtime.journal import Journal
-from rlmlog.stores.jsonl import JsonlStore
-from rlmlog.testkit.aftermath import Claim, watch
+from rlmlog.runtime.log.journal import Journal
+from rlmlog.stores.jsonl.store import JsonlStore
+from rlmlog.testkit.acknowledgements import Claim, watch
 from rlmlog.testkit.disk import Killed, SimulatedDisk
 from rlmlog.testkit.plans import Crash, Plan
 from rlmlog.testkit.violations import Violation
-from rlmlog.testkit.virtual_time import SeededWorld
+from rlmlog.testkit.virtual_time import SeededClock
 from rlmlog.testkit.volume import Volume
 
 SESSION = "simulated"
@@ -37,7 +37,7 @@ class Process:
     def __init__(self, plan: Plan, number: int, crash: Crash | None, outside: Outside) -> None:
         self.plan, self.outside, self.is_last = plan, outside, crash is None
         self.dice = Random(f"process {plan.seed} {number}")
-        self.world = SeededWorld(self.dice)
+        self.clock = SeededClock(self.dice)
         self.disk = SimulatedDisk(outside.volume, self.dice, crash, rough=plan.rough_disk)
         self.store = store_on(self.disk)
         self.ended: asyncio.Future[BaseException | None] = asyncio.get_running_loop().create_future()

@@ -5,8 +5,8 @@ import json
 from collections.abc import Callable, Sequence
 from hashlib import sha256
 
-from rlmlog.core.conversation import Failure, ProviderError, Reply, Request, Turn
 from rlmlog.core.events import ToolCall
+from rlmlog.core.ports.provider import Failure, ProviderError, Reply, Request, Turn
 from rlmlog.core.usage import NOTHING, UNKNOWN, Usage
 from rlmlog.testkit.process import Process
 from rlmlog.testkit.steps import AWKWARD_TEXTS
@@ -49,7 +49,7 @@ class SimulatedProvider:
         if lively and process.mishap(0.15):
             await process.take_time()
             raise ProviderError(dice.choice(_FAILURES), "HTTP error", NOTHING, dice.choice((None, 2, 86_400)))
-        attempt = process.world.random_hex(8)
+        attempt = process.clock.random_hex(8)
         usage = Usage(len(body) // 4, dice.randint(1, 200), dice.randrange(2) * 128, dice.randrange(2) * 32)
         process.outside.charges[attempt] = usage
         if lively and process.mishap(0.05):

@@ -7,16 +7,16 @@ from typing import Any
 
 from rlmlog.core.errors import StoreError
 from rlmlog.core.events import Metered, ModelCalled
-from rlmlog.runtime import requests
-from rlmlog.runtime.verification import verify
+from rlmlog.runtime.agents import requests
+from rlmlog.runtime.audit.verification import verify
 from rlmlog.testkit import plans, provider, workloads
-from rlmlog.testkit.aftermath import frequent_snapshots, read_back, recover_twice
+from rlmlog.testkit.acknowledgements import frequent_snapshots, read_back, recover_twice
 from rlmlog.testkit.disk import Killed, SimulatedDisk
 from rlmlog.testkit.invariants import History, Invariant, Outcome, audit, check_all
 from rlmlog.testkit.plans import Crash, Plan
 from rlmlog.testkit.process import SESSION, Outside, Process, store_on
 from rlmlog.testkit.violations import Violation
-from rlmlog.testkit.virtual_time import SeededWorld, run_apart
+from rlmlog.testkit.virtual_time import SeededClock, run_apart
 
 _PATIENCE_SECONDS = 7 * 86_400
 
@@ -95,7 +95,7 @@ class _Simulation:
             await verify(store, SESSION)
             if calls := [event.seq for event in history.events if isinstance(event, ModelCalled)]:
                 await requests.rebuild(store, SESSION, dice.choice(calls), provider.render)
-        await recover_twice(store, SESSION, history.state, SeededWorld(dice))
+        await recover_twice(store, SESSION, history.state, SeededClock(dice))
 
     def _check_bill(self, history: History) -> None:
         """Each attempt that the provider charged for is on the log once, or stands there as unknown."""

@@ -9,7 +9,7 @@ from msgspec import Struct
 from rlmlog.core.errors import Refused
 from rlmlog.core.events import ToolCall
 from rlmlog.core.usage import Usage
-from rlmlog.runtime.session import Session
+from rlmlog.runtime.session.session import Session
 
 Action = Literal[
     "say",

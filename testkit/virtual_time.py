@@ -1,4 +1,4 @@
-"""An event loop whose clock jumps to the next timer, and a `World` that follows a seed."""
+"""An event loop whose clock jumps to the next timer, and a `Clock` that follows a seed."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,7 @@ from collections.abc import Coroutine
 from datetime import UTC, datetime, timedelta
 from random import Random
 
-from rlmlog.runtime.world import World, timestamp
+from rlmlog.runtime.log.clock import Clock, timestamp
 from rlmlog.testkit.violations import Violation
 
 _MOST_STEPS_AT_ONE_TIME = 100_000
@@ -66,7 +66,7 @@ def run_apart(work: Coroutine[object, object, None], now: float) -> float:
             loop.bury()
 
 
-class SeededWorld(World):
+class SeededClock(Clock):
     """Each has a wall clock that is off by its own amount, so time can go backward from one process to the next."""
 
     def __init__(self, dice: Random) -> None:

@@ -6,15 +6,15 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from rlmlog.core import endings, lifecycle, messaging
 from rlmlog.core.errors import Refused, RunFailed, RunPaused, StoreError
 from rlmlog.core.events import ROOT, Body, Rule, SkillsCompiled
+from rlmlog.core.rules import endings, lifecycle, messaging
 from rlmlog.projections.state import State
-from rlmlog.runtime.journal import Journal
-from rlmlog.runtime.residents import Place
-from rlmlog.runtime.session import Session
-from rlmlog.runtime.supervisor import Supervisor
-from rlmlog.testkit.aftermath import Acknowledge
+from rlmlog.runtime.agents.live_agents import Workspace
+from rlmlog.runtime.agents.supervisor import Supervisor
+from rlmlog.runtime.log.journal import Journal
+from rlmlog.runtime.session.session import Session
+from rlmlog.testkit.acknowledgements import Acknowledge
 from rlmlog.testkit.kernels import SimulatedKernels, SimulatedToolbox
 from rlmlog.testkit.process import SESSION, Process
 from rlmlog.testkit.provider import SimulatedProvider
@@ -22,7 +22,7 @@ from rlmlog.testkit.steps import Step, perform, random_step, takes_key
 from rlmlog.testkit.violations import Violation
 
 _MODEL = "simulated/model"
-_PLACE = Place(Path("/agents"))
+_PLACE = Workspace(Path("/agents"))
 
 
 async def make_calls(session: Session, dice: Random, acknowledge: Acknowledge) -> None:
@@ -39,7 +39,7 @@ async def make_calls(session: Session, dice: Random, acknowledge: Acknowledge) -
 
 
 async def embed(process: Process) -> None:
-    async with Session.open(process.store, SESSION, world=process.world) as session:
+    async with Session.open(process.store, SESSION, clock=process.clock) as session:
         process.watch(session.journal)
         for _ in range(process.plan.size):
             await make_calls(session, process.dice, process.acknowledge)
@@ -47,7 +47,7 @@ async def embed(process: Process) -> None:
 
 async def run_agents(process: Process) -> None:
     """Finish the work that the session has, or else give its root a new task."""
-    async with await Journal.open(process.store, SESSION, world=process.world) as journal:
+    async with await Journal.open(process.store, SESSION, clock=process.clock) as journal:
         process.watch(journal)
         state, kernels, toolbox = journal.state, SimulatedKernels(process), SimulatedToolbox(process)
         if not state.seq:

@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
-from rlmlog.adapters.access import check_headers, check_variables
-from rlmlog.adapters.configuration import Config
+from rlmlog.adapters.config.secrets import check_headers, check_variables
+from rlmlog.adapters.config.sources import Config
 from rlmlog.core import settings
 from rlmlog.core.errors import BadSettings
 from rlmlog.core.settings import Count, Positive, Seconds, Settings

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from acp import schema
 
-from rlmlog.adapters.configuration import Config
+from rlmlog.adapters.config.sources import Config
 from rlmlog.core.errors import BadSettings, InvalidInput
 
 

@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 from acp import schema
 
 from rlmlog.adapters.cli.terminal import one_line
-from rlmlog.adapters.describing import source_of
+from rlmlog.adapters.presentation.event_words import source_of
 from rlmlog.core import events
 from rlmlog.core.events import ROOT, Event
-from rlmlog.core.facts import WORKING, Facts
+from rlmlog.core.state import WORKING, RuleState
 from rlmlog.core.text import map_strings, valid_unicode
 from rlmlog.projections.transcript import as_turn, text_of
 from rlmlog.runtime.pricing import context_window
@@ -28,10 +28,10 @@ _TITLE_LENGTH = 80
 _SHOWN_LENGTH = 20_000
 
 
-class Narrator:
+class UpdateStream:
     """The root's text is the agent's message. Its cells and MCP calls, and each run of a child, are tool calls."""
 
-    def __init__(self, state: Facts) -> None:
+    def __init__(self, state: RuleState) -> None:
         self._state = state
         self._call = 0
         self._streamed = False
@@ -104,7 +104,7 @@ class Narrator:
         return _start(id, title, "think", "pending", {"agent": event.agent, "task": _cut(task)})
 
 
-def usage_update(state: Facts) -> schema.UsageUpdate | None:
+def usage_update(state: RuleState) -> schema.UsageUpdate | None:
     """The root's context and the whole tree's spend. The protocol has no way to say that the window is unknown."""
     window = context_window(state.root.model or "", state.settings.models)
     if window is None:

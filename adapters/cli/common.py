@@ -13,8 +13,8 @@ import click
 
 from rlmlog.adapters.cli.terminal import say
 from rlmlog.projections.state import State
-from rlmlog.runtime.replay import Point
-from rlmlog.runtime.summaries import find_session
+from rlmlog.runtime.log.replay import Point
+from rlmlog.runtime.log.summaries import find_session
 from rlmlog.stores import open_store
 
 session_argument = click.argument("session", required=False)
@@ -24,7 +24,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 def store_location(given: str | None) -> str:
     if given is not None:
         return given
-    from rlmlog.adapters.locations import default_store
+    from rlmlog.adapters.config.locations import default_store
 
     return default_store()
 

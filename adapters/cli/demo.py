@@ -13,16 +13,16 @@ import click
 from rlmlog.adapters.cli.common import store_command
 from rlmlog.adapters.cli.inspecting import show_tree
 from rlmlog.adapters.cli.terminal import show
-from rlmlog.adapters.locations import default_store
+from rlmlog.adapters.config.locations import default_store
 from rlmlog.adapters.providers.scripted import Answer, ScriptedModel, Seen
 from rlmlog.core.errors import RlmlogError
 from rlmlog.core.events import CellStarted, MessageSent
-from rlmlog.core.lifecycle import needs_turn
-from rlmlog.core.store import Store
-from rlmlog.runtime import reading
-from rlmlog.runtime.replay import replay
-from rlmlog.runtime.verification import verify
-from rlmlog.runtime.world import REAL_WORLD
+from rlmlog.core.ports.store import Store
+from rlmlog.core.rules.lifecycle import needs_turn
+from rlmlog.runtime.audit.verification import verify
+from rlmlog.runtime.log import reading
+from rlmlog.runtime.log.clock import SYSTEM_CLOCK
+from rlmlog.runtime.log.replay import replay
 from rlmlog.stores import open_store
 from rlmlog.stores.memory import MemoryStore
 
@@ -73,7 +73,7 @@ async def demo(store: Store) -> None:
 
 
 async def _play(store: Store, location: str) -> str:
-    session, others_done = f"demo-{REAL_WORLD.random_hex(3)}", threading.Event()
+    session, others_done = f"demo-{SYSTEM_CLOCK.random_hex(3)}", threading.Event()
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RLMLOG_")}
     show("The model is scripted, and priced as gpt-5 would be. The kernels, the log and the kill are real.")
     with ScriptedModel(lambda seen: _script(seen, others_done)) as model:

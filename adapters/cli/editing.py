@@ -5,17 +5,17 @@ from pathlib import Path
 
 import click
 
-from rlmlog.adapters import agent_files
 from rlmlog.adapters.cli.common import at_option, interruptible, json_option, session_argument, store_command
 from rlmlog.adapters.cli.terminal import say, show, show_json
-from rlmlog.adapters.describing import counted
+from rlmlog.adapters.operations import agent_files
+from rlmlog.adapters.presentation.event_words import counted
 from rlmlog.core.errors import DamagedLog, InvalidInput, StoreError
-from rlmlog.core.store import Store
-from rlmlog.runtime import copying, redaction
-from rlmlog.runtime.replay import Point
-from rlmlog.runtime.shared_history import relatives
-from rlmlog.runtime.summaries import find_session
-from rlmlog.runtime.world import REAL_WORLD
+from rlmlog.core.ports.store import Store
+from rlmlog.runtime.audit import copying, redaction
+from rlmlog.runtime.audit.shared_spend import relatives
+from rlmlog.runtime.log.clock import SYSTEM_CLOCK
+from rlmlog.runtime.log.replay import Point
+from rlmlog.runtime.log.summaries import find_session
 from rlmlog.stores import open_store
 
 name_option = click.option("--as", "--session", "name", metavar="ID", help="An id for the new session.")
@@ -28,7 +28,7 @@ name_option = click.option("--as", "--session", "name", metavar="ID", help="An i
 @json_option
 async def fork(store: Store, session: str, at: Point, name: str | None, as_json: bool) -> None:
     """Branch a session at an event, and print the new session's id. The source is left alone."""
-    name = name or f"{session[:100]}-fork-{REAL_WORLD.random_hex(2)}"
+    name = name or f"{session[:100]}-fork-{SYSTEM_CLOCK.random_hex(2)}"
     state = await copying.fork(store, session, name, at)
     if as_json:
         show_json({"session": name, "source": session, "events": state.seq, "head": state.head})

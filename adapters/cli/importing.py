@@ -9,11 +9,11 @@ import click
 
 from rlmlog.adapters.cli.common import json_option, store_command, store_location
 from rlmlog.adapters.cli.terminal import dollars, say, show, show_json, table
-from rlmlog.adapters.describing import counted
 from rlmlog.adapters.importers.discovery import NAMES
-from rlmlog.adapters.importers.importing import Report, import_paths
+from rlmlog.adapters.operations.importing import ImportReport, import_transcripts
+from rlmlog.adapters.presentation.event_words import counted
 from rlmlog.core.errors import InvalidInput
-from rlmlog.core.store import Store
+from rlmlog.core.ports.store import Store
 from rlmlog.core.text import map_strings, valid_unicode
 from rlmlog.core.usage import total
 from rlmlog.stores.memory import MemoryStore
@@ -32,7 +32,7 @@ async def import_(store: Store, paths: tuple[str, ...], as_json: bool) -> None:
     given = click.get_current_context().params["store"]
     location = None if isinstance(store, MemoryStore) else store_location(given)
     with _progress_bar() as progress:
-        report = await import_paths(store, paths, location=location, progress=progress)
+        report = await import_transcripts(store, paths, location=location, progress=progress)
     errors = [*report.unreadable.values()]
     if not report.sessions:
         raise InvalidInput("\n".join(errors) or f"found no transcript of {NAMES} in {', '.join(paths)}: check the path")
@@ -62,7 +62,7 @@ def _progress_bar() -> Iterator[Callable[[int, int], None]]:
         yield progress
 
 
-def _as_json(report: Report) -> dict[str, object]:
+def _as_json(report: ImportReport) -> dict[str, object]:
     fields = ("session", "format", "path", "result", "agents", "remarks", "error")
     return {
         "sessions": [
@@ -78,7 +78,7 @@ def _as_json(report: Report) -> dict[str, object]:
     }
 
 
-def _show(report: Report) -> None:
+def _show(report: ImportReport) -> None:
     listed = report.sessions
     if len(listed) > _ROWS:
         listed = [one for one in listed if one.result != "unchanged"][-_ROWS:]

@@ -7,12 +7,12 @@ import click
 from rlmlog.adapters.cli import trees
 from rlmlog.adapters.cli.common import at_option, json_option, report_oddities, session_argument, store_command
 from rlmlog.adapters.cli.terminal import dollars, one_line, safe, say, show, show_json, table
-from rlmlog.adapters.describing import counted
+from rlmlog.adapters.presentation.event_words import counted
 from rlmlog.core.errors import DamagedLog, InvalidInput
-from rlmlog.core.store import Store
+from rlmlog.core.ports.store import Store
 from rlmlog.projections.state import State
-from rlmlog.runtime.replay import Point, replay
-from rlmlog.runtime.summaries import sessions
+from rlmlog.runtime.log.replay import Point, replay
+from rlmlog.runtime.log.summaries import sessions
 
 
 @store_command("ls")
@@ -81,7 +81,7 @@ def show_tree(session: str, state: State) -> None:
 @json_option
 async def verify(store: Store, session: str, head: str | None, as_json: bool) -> None:
     """Check the hash chain, the rules and the accounts of a whole log, and print its head hash."""
-    from rlmlog.runtime import verification
+    from rlmlog.runtime.audit import verification
 
     if head is not None and not re.fullmatch("[0-9a-fA-F]{32,64}", head := head.strip()):
         raise InvalidInput("--head takes a hash as verify prints it: 64 hex digits, or at least its first 32")

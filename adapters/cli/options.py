@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from rlmlog.adapters.configuration import KEYS, LIST_KEYS, configure
-from rlmlog.adapters.files import read_text
+from rlmlog.adapters.config.sources import KEYS, LIST_KEYS, configure
+from rlmlog.adapters.config.text_files import read_text
 from rlmlog.core.text import MAX_TEXT
 
 _HELP = {

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 
 from rlmlog.adapters.cli import trees
 from rlmlog.adapters.cli.terminal import dollars, one_line, say, table
-from rlmlog.adapters.describing import content, describe, name_of
+from rlmlog.adapters.presentation.event_words import content, describe, name_of
 from rlmlog.core import events as kinds
 from rlmlog.core.events import Event
-from rlmlog.core.facts import WORKING
-from rlmlog.runtime.journal import Journal
+from rlmlog.core.state import WORKING
+from rlmlog.runtime.log.journal import Journal
 
 Listener = Callable[[list[Event]], None]
 

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, cast
 import click
 from msgspec.structs import replace
 
-from rlmlog.adapters import running
 from rlmlog.adapters.cli.common import json_option, store_command
 from rlmlog.adapters.cli.options import context_option, settings_options
 from rlmlog.adapters.cli.terminal import say, show, show_json
-from rlmlog.adapters.configuration import Config
+from rlmlog.adapters.config.sources import Config
+from rlmlog.adapters.operations import running
 from rlmlog.core.errors import InvalidInput, MissingExtra
-from rlmlog.core.store import Store
-from rlmlog.runtime.summaries import find_session
+from rlmlog.core.ports.store import Store
+from rlmlog.runtime.log.summaries import find_session
 
 if TYPE_CHECKING:
     from rlmlog.stores.postgres import PostgresStore
@@ -34,7 +34,7 @@ async def submit(
     if task is None and (name is None or context is not None):
         raise click.UsageError("give a TASK, or only --session ID to queue an existing session again")
     shared = _with_queue(store)
-    from rlmlog.adapters.workers import submitting
+    from rlmlog.adapters.operations import submitting
 
     if task is None:
         session = await find_session(store, name)

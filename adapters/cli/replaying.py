@@ -7,16 +7,16 @@ import click
 
 from rlmlog.adapters.cli.common import at_option, json_option, report_oddities, session_argument, store_command
 from rlmlog.adapters.cli.terminal import safe, say, show
-from rlmlog.adapters.describing import content, describe, name_of, thinking_of
+from rlmlog.adapters.presentation.event_words import content, describe, name_of, thinking_of
 from rlmlog.core import events as kinds
 from rlmlog.core.errors import InvalidInput, UnknownAgent
 from rlmlog.core.events import EVENT_TYPES, Event
-from rlmlog.core.store import Store
+from rlmlog.core.ports.store import Store
 from rlmlog.projections.state import State
 from rlmlog.projections.transcript import text_of
-from rlmlog.runtime import reading
-from rlmlog.runtime.replay import Point, fold_checked, replay, up_to
-from rlmlog.runtime.summaries import find_session
+from rlmlog.runtime.log import reading
+from rlmlog.runtime.log.replay import Point, fold_checked, replay, up_to
+from rlmlog.runtime.log.summaries import find_session
 
 # Left out of the readable form unless asked for: each repeats what the lines around it say.
 _BOOKKEEPING = (kinds.UsageAttributed, kinds.MessageDelivered, kinds.CellStarted, kinds.VariablesSaved, kinds.Placed)
@@ -129,7 +129,7 @@ async def request(store: Store, place: tuple[str, ...], as_json: bool) -> None:
     SEQ is a model_called event, or the event that ended the call. The body is JSON with or without --json.
     """
     from rlmlog.adapters.providers.rendering import render
-    from rlmlog.runtime.requests import rebuild
+    from rlmlog.runtime.agents.requests import rebuild
 
     if len(place) > 2 or not place[-1].isdecimal():
         raise click.UsageError("give a session and the seq of a model call, as in: rlmlog request SESSION 12")

@@ -9,16 +9,16 @@ from collections.abc import Awaitable
 
 import click
 
-from rlmlog.adapters import running
 from rlmlog.adapters.cli.common import json_option, session_argument, store_command
 from rlmlog.adapters.cli.options import context_option, settings_options
 from rlmlog.adapters.cli.progress import note, watching
 from rlmlog.adapters.cli.terminal import show_answer, show_json
-from rlmlog.adapters.configuration import LIST_KEYS, Config
+from rlmlog.adapters.config.sources import LIST_KEYS, Config
+from rlmlog.adapters.operations import running
 from rlmlog.adapters.providers.endpoints import Endpoint
 from rlmlog.core.errors import RunFailed, RunPaused, SessionClosed
 from rlmlog.core.events import ROOT
-from rlmlog.core.store import Store
+from rlmlog.core.ports.store import Store
 from rlmlog.core.text import valid_unicode
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -54,7 +54,9 @@ async def resume(store: Store, session: str, message: str | None, to: str, as_js
     )
 
 
-async def _finish(work: Awaitable[running.Answer], store: Store, session: str, config: Config, as_json: bool) -> None:
+async def _finish(
+    work: Awaitable[running.FinalAnswer], store: Store, session: str, config: Config, as_json: bool
+) -> None:
     task, loop = asyncio.ensure_future(work), asyncio.get_running_loop()
     caught: list[int] = []
 

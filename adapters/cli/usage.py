@@ -10,11 +10,11 @@ from rlmlog.adapters.cli.common import json_option, store_command
 from rlmlog.adapters.cli.terminal import dollars, say, show, show_json, table
 from rlmlog.adapters.exporters.spreadsheet import USAGE_COLUMNS, as_csv, usage_cells
 from rlmlog.core.errors import InvalidInput
-from rlmlog.core.store import Store
+from rlmlog.core.ports.store import Store
 from rlmlog.core.text import valid_unicode
 from rlmlog.core.usage import UNKNOWN, Tally, Usage, total
-from rlmlog.runtime.shared_history import bills
-from rlmlog.runtime.summaries import SpendRow, Summary
+from rlmlog.runtime.audit.shared_spend import bills
+from rlmlog.runtime.log.summaries import SpendRow, Summary
 
 _Key = tuple[str | None, ...]
 _GROUPS: dict[str, tuple[tuple[str, ...], Callable[[str, SpendRow], _Key]]] = {

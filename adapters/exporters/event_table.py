@@ -1,10 +1,10 @@
 """A session as CSV: one row an event. The usage columns sum to the bill."""
 
-from rlmlog.adapters.describing import content, describe
-from rlmlog.adapters.exporters.record import Record
 from rlmlog.adapters.exporters.spreadsheet import USAGE_COLUMNS, as_csv, usage_cells
+from rlmlog.adapters.presentation.event_words import content, describe
 from rlmlog.core.events import Event, Gap, MessageSent
 from rlmlog.core.usage import UNKNOWN
+from rlmlog.projections.timeline import Timeline
 
 _HEADER = (
     *("seq", "at", "type", "agent", "name", "parent", "description", "model"),
@@ -15,12 +15,12 @@ _HEADER = (
 _LONGEST_CELL = 16_000
 
 
-def export_csv(record: Record) -> bytes:
-    return as_csv(_HEADER, (_row(record, event) for event in record.events))
+def export_csv(timeline: Timeline) -> bytes:
+    return as_csv(_HEADER, (_row(timeline, event) for event in timeline.events))
 
 
-def _row(record: Record, event: Event) -> list[object]:
-    agent = record.state.agents[event.agent]
+def _row(timeline: Timeline, event: Event) -> list[object]:
+    agent = timeline.state.agents[event.agent]
     is_open_gap = isinstance(event, Gap) and event.seq in agent.gaps
     return [
         event.seq,
@@ -29,12 +29,12 @@ def _row(record: Record, event: Event) -> list[object]:
         agent.id,
         agent.name,
         agent.parent,
-        describe(event, record.state),
+        describe(event, timeline.state),
         getattr(event, "model", None),
-        *usage_cells(UNKNOWN if is_open_gap else record.usage(event)),
-        record.inherited(event),
+        *usage_cells(UNKNOWN if is_open_gap else timeline.usage(event)),
+        timeline.inherited(event),
         event.erased,
-        _fitted(record.text(event) if isinstance(event, MessageSent) else content(event)),
+        _fitted(timeline.text(event) if isinstance(event, MessageSent) else content(event)),
         event.hash,
     ]
 

@@ -5,10 +5,10 @@ from hashlib import sha256
 from importlib.metadata import version
 from typing import Any
 
-from rlmlog.adapters.exporters.record import Cell, Record, as_json, microseconds
 from rlmlog.core import events
 from rlmlog.core.usage import UNKNOWN, Usage
 from rlmlog.projections.state import Node
+from rlmlog.projections.timeline import Timeline, ToolUse, as_json, microseconds
 from rlmlog.projections.transcript import text_of
 
 _Json = dict[str, Any]
@@ -19,37 +19,37 @@ _NOTED = (
 )
 
 
-def export_otlp(record: Record, *, with_text: bool = False) -> bytes:
+def export_otlp(timeline: Timeline, *, with_text: bool = False) -> bytes:
     scope = {"name": "rlmlog", "version": version("rlmlog")}
-    resource = {"service.name": "rlmlog", "rlmlog.session": record.session, "rlmlog.head": record.state.head}
-    spans = {"scope": scope, "spans": list(_Trace(record, with_text).spans())}
+    resource = {"service.name": "rlmlog", "rlmlog.session": timeline.session, "rlmlog.head": timeline.state.head}
+    spans = {"scope": scope, "spans": list(_Trace(timeline, with_text).spans())}
     return (
         as_json({"resourceSpans": [{"resource": {"attributes": _attributes(resource)}, "scopeSpans": [spans]}]}) + b"\n"
     )
 
 
 class _Trace:
-    def __init__(self, record: Record, with_text: bool) -> None:
-        self._record, self._with_text = record, with_text
+    def __init__(self, timeline: Timeline, with_text: bool) -> None:
+        self._timeline, self._with_text = timeline, with_text
         # Ids follow from the log, so that exporting twice gives the same trace.
-        self._id = sha256(f"{record.session} {record.events[0].hash}".encode()).hexdigest()[:32]
+        self._id = sha256(f"{timeline.session} {timeline.events[0].hash}".encode()).hexdigest()[:32]
 
     def spans(self) -> Iterator[_Json]:
-        record = self._record
-        pending = [record.state.tree]
+        timeline = self._timeline
+        pending = [timeline.state.tree]
         while pending:
             node = pending.pop()
             pending += reversed(node.children)
             yield (agent := self._agent(node))
-            for event in record.by_agent[node.id]:
-                usage = UNKNOWN if event.seq in record.state.calls else record.usage(event)
+            for event in timeline.by_agent[node.id]:
+                usage = UNKNOWN if event.seq in timeline.state.calls else timeline.usage(event)
                 if usage is not None and isinstance(event, events.Metered | events.ModelCalled):
                     yield self._chat(event, usage) | {"parentSpanId": agent["spanId"]}
-                for cell in record.cells.get(event.seq, ()):
+                for cell in timeline.cells.get(event.seq, ()):
                     yield self._tool(cell) | {"parentSpanId": agent["spanId"]}
 
     def _agent(self, node: Node) -> _Json:
-        own = self._record.by_agent[node.id]
+        own = self._timeline.by_agent[node.id]
         attributes = {
             "gen_ai.agent.name": node.name,
             "gen_ai.request.model": node.model,
@@ -57,7 +57,7 @@ class _Trace:
             "rlmlog.total.cost_usd": node.total.as_json()["cost_usd"],
             "rlmlog.total.complete": node.total.complete,
         }
-        times = sorted(own if node.depth else self._record.events, key=lambda event: event.at)
+        times = sorted(own if node.depth else self._timeline.events, key=lambda event: event.at)
         error = node.status if node.status in ("failed", "cancelled") else None
         span = self._span(node.id, "invoke_agent", node.name, times[0], times[-1], attributes, error)
         span["events"] = [
@@ -66,12 +66,12 @@ class _Trace:
             if isinstance(event, _NOTED)
         ]
         if isinstance(spawn := own[0], events.Spawned):
-            cell = self._record.cell_of.get(spawn.seq)
+            cell = self._timeline.cell_of.get(spawn.seq)
             span["parentSpanId"] = self._span_id(_cell_key(cell) if cell else spawn.parent)
         return span
 
     def _chat(self, event: events.Metered | events.ModelCalled, usage: Usage) -> _Json:
-        began = self._record.event(event.call) if isinstance(event, events.Metered) and event.call else event
+        began = self._timeline.event(event.call) if isinstance(event, events.Metered) and event.call else event
         provider, slash, model = (event.model or "").partition("/")
         provider, model = (provider, model) if slash else ("unknown", provider)
         attributes: dict[str, object] = {
@@ -81,7 +81,7 @@ class _Trace:
             "rlmlog.purpose": getattr(event, "purpose", None),
             "rlmlog.cost_usd": usage.as_json()["cost_usd"],
             "rlmlog.complete": usage.complete,
-            "rlmlog.inherited": self._record.inherited(event) or None,
+            "rlmlog.inherited": self._timeline.inherited(event) or None,
         }
         if usage.complete or usage.total_tokens:
             attributes |= {
@@ -92,13 +92,13 @@ class _Trace:
             }
         outcome = getattr(event, "outcome", "ok")
         if self._with_text and outcome == "ok" and (text := text_of(event)):
-            reason = "tool_call" if event.seq in self._record.cells else "stop"
+            reason = "tool_call" if event.seq in self._timeline.cells else "stop"
             reply = {"role": "assistant", "parts": [{"type": "text", "content": text}], "finish_reason": reason}
             attributes["gen_ai.output.messages"] = as_json([reply]).decode()
         error = None if outcome == "ok" else outcome
         return self._span(f"{began.seq}", "chat", model, began, event, attributes, error) | {"kind": _CLIENT}
 
-    def _tool(self, cell: Cell) -> _Json:
+    def _tool(self, cell: ToolUse) -> _Json:
         call, result = cell.call, cell.result
         attributes: dict[str, object] = {
             "gen_ai.tool.name": call.name,
@@ -124,7 +124,7 @@ class _Trace:
     ) -> _Json:
         shared = {
             "gen_ai.operation.name": operation,
-            "gen_ai.conversation.id": self._record.session,
+            "gen_ai.conversation.id": self._timeline.session,
             "rlmlog.agent.id": first.agent if operation != "invoke_agent" else key,
             "error.type": error,
         }
@@ -143,7 +143,7 @@ class _Trace:
         return sha256(f"{self._id} {key}".encode()).hexdigest()[:16]
 
 
-def _cell_key(cell: Cell) -> str:
+def _cell_key(cell: ToolUse) -> str:
     return f"{cell.turn.seq} {cell.call.id}"
 
 

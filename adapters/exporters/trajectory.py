@@ -5,33 +5,33 @@ from typing import Any
 
 from msgspec import Raw
 
-from rlmlog.adapters.describing import thinking_of
-from rlmlog.adapters.exporters.record import Cell, Record, arguments_of, as_json
+from rlmlog.adapters.presentation.event_words import thinking_of
 from rlmlog.core import events
 from rlmlog.core.usage import Usage
 from rlmlog.projections.state import Node
+from rlmlog.projections.timeline import Timeline, ToolUse, arguments_of, as_json
 from rlmlog.projections.transcript import as_turn, text_of
 
 _Json = dict[str, Any]
 _SOURCES = {"assistant": "agent", "user": "user", "system": "system", "tool": "system"}
 
 
-def export_atif(record: Record) -> bytes:
-    root = _trajectory(record, record.state.tree, version("rlmlog"))
+def export_atif(timeline: Timeline) -> bytes:
+    root = _trajectory(timeline, timeline.state.tree, version("rlmlog"))
     root["notes"] = "Each final_metrics includes the subagents. Step metrics do not."
-    root["extra"] |= _given(head=record.state.head, events=record.state.seq, forked_from=record.state.forked_from)
+    root["extra"] |= _given(head=timeline.state.head, events=timeline.state.seq, forked_from=timeline.state.forked_from)
     return as_json(root) + b"\n"
 
 
-def _trajectory(record: Record, node: Node, release: str) -> _Json:
+def _trajectory(timeline: Timeline, node: Node, release: str) -> _Json:
     # Encoded one by one, so that the deepest tree stays within the recursion limit.
-    children = [Raw(as_json(_trajectory(record, child, release))) for child in node.children]
-    steps = _steps(record, node)
+    children = [Raw(as_json(_trajectory(timeline, child, release))) for child in node.children]
+    steps = _steps(timeline, node)
     totals = _metrics(node.total)
     return _given(
         schema_version="ATIF-v1.8",
-        session_id=record.session,
-        trajectory_id=_trajectory_id(record, node),
+        session_id=timeline.session,
+        trajectory_id=_trajectory_id(timeline, node),
         agent=_given(name=node.name, version=f"rlmlog {release}", model_name=node.model),
         steps=steps,
         final_metrics={
@@ -44,17 +44,17 @@ def _trajectory(record: Record, node: Node, release: str) -> _Json:
     )
 
 
-def _trajectory_id(record: Record, node: Node) -> str:
-    return f"{record.session}.{node.id}" if node.depth else record.session
+def _trajectory_id(timeline: Timeline, node: Node) -> str:
+    return f"{timeline.session}.{node.id}" if node.depth else timeline.session
 
 
-def _steps(record: Record, node: Node) -> list[_Json]:
-    own = record.by_agent[node.id]
-    steps = {event.seq: step for event in own if (step := _step(record, event))}
+def _steps(timeline: Timeline, node: Node) -> list[_Json]:
+    own = timeline.by_agent[node.id]
+    steps = {event.seq: step for event in own if (step := _step(timeline, event))}
     for child in node.children:
-        spawn = record.by_agent[child.id][0]
-        cell = record.cell_of.get(spawn.seq)
-        turn = cell.turn.seq if cell else record.state.agents[child.id].spawned_by or 0
+        spawn = timeline.by_agent[child.id][0]
+        cell = timeline.cell_of.get(spawn.seq)
+        turn = cell.turn.seq if cell else timeline.state.agents[child.id].spawned_by or 0
         if turn not in steps:
             turn, steps[spawn.seq] = spawn.seq, _framed(spawn, "system", f"spawned {child.name}")
         results = steps[turn].setdefault("observation", {"results": []})["results"]
@@ -62,26 +62,26 @@ def _steps(record: Record, node: Node) -> list[_Json]:
         result = next((result for result in results if result.get("source_call_id") == call_id), None)
         if result is None:
             results.append(result := _given(source_call_id=call_id))
-        result.setdefault("subagent_trajectory_ref", []).append({"trajectory_id": _trajectory_id(record, child)})
+        result.setdefault("subagent_trajectory_ref", []).append({"trajectory_id": _trajectory_id(timeline, child)})
     # The format demands at least one step.
     ordered = [steps[seq] for seq in sorted(steps)] or [_framed(own[0], "system", "")]
     return [{"step_id": number, **step} for number, step in enumerate(ordered, 1)]
 
 
-def _step(record: Record, event: events.Event) -> _Json | None:
+def _step(timeline: Timeline, event: events.Event) -> _Json | None:
     text = text_of(event)
     match event:
         case events.Message():
-            step = _framed(event, _SOURCES[event.role], text) | _tools(record.cells.get(event.seq, []))
+            step = _framed(event, _SOURCES[event.role], text) | _tools(timeline.cells.get(event.seq, []))
         case events.CallEnded():
             step = _framed(event, "agent", text, purpose=event.purpose, outcome=event.outcome)
         case events.MessageDelivered():
-            return _framed(event, "user", _mail_text(record, record.event(event.sent)))
-        case events.MessageSent() if event.seq not in record.delivered:
-            return _framed(event, "system", _mail_text(record, event), delivered=False)
+            return _framed(event, "user", _mail_text(timeline, timeline.event(event.sent)))
+        case events.MessageSent() if event.seq not in timeline.delivered:
+            return _framed(event, "system", _mail_text(timeline, event), delivered=False)
         case events.Compacted():
             return _framed(event, "system", text, context_management={"type": "compaction", "boundary": "replace"})
-        case events.Gap() if event.seq in record.state.agents[event.agent].gaps:
+        case events.Gap() if event.seq in timeline.state.agents[event.agent].gaps:
             return _framed(event, "system", text)
         case events.StatusChanged() if text:
             return _framed(event, "system", text, status=event.status)
@@ -92,13 +92,13 @@ def _step(record: Record, event: events.Event) -> _Json | None:
         case _:
             return None
     if step["source"] == "agent":
-        usage, thinking = record.usage(event), thinking_of(event) or None
+        usage, thinking = timeline.usage(event), thinking_of(event) or None
         step |= _given(model_name=event.model, llm_call_count=int(usage is not None))
         if usage is None:
             step["extra"] |= _given(thinking=thinking)  # The format allows reasoning only on a call.
         else:
             step |= _given(reasoning_content=thinking, metrics=_metrics(usage))
-        step["extra"] |= _given(inherited=record.inherited(event) or None)
+        step["extra"] |= _given(inherited=timeline.inherited(event) or None)
     return step
 
 
@@ -107,12 +107,12 @@ def _framed(event: events.Event, source: str, message: str, **extra: object) -> 
     return {"timestamp": event.at, "source": source, "message": message, "extra": known}
 
 
-def _mail_text(record: Record, mail: events.Event) -> str:
+def _mail_text(timeline: Timeline, mail: events.Event) -> str:
     quotes = mail.quotes if isinstance(mail, events.MessageSent) else None
-    return as_turn(mail, record.event(quotes) if quotes else None).text
+    return as_turn(mail, timeline.event(quotes) if quotes else None).text
 
 
-def _tools(cells: list[Cell]) -> _Json:
+def _tools(cells: list[ToolUse]) -> _Json:
     calls = []
     for cell in cells:
         arguments = arguments_of(cell.call)

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from rlmlog.adapters.importers import form
-from rlmlog.adapters.importers.holdings import MISSING, HeldReply, Holdings, gap_key, holdings, reply_key
+from rlmlog.adapters.importers import steps
+from rlmlog.adapters.importers.import_index import MISSING, ImportedReply, ImportIndex, gap_key, read_index, reply_key
 from rlmlog.adapters.importers.ordering import in_order
-from rlmlog.core import accounting, admission, lifecycle, messaging
 from rlmlog.core.errors import InvalidInput
 from rlmlog.core.events import (
     ROOT,
@@ -27,26 +26,27 @@ from rlmlog.core.events import (
     Tombstone,
     ToolResult,
 )
-from rlmlog.core.facts import Agent
+from rlmlog.core.rules import accounting, admission, lifecycle, messaging
+from rlmlog.core.state import Agent
 from rlmlog.core.usage import Usage
-from rlmlog.runtime.corrections import correction
-from rlmlog.runtime.journal import Journal
+from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.pricing import price
+from rlmlog.runtime.session.corrections import correction
 
 _STEPS_A_SYNC = 2000
 
 
-async def build(journal: Journal, transcript: form.Transcript, undated: str) -> dict[str, str]:
+async def build(journal: Journal, transcript: steps.Transcript, undated: str) -> dict[str, str]:
     """Add all that is new, durably, and return every gap that the source now has, by key."""
     state = journal.state
     if state.seq and (state.mode != "imported" or state.forked_from):
         raise InvalidInput("the store has a session with this id that was not imported: use another --store")
-    held = await holdings(journal.store, journal.session) if state.seq else Holdings()
+    held = await read_index(journal.store, journal.session) if state.seq else ImportIndex()
     builder = _Builder(journal, held)
     for count, (at, agent, step) in enumerate(in_order(transcript.agents, undated), 1):
         if step is None:
             builder.start(agent, at)
-        elif isinstance(step, form.Reply) and step.key in held.replies:
+        elif isinstance(step, steps.ReplyStep) and step.key in held.replies:
             await builder.extend(state.agents[agent.id], step, held.replies[step.key], at)
         elif step.key not in state.keys:
             builder.add(state.agents[agent.id], step, step.at or at)
@@ -60,19 +60,19 @@ async def build(journal: Journal, transcript: form.Transcript, undated: str) -> 
 class _Builder:
     """Every event is made with its time. The journal would give the present one to any that a core rule makes."""
 
-    def __init__(self, journal: Journal, held: Holdings) -> None:
+    def __init__(self, journal: Journal, held: ImportIndex) -> None:
         self._journal, self._state, self._held = journal, journal.state, held
-        self._rules: dict[type[form.Step], Callable[[Agent, Any, str], Iterable[Event]]] = {
-            form.Said: self._said,
-            form.Reply: self._reply,
-            form.Result: self._result,
-            form.Mail: self._mail,
-            form.Compaction: self._compaction,
-            form.Ending: self._ending,
-            form.Note: self._note,
+        self._rules: dict[type[steps.SourceStep], Callable[[Agent, Any, str], Iterable[Event]]] = {
+            steps.MessageStep: self._said,
+            steps.ReplyStep: self._reply,
+            steps.ResultStep: self._result,
+            steps.MailStep: self._mail,
+            steps.CompactionStep: self._compaction,
+            steps.EndStep: self._ending,
+            steps.NoteStep: self._note,
         }
 
-    def start(self, agent: form.Agent, at: str) -> None:
+    def start(self, agent: steps.SourceAgent, at: str) -> None:
         state = self._state
         if not state.seq:
             self._journal.stage(self._journal.begin("imported", {"model": agent.model}, at))
@@ -89,18 +89,18 @@ class _Builder:
             )
             self._journal.stage((spawned,))
 
-    def add(self, agent: Agent, step: form.Step, at: str) -> None:
+    def add(self, agent: Agent, step: steps.SourceStep, at: str) -> None:
         kind = type(step)
-        if agent.status != "running" and kind in (form.Said, form.Reply) and not _is_bill(step):
-            self._journal.stage(self._run(agent, at, "operator" if kind is form.Said else None))
-        key = reply_key(step.key, len(step.parts), step.call) if isinstance(step, form.Reply) else step.key
+        if agent.status != "running" and kind in (steps.MessageStep, steps.ReplyStep) and not _is_bill(step):
+            self._journal.stage(self._run(agent, at, "operator" if kind is steps.MessageStep else None))
+        key = reply_key(step.key, len(step.parts), step.call) if isinstance(step, steps.ReplyStep) else step.key
         self._journal.stage(self._rules[kind](agent, step, at), key=key)
 
-    async def extend(self, agent: Agent, reply: form.Reply, held: HeldReply, at: str) -> None:
+    async def extend(self, agent: Agent, reply: steps.ReplyStep, held: ImportedReply, at: str) -> None:
         """A reply that was still being written has more parts now, or a higher count."""
         key = reply_key(reply.key, max(len(reply.parts), held.parts), reply.call)
         if len(reply.parts) > held.parts:
-            rest = form.Reply(reply.key, at, reply.parts[held.parts :], reply.model)
+            rest = steps.ReplyStep(reply.key, at, reply.parts[held.parts :], reply.model)
             self._journal.stage(self._run(agent, at), self._reply(agent, rest, at, key))
             held.parts = len(reply.parts)
         if reply.usage is None or held.copy:
@@ -110,7 +110,7 @@ class _Builder:
             rule = await correction(self._journal, held.seq, reply.usage, cache_write_1h=reply.cache_write_1h, at=at)
             self._journal.stage(rule, key=key)
 
-    def finish(self, agents: list[form.Agent], at: str) -> dict[str, str]:
+    def finish(self, agents: list[steps.SourceAgent], at: str) -> dict[str, str]:
         held = self._held
         messages: dict[str, str] = {}
         copied = {reply.seq for reply in held.replies.values() if reply.copy}
@@ -138,13 +138,13 @@ class _Builder:
             event.at = at
             yield event
 
-    def _priced(self, reply: form.Reply, usage: Usage, at: str) -> tuple[Usage, str | None]:
+    def _priced(self, reply: steps.ReplyStep, usage: Usage, at: str) -> tuple[Usage, str | None]:
         return price(usage, reply.model, at, self._state.settings.models, reply.cache_write_1h)
 
-    def _said(self, agent: Agent, said: form.Said, at: str) -> Iterable[Event]:
+    def _said(self, agent: Agent, said: steps.MessageStep, at: str) -> Iterable[Event]:
         return (Message(at=at, agent=agent.id, role=said.role, body=_body(said.content)),)
 
-    def _reply(self, agent: Agent, reply: form.Reply, at: str, key: str | None = None) -> Rule:
+    def _reply(self, agent: Agent, reply: steps.ReplyStep, at: str, key: str | None = None) -> Rule:
         event: Metered
         if reply.parts:
             body = _body(_joined(reply.parts), reply.cache_write_1h)
@@ -161,7 +161,7 @@ class _Builder:
             charged.at = at
             yield charged
 
-    def _result(self, agent: Agent, result: form.Result, at: str) -> Iterable[Event]:
+    def _result(self, agent: Agent, result: steps.ResultStep, at: str) -> Iterable[Event]:
         body = _body(result.content)
         if result.tool_call not in agent.open_tools:
             return (Message(at=at, agent=agent.id, role="tool", body=body),)
@@ -170,7 +170,7 @@ class _Builder:
             ToolResult(at=at, agent=agent.id, tool_call=call, outcome="error" if result.failed else "ok", body=body),
         )
 
-    def _mail(self, agent: Agent, mail: form.Mail, at: str) -> Rule:
+    def _mail(self, agent: Agent, mail: steps.MailStep, at: str) -> Rule:
         agents = self._state.agents
         origin: Origin | None = None
         if mail.kind == "task" and agent.parent:
@@ -193,7 +193,7 @@ class _Builder:
         yield from self._run(agent, at, origin, cause)
         yield MessageDelivered(at=at, agent=agent.id, sent=sent.seq)
 
-    def _compaction(self, agent: Agent, compaction: form.Compaction, at: str) -> Rule:
+    def _compaction(self, agent: Agent, compaction: steps.CompactionStep, at: str) -> Rule:
         context, kept = agent.context, self._seq_of(compaction.keeps)
         replaces = len(context)
         # An earlier summary stands first in the context, whatever its seq.
@@ -206,7 +206,7 @@ class _Builder:
         keys = self._state.keys
         return None if key is None else keys.get(key) or keys.get(reply_key(key, 1, ""))
 
-    def _ending(self, agent: Agent, ending: form.Ending, at: str) -> Rule:
+    def _ending(self, agent: Agent, ending: steps.EndStep, at: str) -> Rule:
         if agent.status == "deleted":
             return
         if ending.status == "deleted":
@@ -219,13 +219,13 @@ class _Builder:
         answer = self._state.seq + 1 if ending.reason else agent.last_turn
         yield StatusChanged(at=at, agent=agent.id, status=ending.status, answer=answer, body=Body(ending.reason))
 
-    def _note(self, agent: Agent, note: form.Note, at: str) -> Iterable[Event]:
+    def _note(self, agent: Agent, note: steps.NoteStep, at: str) -> Iterable[Event]:
         return (Custom(at=at, agent=agent.id, kind=note.kind, body=Body(data=note.data)),)
 
 
-def _is_bill(step: form.Step) -> bool:
+def _is_bill(step: steps.SourceStep) -> bool:
     """A total that is stated after the agent has ended does not start it again."""
-    return isinstance(step, form.Reply) and not step.parts
+    return isinstance(step, steps.ReplyStep) and not step.parts
 
 
 def _free_name(parent: Agent, wanted: str) -> str:
@@ -237,10 +237,10 @@ def _free_name(parent: Agent, wanted: str) -> str:
     return name
 
 
-def _joined(parts: Sequence[form.Content]) -> form.Content:
+def _joined(parts: Sequence[steps.Content]) -> steps.Content:
     if len(parts) == 1:
         return parts[0]
-    return form.Content(
+    return steps.Content(
         "\n".join([part.text for part in parts if part.text]),
         "\n".join([part.thinking for part in parts if part.thinking]),
         tuple([call for part in parts for call in part.calls]),
@@ -248,7 +248,7 @@ def _joined(parts: Sequence[form.Content]) -> form.Content:
     )
 
 
-def _body(content: form.Content, cache_write_1h: int = 0) -> Body:
+def _body(content: steps.Content, cache_write_1h: int = 0) -> Body:
     data = None
     if content.thinking or content.blocks:
         data = {name: value for name, value in (("thinking", content.thinking), ("blocks", content.blocks)) if value}

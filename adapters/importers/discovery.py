@@ -8,8 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from rlmlog.adapters.importers import atif, claude_code, codex, files, nano_rlm, prime_agent
-from rlmlog.adapters.importers.form import Found, Source, Transcript
+from rlmlog.adapters.importers import source_files
+from rlmlog.adapters.importers.formats import atif, claude_code, codex, nano_rlm, prime_agent
+from rlmlog.adapters.importers.steps import Source, SourceFile, Transcript
 from rlmlog.adapters.importers.values import digest
 from rlmlog.core.errors import InvalidInput
 
@@ -17,13 +18,13 @@ from rlmlog.core.errors import InvalidInput
 class Format(Protocol):
     NAME: str
 
-    def recognise(self, path: str, record: dict[str, Any]) -> Found | None:
+    def recognise(self, path: str, record: dict[str, Any]) -> SourceFile | None:
         """What the file is, if this record of it is of the format."""
 
-    def surroundings(self, found: Found) -> Iterator[tuple[Path, str]]:
+    def surroundings(self, found: SourceFile) -> Iterator[tuple[Path, str]]:
         """Where the other files of its session may be: folders, each with a pattern."""
 
-    def group(self, found: list[Found]) -> list[Source]: ...
+    def group(self, found: list[SourceFile]) -> list[Source]: ...
 
     def read(self, source: Source) -> Transcript: ...
 
@@ -69,11 +70,13 @@ def discover(paths: Iterable[str]) -> tuple[list[Source], dict[str, str]]:
     return sources, search.problems
 
 
-def _distinct(by_size: list[Found]) -> tuple[list[Found], list[tuple[Found, Found]]]:
+def _distinct(by_size: list[SourceFile]) -> tuple[list[SourceFile], list[tuple[SourceFile, SourceFile]]]:
     """Each agent's longest file, and beside it each other that is no earlier state of it, as an archived one is."""
     longest = {(file.id, file.parent): file for file in by_size}
     pairs = ((file, longest[file.id, file.parent]) for file in by_size)
-    rivals = [(file, other) for file, other in pairs if file is not other and not files.begins(other.path, file.path)]
+    rivals = [
+        (file, other) for file, other in pairs if file is not other and not source_files.begins(other.path, file.path)
+    ]
     return list(longest.values()), rivals
 
 
@@ -87,7 +90,7 @@ def fingerprint(source: Source) -> str:
 
 class _Search:
     def __init__(self) -> None:
-        self.found: list[Found] = []
+        self.found: list[SourceFile] = []
         self.problems: dict[str, str] = {}
         self._seen: set[str] = set()
         self._folders: list[str] = []
@@ -107,7 +110,7 @@ class _Search:
                     self._look(os.path.join(folder, name))
 
     def _closed_folder(self, error: OSError) -> None:
-        self.problems[error.filename] = f"{error.filename} cannot be searched: {files.cause(error)}"
+        self.problems[error.filename] = f"{error.filename} cannot be searched: {source_files.cause(error)}"
 
     def widen(self) -> None:
         """A session is imported whole, whichever of its files was named."""
@@ -138,16 +141,16 @@ class _Search:
             self.problems[path] = str(error)
         except FileNotFoundError:
             pass  # A broken link, or a file that its agent has just removed.
-        except (OSError, *files.UNREADABLE) as error:
-            self.problems[path] = f"{path} cannot be read: {files.cause(error)}"
+        except (OSError, *source_files.UNREADABLE) as error:
+            self.problems[path] = f"{path} cannot be read: {source_files.cause(error)}"
 
 
-def _recognise(path: str, named: bool) -> Found | None:
+def _recognise(path: str, named: bool) -> SourceFile | None:
     if path.endswith((".zst", ".gz", ".zip")):
         raise InvalidInput(f"{path} is compressed: unpack it first")
     by_line = named or not path.lower().endswith(".json")
     readable = False
-    for record in files.records(path) if by_line else ():
+    for record in source_files.records(path) if by_line else ():
         readable = True
         if found := _ask_formats(path, record):
             return found
@@ -156,20 +159,20 @@ def _recognise(path: str, named: bool) -> Found | None:
         file.seek(max(file.seek(0, os.SEEK_END) - _SAMPLE_BYTES, len(head)))
         sample = (head + file.read()).replace(b"\0", b"")
     # Bookkeeping lines, which name no session, can fill the start of a file.
-    for record in files.records(path, None) if readable and _LINE_SIGN.search(sample) else ():
+    for record in source_files.records(path, None) if readable and _LINE_SIGN.search(sample) else ():
         if found := _ask_formats(path, record):
             return found
     if _DOCUMENT_SIGN.search(sample) and not (readable and path.endswith(".jsonl")):
-        if found := _ask_formats(path, files.read_document(path, files.OBJECT)):
+        if found := _ask_formats(path, source_files.read_document(path, source_files.OBJECT)):
             return found
     elif by_line and not readable and sample.strip() and (named or _LINE_SIGN.search(sample)):
-        raise InvalidInput(f"{path} cannot be read: {files.cause(ValueError(_LAYOUT), head)}")
+        raise InvalidInput(f"{path} cannot be read: {source_files.cause(ValueError(_LAYOUT), head)}")
     if named:
         raise InvalidInput(f"{path} is empty" if not head else f"{path} holds no messages of {NAMES}")
     return None
 
 
-def _ask_formats(path: str, record: dict[str, Any]) -> Found | None:
+def _ask_formats(path: str, record: dict[str, Any]) -> SourceFile | None:
     for format in _ALL:
         if found := format.recognise(path, record):
             return found

@@ -2,21 +2,21 @@
 
 from operator import itemgetter
 
-from rlmlog.adapters.importers.form import Agent, Reply, Step
+from rlmlog.adapters.importers.steps import ReplyStep, SourceAgent, SourceStep
 from rlmlog.core.errors import InvalidInput
 from rlmlog.core.events import ROOT
 from rlmlog.core.settings import MAX_NESTED_AGENTS
 
-Entry = tuple[str, Agent, Step | None]
+Entry = tuple[str, SourceAgent, SourceStep | None]
 
 
-def in_order(agents: list[Agent], undated: str) -> list[Entry]:
+def in_order(agents: list[SourceAgent], undated: str) -> list[Entry]:
     """Each step with a time that never falls, and None for the step where an agent is spawned.
 
     Time decides, but for two things that hold whatever the clocks say: an agent's steps keep their order, and a child
     follows the step that started it. `undated` is the time of a source that has none.
     """
-    children: dict[str | None, list[Agent]] = {agent.id: [] for agent in agents}
+    children: dict[str | None, list[SourceAgent]] = {agent.id: [] for agent in agents}
     for agent in agents[1:]:
         children[agent.parent if agent.parent in children else ROOT].append(agent)
     start = min(filter(None, map(_start, agents)), default=undated)
@@ -30,21 +30,21 @@ def in_order(agents: list[Agent], undated: str) -> list[Entry]:
     return sorted(entries, key=itemgetter(0)) if len(agents) > 1 else entries
 
 
-def _start(agent: Agent) -> str:
+def _start(agent: SourceAgent) -> str:
     first = next((step.at for step in agent.steps if step.at), "")
     return min(agent.started_at or first, first or agent.started_at)
 
 
-def _subtree(agent: Agent, now: str, children: dict[str | None, list[Agent]], depth: int) -> list[Entry]:
+def _subtree(agent: SourceAgent, now: str, children: dict[str | None, list[SourceAgent]], depth: int) -> list[Entry]:
     if depth > MAX_NESTED_AGENTS:
         raise InvalidInput(f"its agents are nested more than {MAX_NESTED_AGENTS} deep")
     born = now = max(now, _start(agent))
     entries: list[Entry] = [(now, agent, None)]
-    waiting: dict[str | None, list[Agent]] = {}
+    waiting: dict[str | None, list[SourceAgent]] = {}
     for child in sorted(children.pop(agent.id), key=_start):
         waiting.setdefault(child.after or child.tool_call, []).append(child)
 
-    def start(started: list[Agent], at: str) -> None:
+    def start(started: list[SourceAgent], at: str) -> None:
         for child in started:
             if child.id in children:
                 entries.extend(_subtree(child, at, children, depth + 1))
@@ -54,7 +54,7 @@ def _subtree(agent: Agent, now: str, children: dict[str | None, list[Agent]], de
             now = step.at
         entries.append((now, agent, step))
         if waiting:
-            calls = [call.id for part in step.parts for call in part.calls] if isinstance(step, Reply) else []
+            calls = [call.id for part in step.parts for call in part.calls] if isinstance(step, ReplyStep) else []
             for cause in (step.key, *calls):
                 start(waiting.pop(cause, []), now)
     for started in waiting.values():

@@ -9,11 +9,11 @@ from typing import Annotated, Any
 
 import msgspec
 
-from rlmlog.adapters.importers.form import Content
+from rlmlog.adapters.importers.steps import Content
 from rlmlog.core.events import ToolCall
 from rlmlog.core.text import is_session_id, plain
 from rlmlog.core.usage import EXACT, MAX_TOKENS
-from rlmlog.runtime.world import timestamp
+from rlmlog.runtime.log.clock import timestamp
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=MAX_TOKENS)] | None
 Dollars = Annotated[float, msgspec.Meta(ge=0, lt=10**12)] | None

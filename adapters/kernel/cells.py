@@ -21,8 +21,8 @@ from traitlets import Type
 
 from rlmlog.adapters.kernel import api
 from rlmlog.adapters.kernel.processes import libc
+from rlmlog.adapters.kernel.saved_variables import VariablesFile
 from rlmlog.adapters.kernel.shell import Shell
-from rlmlog.adapters.kernel.snapshot import Snapshots
 from rlmlog.core.text import map_strings, valid_unicode
 
 _T = TypeVar("_T")
@@ -42,7 +42,9 @@ class CellKernel(IPythonKernel):
         # One context for all cells, so that settings kept in context variables, such as decimal's, last.
         self._cell_context = contextvars.copy_context()
         self._streams = sys.stdout, sys.stderr
-        self._snapshots = Snapshots(Path(os.environ["RLM_SESSION_DIR"]), self.shell.user_ns, self.shell.user_ns_hidden)
+        self._snapshots = VariablesFile(
+            Path(os.environ["RLM_SESSION_DIR"]), self.shell.user_ns, self.shell.user_ns_hidden
+        )
         asyncio.run = _run_inside_loop
 
     def pre_handler_hook(self) -> None:

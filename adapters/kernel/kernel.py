@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from rlmlog.adapters.kernel.calls import HostCalls
-from rlmlog.adapters.kernel.launcher import KeeperLink
-from rlmlog.adapters.kernel.names import PARTIAL_SNAPSHOT_FILE, SNAPSHOT_FILE
-from rlmlog.core.kernels import CellResult, KernelError, KernelSpec, Variables
+from rlmlog.adapters.kernel.call_server import CallServer
+from rlmlog.adapters.kernel.launcher import MonitorLink
+from rlmlog.adapters.kernel.names import PARTIAL_VARIABLES_FILE, VARIABLES_FILE
+from rlmlog.core.ports.kernels import CellResult, KernelError, KernelSpec, Variables
 from rlmlog.core.text import map_strings, valid_unicode
 
 if TYPE_CHECKING:
@@ -29,11 +29,11 @@ class LiveKernel:
     """Implements `Kernel`. `unrestored` is the pool's set of snapshots that failed to load and must be kept."""
 
     def __init__(
-        self, spec: KernelSpec, shell: "ShellClient", keeper: KeeperLink, calls: HostCalls, unrestored: set[Path]
+        self, spec: KernelSpec, shell: "ShellClient", monitor: MonitorLink, calls: CallServer, unrestored: set[Path]
     ) -> None:
         self._directory = spec.directory.absolute()
-        self._snapshot = self._directory / SNAPSHOT_FILE
-        self._shell, self._keeper, self._calls = shell, keeper, calls
+        self._snapshot = self._directory / VARIABLES_FILE
+        self._shell, self._monitor, self._calls = shell, monitor, calls
         self._unrestored = unrestored
         self._turn = asyncio.Lock()
         self._reply: _Reply | None = None
@@ -54,7 +54,7 @@ class LiveKernel:
         async with self._turn:
             if not await self._usable():
                 note = f"[The kernel {self._cause_of_death()} before this cell, which was not run.]"
-                return CellResult("error", _with_note(await self._keeper.take_output(), note), True)
+                return CellResult("error", _with_note(await self._monitor.take_output(), note), True)
             earlier_calls = self._calls.pending()
             try:
                 content = {"code": valid_unicode(code), "stop_on_error": False}
@@ -68,7 +68,7 @@ class LiveKernel:
                 reply = await self._interrupt(earlier_calls)
             if reply is None or not self.alive:
                 await self.close()
-            output = await self._keeper.take_output()
+            output = await self._monitor.take_output()
         lost = not self.alive
         if timed_out:
             ending = "could not be interrupted, so its kernel was killed" if lost else "was interrupted"
@@ -109,7 +109,7 @@ class LiveKernel:
         try:
             self._calls.cancel()
             idle = self._reply is not None and self._reply.done()
-            if idle and not self._keeper.ended.done():
+            if idle and not self._monitor.ended.done():
                 self._reply = asyncio.create_task(self._shell.request("action_request", {"action": "flush"}))
                 await self._wait(_FLUSH_SECONDS)
             if self._reply is not None:
@@ -118,13 +118,13 @@ class LiveKernel:
             await self._shell.close()
             await self._calls.close()
             with suppress(OSError):
-                (self._directory / PARTIAL_SNAPSHOT_FILE).unlink()
+                (self._directory / PARTIAL_VARIABLES_FILE).unlink()
         finally:
             self.closed.set_result(None)
 
     @property
     def alive(self) -> bool:
-        return not (self._closing or self._keeper.ended.done() or self._calls.ended.done())
+        return not (self._closing or self._monitor.ended.done() or self._calls.ended.done())
 
     async def _usable(self) -> bool:
         # A request is still running if its caller was cancelled.
@@ -141,7 +141,7 @@ class LiveKernel:
         reply = self._reply
         assert reply is not None
         await asyncio.wait(
-            [reply, self._keeper.ended, self._calls.ended], timeout=seconds, return_when=asyncio.FIRST_COMPLETED
+            [reply, self._monitor.ended, self._calls.ended], timeout=seconds, return_when=asyncio.FIRST_COMPLETED
         )
         return reply.result() if reply.done() and not reply.cancelled() else None
 
@@ -162,7 +162,7 @@ class LiveKernel:
             if reply is None:
                 too_slow = self.alive
                 await self.close()
-                last_words = (await self._keeper.take_output()).strip().rpartition("\n")[2]
+                last_words = (await self._monitor.take_output()).strip().rpartition("\n")[2]
                 cause = f"took over {seconds:g} seconds and was killed" if too_slow else self._cause_of_death()
                 reply = {"error": f"it {cause}{last_words and f' after printing {last_words!r:.300}'}"}
         if "error" in reply:
@@ -170,7 +170,7 @@ class LiveKernel:
         return reply["result"]
 
     def _cause_of_death(self) -> str:
-        status = self._keeper.status
+        status = self._monitor.status
         if status is not None and status >= 0:
             return f"exited with status {status}"
         if status is None or status == -signal.SIGKILL:

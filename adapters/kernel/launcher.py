@@ -1,4 +1,4 @@
-"""The host's handles on the fork server and on each keeper."""
+"""The host's handles on the fork server and on each monitor."""
 
 import asyncio
 import json
@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Any
 
 from rlmlog.adapters.kernel.wire import frame, read_frame
-from rlmlog.core.kernels import KernelError
+from rlmlog.core.ports.kernels import KernelError
 
 _STOP_SECONDS = 5
 
@@ -47,7 +47,7 @@ class ForkServer:
                 start_new_session=True,
             )
 
-    def fork_keeper(self, control: socket.socket, bridge: socket.socket) -> None:
+    def fork_monitor(self, control: socket.socket, bridge: socket.socket) -> None:
         """If the server dies first, the other ends of both sockets see that they were closed."""
         self.ensure_running()
         with suppress(ConnectionError):
@@ -92,12 +92,12 @@ class ForkServer:
         self._errors.close()
 
 
-class NoKeeper(KernelError):
-    """The fork server ended before it had made a keeper. Nothing has run, so it is safe to try again."""
+class NoMonitor(KernelError):
+    """The fork server ended before it had made a monitor. Nothing has run, so it is safe to try again."""
 
 
-class KeeperLink:
-    """Talks to one keeper. `ended` is done when the kernel and all that it started are gone."""
+class MonitorLink:
+    """Talks to one monitor. `ended` is done when the kernel and all that it started are gone."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.status: int | None = None
@@ -113,7 +113,7 @@ class KeeperLink:
         exact_env = {name: os.fsencode(value).hex() for name, value in env.items()}
         await self._ask({"cwd": os.fsencode(cwd).hex(), "env": exact_env, "key": key})
         if self._directory is None:
-            raise NoKeeper("the fork server ended")
+            raise NoMonitor("the fork server ended")
         return self._directory
 
     async def take_output(self) -> str:
@@ -134,7 +134,7 @@ class KeeperLink:
         await asyncio.wait([self.ended])
 
     def _send(self, order: Any) -> None:
-        # The transport refuses writes after `end`, and by then the keeper needs no orders.
+        # The transport refuses writes after `end`, and by then the monitor needs no orders.
         with suppress(RuntimeError):
             self._writer.write(frame(order))
 
@@ -155,7 +155,7 @@ class KeeperLink:
                         self.status = message["status"]
                         return
                     self._answered.set()
-            if self._directory:  # The keeper was killed and could not remove it.
+            if self._directory:  # The monitor was killed and could not remove it.
                 shutil.rmtree(self._directory, ignore_errors=True)
         finally:
             self._answered.set()

@@ -4,8 +4,8 @@ import builtins
 import keyword
 import re
 
-SNAPSHOT_FILE = "kernel-state.pickle"
-PARTIAL_SNAPSHOT_FILE = f"{SNAPSHOT_FILE}.tmp"
+VARIABLES_FILE = "kernel-state.pickle"
+PARTIAL_VARIABLES_FILE = f"{VARIABLES_FILE}.tmp"
 # ZeroMQ names an ipc socket PREFIX-PORT. Each kernel has its own directory, so the numbers never collide.
 SOCKET_PREFIX = "k"
 PORTS = {"shell_port": 1, "iopub_port": 2, "stdin_port": 3, "control_port": 4, "hb_port": 5}

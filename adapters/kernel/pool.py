@@ -11,10 +11,10 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from rlmlog.adapters.kernel.calls import HostCalls
+from rlmlog.adapters.kernel.call_server import CallServer
 from rlmlog.adapters.kernel.kernel import LiveKernel
-from rlmlog.adapters.kernel.launcher import ForkServer, KeeperLink, NoKeeper
-from rlmlog.core.kernels import HostCall, Kernel, KernelError, KernelSpec
+from rlmlog.adapters.kernel.launcher import ForkServer, MonitorLink, NoMonitor
+from rlmlog.core.ports.kernels import HostCall, Kernel, KernelError, KernelSpec
 
 MAX_CONCURRENT_STARTS = 8
 # The most that macOS grants when the hard limit is infinite.
@@ -105,7 +105,7 @@ class KernelPool:
         # A dying server closes its sockets a moment before it can be seen to have ended.
         for pause in (0, 0.02, 0.2):
             await asyncio.sleep(pause)
-            with suppress(NoKeeper):
+            with suppress(NoMonitor):
                 return await self._start(spec, cwd, host)
         self._check_open()
         raise KernelError(
@@ -120,11 +120,11 @@ class KernelPool:
             bridge, their_bridge = await _socket_pair(on_failure, theirs)
             self._check_open()
             self._context = self._context or jupyter.new_context()
-            self._server.fork_keeper(their_control, their_bridge)
+            self._server.fork_monitor(their_control, their_bridge)
             on_failure.pop_all()
-        keeper = KeeperLink(*control)
-        shell = jupyter.ShellClient(self._context, keeper)
-        kernel = LiveKernel(spec, shell, keeper, HostCalls(*bridge, host), self._unrestored)
+        monitor = MonitorLink(*control)
+        shell = jupyter.ShellClient(self._context, monitor)
+        kernel = LiveKernel(spec, shell, monitor, CallServer(*bridge, host), self._unrestored)
         self._kernels.add(kernel)
         kernel.closed.add_done_callback(lambda _: self._kernels.discard(kernel))
         try:

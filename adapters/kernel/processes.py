@@ -1,4 +1,4 @@
-"""What the fork server and the keepers need to hold on to their descendants."""
+"""What the fork server and the monitors need to hold on to their descendants."""
 
 import ctypes
 import os

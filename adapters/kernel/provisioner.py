@@ -12,7 +12,7 @@ from jupyter_client.connect import KernelConnectionInfo
 from jupyter_client.manager import AsyncKernelManager
 from jupyter_client.provisioning.provisioner_base import KernelProvisionerBase
 
-from rlmlog.adapters.kernel.launcher import KeeperLink
+from rlmlog.adapters.kernel.launcher import MonitorLink
 from rlmlog.adapters.kernel.names import PORTS, SOCKET_PREFIX
 
 
@@ -24,10 +24,10 @@ def new_context() -> zmq.asyncio.Context:
     return context
 
 
-class KeeperProvisioner(KernelProvisionerBase):
-    """Launches a kernel through the fork server, under a keeper."""
+class MonitorProvisioner(KernelProvisionerBase):
+    """Launches a kernel through the fork server, under a monitor."""
 
-    keeper: KeeperLink
+    monitor: MonitorLink
 
     @property
     def has_process(self) -> bool:
@@ -38,7 +38,7 @@ class KeeperProvisioner(KernelProvisionerBase):
 
     async def launch_kernel(self, cmd: list[str], **kwargs: Any) -> KernelConnectionInfo:
         manager: Any = self.parent
-        directory = await self.keeper.launch(kwargs["cwd"], kwargs["env"], manager.session.key.decode())
+        directory = await self.monitor.launch(kwargs["cwd"], kwargs["env"], manager.session.key.decode())
         manager.connection_file = os.path.join(directory, "connection.json")
         manager.load_connection_info({"transport": "ipc", "ip": os.path.join(directory, SOCKET_PREFIX), **PORTS})
         info: KernelConnectionInfo = manager.get_connection_info()
@@ -46,33 +46,33 @@ class KeeperProvisioner(KernelProvisionerBase):
         return info
 
     async def poll(self) -> int | None:
-        return await self.wait() if self.keeper.ended.done() else None
+        return await self.wait() if self.monitor.ended.done() else None
 
     async def wait(self) -> int:
-        await asyncio.shield(self.keeper.ended)
-        return -signal.SIGKILL if self.keeper.status is None else self.keeper.status
+        await asyncio.shield(self.monitor.ended)
+        return -signal.SIGKILL if self.monitor.status is None else self.monitor.status
 
     async def send_signal(self, signum: int) -> None:
-        self.keeper.signal(signum)
+        self.monitor.signal(signum)
 
     async def kill(self, restart: bool = False) -> None:
-        await self.keeper.end()
+        await self.monitor.end()
 
     async def terminate(self, restart: bool = False) -> None:
-        self.keeper.signal(signal.SIGTERM)
+        self.monitor.signal(signal.SIGTERM)
 
     async def cleanup(self, restart: bool = False) -> None:
-        await self.keeper.end()
+        await self.monitor.end()
 
 
 class ShellClient:
-    """Requests on a kernel's shell channel, one at a time. Output goes to the keeper, so IOPub is not read."""
+    """Requests on a kernel's shell channel, one at a time. Output goes to the monitor, so IOPub is not read."""
 
-    def __init__(self, context: zmq.asyncio.Context, keeper: KeeperLink) -> None:
+    def __init__(self, context: zmq.asyncio.Context, monitor: MonitorLink) -> None:
         self._context = context
         self._manager = AsyncKernelManager(context=context, transport="ipc")
-        provisioner = KeeperProvisioner(parent=self._manager)
-        provisioner.keeper = keeper
+        provisioner = MonitorProvisioner(parent=self._manager)
+        provisioner.monitor = monitor
         self._manager.provisioner = provisioner
         self._channel: Any = None
 

@@ -1,4 +1,4 @@
-"""The fork server: a single-threaded process that forks one keeper for each pair of sockets that the host sends.
+"""The fork server: a single-threaded process that forks one monitor for each pair of sockets that the host sends.
 
 Run as `python -m rlmlog.adapters.kernel.server fork|cold HOST_PID`, with a socket to the host as standard input.
 """
@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from rlmlog.adapters.kernel.keeper import Keeper
+from rlmlog.adapters.kernel.monitor import Monitor
 from rlmlog.adapters.kernel.processes import Signals, adopt_orphans, kill_descendants, reap
 
 
@@ -42,7 +42,7 @@ def serve(fork: bool, host_pid: int) -> None:
     run_kernel = _warm_up() if fork else _start_cold
     adopt_orphans()
     signals = Signals()
-    keepers: set[int] = set()
+    monitors: set[int] = set()
     # A fork of the host can hold the socket open after the host has died, so the parent is watched too.
     while os.getppid() == host_pid:
         ready = select.select([host.fileno(), signals.fileno()], [], [], 1)[0]
@@ -50,9 +50,9 @@ def serve(fork: bool, host_pid: int) -> None:
             if signals.told_to_end():
                 break
             ended = reap()
-            keepers -= ended.keys()
+            monitors -= ended.keys()
             if any(ended.values()):
-                keepers -= kill_descendants(spare=keepers).keys()
+                monitors -= kill_descendants(spare=monitors).keys()
         if host.fileno() in ready:
             try:
                 message, sockets, _, _ = socket.recv_fds(host, 1, 2)
@@ -66,12 +66,12 @@ def serve(fork: bool, host_pid: int) -> None:
                 host.close()
                 signals.close()
                 _keep(sockets, run_kernel)
-            keepers.add(pid)
+            monitors.add(pid)
             for descriptor in sockets:
                 os.close(descriptor)
-    for pid in keepers:
+    for pid in monitors:
         os.kill(pid, signal.SIGTERM)
-    for pid in keepers:
+    for pid in monitors:
         with suppress(ChildProcessError):
             os.waitpid(pid, 0)
     kill_descendants()
@@ -79,7 +79,7 @@ def serve(fork: bool, host_pid: int) -> None:
 
 def _keep(sockets: list[int], run_kernel: Callable[[int, str, str], NoReturn]) -> NoReturn:
     try:
-        Keeper(socket.socket(fileno=sockets[0])).run(sockets[1], run_kernel)
+        Monitor(socket.socket(fileno=sockets[0])).run(sockets[1], run_kernel)
     except BaseException:
         traceback.print_exc()
         os._exit(1)

@@ -20,17 +20,17 @@ from langgraph.checkpoint.base import (
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
 
-from rlmlog.adapters.embedding import transcript
-from rlmlog.adapters.embedding.pool import Pool, Pooled, StoreLike
-from rlmlog.adapters.embedding.view import session_id
-from rlmlog.adapters.langgraph.narration import Narrator, input_messages, is_final, unrecorded
-from rlmlog.adapters.langgraph.thread import Place, Thread, config_of
+from rlmlog.adapters.frameworks import transcript
+from rlmlog.adapters.frameworks.pool import Pool, Pooled, StoreLike
+from rlmlog.adapters.frameworks.view import session_id
+from rlmlog.adapters.langgraph.messages_recorder import MessageRecorder, input_messages, is_final, unrecorded
+from rlmlog.adapters.langgraph.thread import CheckpointKey, Thread, config_of
 from rlmlog.adapters.langgraph.values import Draft, is_transparent
-from rlmlog.core import endings
 from rlmlog.core.errors import InvalidInput
 from rlmlog.core.events import ROOT, Event, Forked, Rule, StatusChanged
-from rlmlog.runtime import blocking
-from rlmlog.runtime.journal import Journal
+from rlmlog.core.rules import endings
+from rlmlog.runtime.log.journal import Journal
+from rlmlog.runtime.session import blocking
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -83,7 +83,7 @@ class Checkpointer(Pooled[Thread], BaseCheckpointSaver[int]):
         namespace, only = given.get("checkpoint_ns"), given.get("checkpoint_id")
         below = get_checkpoint_id(before) if before else None
 
-        def matches(thread: Thread) -> builtins.list[Place]:
+        def matches(thread: Thread) -> builtins.list[CheckpointKey]:
             places = [
                 place
                 for place in thread.checkpoints
@@ -130,15 +130,15 @@ class Checkpointer(Pooled[Thread], BaseCheckpointSaver[int]):
             task, final = str(given[-1].text) if given else "", is_final(checkpoint)
 
             def rule() -> Rule:
-                narrator = Narrator(thread, journal)
-                agent = yield from narrator.agent(namespace, task)
+                recorder = MessageRecorder(thread, journal)
+                agent = yield from recorder.agent(namespace, task)
                 if starts:
                     yield from transcript.work(journal, agent)
                 # Replies that come in with the graph's input were paid for elsewhere.
-                yield from narrator.tell(agent, messages, billed=bool(namespace) or not starts)
+                yield from recorder.tell(agent, messages, billed=bool(namespace) or not starts)
                 if final:
                     yield from transcript.finish(journal, agent)
-                yield thread.event("checkpoint", data | narrator.notes | draft.finish(narrator.texts))
+                yield thread.event("checkpoint", data | recorder.notes | draft.finish(recorder.texts))
 
             return rule()
 
@@ -168,16 +168,16 @@ class Checkpointer(Pooled[Thread], BaseCheckpointSaver[int]):
             current = id >= thread.latest.get(namespace, "")
 
             def rule() -> Rule:
-                narrator = Narrator(thread, journal)
-                agent = yield from narrator.agent(namespace)
-                yield from narrator.tell(agent, messages)
+                recorder = MessageRecorder(thread, journal)
+                agent = yield from recorder.agent(namespace)
+                yield from recorder.tell(agent, messages)
                 if current and error is None and INTERRUPT not in outcome:
                     yield from transcript.work(journal, agent)
                 elif current and error is not None and agent.working:
                     yield from endings.fail(journal.state, agent, error)
                 elif current and agent.status == "running":
                     yield StatusChanged(agent=agent.id, status="waiting")
-                yield thread.event("writes", data | narrator.notes | draft.finish(narrator.texts))
+                yield thread.event("writes", data | recorder.notes | draft.finish(recorder.texts))
 
             return rule() if rows else iter(())
 
@@ -190,7 +190,7 @@ class Checkpointer(Pooled[Thread], BaseCheckpointSaver[int]):
     async def adelete_for_runs(self, run_ids: Sequence[str]) -> None:
         runs = set(map(str, run_ids))
 
-        def of_runs(thread: Thread) -> builtins.list[Place]:
+        def of_runs(thread: Thread) -> builtins.list[CheckpointKey]:
             return [
                 place for place in thread.checkpoints if str(thread.metadata(place, self.serde).get("run_id")) in runs
             ]
@@ -229,7 +229,7 @@ class Checkpointer(Pooled[Thread], BaseCheckpointSaver[int]):
     async def _load(self, name: str, namespace: str, id: str | None) -> CheckpointTuple | None:
         return await self._pool.read(name, lambda thread: thread.load(name, namespace, id, self.serde))
 
-    async def _drop(self, name: str, choose: Callable[[Thread], builtins.list[Place]]) -> None:
+    async def _drop(self, name: str, choose: Callable[[Thread], builtins.list[CheckpointKey]]) -> None:
         if places := await self._pool.read(name, choose):
             await self._pool.write(name, lambda thread, _: [thread.event("dropped", places)])
 

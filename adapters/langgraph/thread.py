@@ -7,11 +7,11 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple, DeltaChannelHistory, writes_sort_key
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
-from rlmlog.adapters.embedding.view import View
+from rlmlog.adapters.frameworks.view import View
 from rlmlog.adapters.langgraph.values import Table
 from rlmlog.core.events import ROOT
 
-Place = tuple[str, str]
+CheckpointKey = tuple[str, str]
 """A namespace and a checkpoint's id."""
 
 
@@ -39,11 +39,11 @@ class Thread(View):
     def __init__(self) -> None:
         super().__init__()
         self.table = Table()
-        self.checkpoints: dict[Place, Saved] = {}
-        self.dropped: dict[Place, Saved] = {}
+        self.checkpoints: dict[CheckpointKey, Saved] = {}
+        self.dropped: dict[CheckpointKey, Saved] = {}
         """Pruned or deleted. A delta channel of a later checkpoint may still be built from their writes."""
         self.latest: dict[str, str] = {}
-        self.writes: dict[Place, dict[tuple[str, int], Write]] = {}
+        self.writes: dict[CheckpointKey, dict[tuple[str, int], Write]] = {}
         self.agents: dict[str, str] = {"": ROOT}
         self.recorded: dict[str, int] = {}
         """The ids of the messages in the transcript, with the tokens that were billed for each."""
@@ -77,7 +77,7 @@ class Thread(View):
                 self.dropped[namespace, id] = saved
         self.latest = dict(sorted(self.checkpoints))
 
-    def metadata(self, place: Place, serde: SerializerProtocol) -> dict[str, Any]:
+    def metadata(self, place: CheckpointKey, serde: SerializerProtocol) -> dict[str, Any]:
         metadata: dict[str, Any] = self.table.load(self.checkpoints[place].header, serde)[1]
         return metadata
 
@@ -97,7 +97,7 @@ class Thread(View):
         """The channel's last stored value among the checkpoint's ancestors, and the writes since."""
         history: DeltaChannelHistory = {"writes": []}
         saved = self.checkpoints.get((namespace, id or self.latest.get(namespace, "")))
-        visited: set[Place] = set()
+        visited: set[CheckpointKey] = set()
         while saved and saved.parent and (place := (namespace, saved.parent)) not in visited:
             visited.add(place)
             if (saved := self.checkpoints.get(place) or self.dropped.get(place)) is None:
@@ -111,7 +111,7 @@ class Thread(View):
         history["writes"].reverse()
         return history
 
-    def _writes(self, place: Place) -> Sequence[tuple[str, Write]]:
+    def _writes(self, place: CheckpointKey) -> Sequence[tuple[str, Write]]:
         writes = self.writes.get(place, {})
         return [
             (key[0], writes[key]) for key in sorted(writes, key=lambda key: writes_sort_key(writes[key].path, *key))

@@ -23,7 +23,7 @@ from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
-from rlmlog.adapters.embedding.view import SHARED_TEXT
+from rlmlog.adapters.frameworks.view import SHARED_TEXT
 from rlmlog.core.errors import StoreError
 
 Node = list[Any]

@@ -6,15 +6,15 @@ from typing import Any
 
 import msgspec
 
-from rlmlog.adapters.embedding import transcript
-from rlmlog.adapters.embedding.transcript import as_label
-from rlmlog.adapters.embedding.view import SHARED_TEXT, View
+from rlmlog.adapters.frameworks import transcript
+from rlmlog.adapters.frameworks.transcript import as_label
+from rlmlog.adapters.frameworks.view import SHARED_TEXT, View
 from rlmlog.core.errors import InvalidInput
 from rlmlog.core.events import Event, Message, Metered, PromptSet, Role, Rule, ToolCall
 from rlmlog.core.text import MAX_TEXT
 from rlmlog.core.usage import UNKNOWN
-from rlmlog.runtime import arguments
-from rlmlog.runtime.journal import Journal
+from rlmlog.runtime.log.journal import Journal
+from rlmlog.runtime.session import arguments
 
 Item = dict[str, Any]
 

@@ -10,15 +10,16 @@ from agents.models import get_default_model
 from agents.usage import RequestUsage
 from agents.usage import Usage as RunUsage
 
-from rlmlog.adapters.embedding import transcript
-from rlmlog.adapters.embedding.pool import Pool
-from rlmlog.adapters.embedding.transcript import as_label
+from rlmlog.adapters.frameworks import transcript
+from rlmlog.adapters.frameworks.pool import Pool
+from rlmlog.adapters.frameworks.transcript import as_label
 from rlmlog.adapters.openai_agents.items import Conversation, call_of, text_of
-from rlmlog.core import accounting, endings, facts
+from rlmlog.core import state
 from rlmlog.core.events import Body, CallEnded, Gap, ModelCalled, PromptSet, Rule, ToolResult
-from rlmlog.core.recovery import interrupt_call
+from rlmlog.core.rules import accounting, endings
+from rlmlog.core.rules.recovery import interrupt_call
 from rlmlog.core.usage import UNKNOWN, Usage
-from rlmlog.runtime.journal import Journal
+from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.pricing import price
 
 Context = RunContextWrapper[Any]
@@ -153,7 +154,7 @@ class Recorder:
 
 
 def _bill_unheard(
-    conversation: Conversation, journal: Journal, context: Context, parent: facts.Agent, one_model: bool
+    conversation: Conversation, journal: Journal, context: Context, parent: state.Agent, one_model: bool
 ) -> Rule:
     """The SDK calls no hook when it restores a nested run after an approval, but it lists every call of the whole run.
 
@@ -177,12 +178,12 @@ def _bill_unheard(
         yield Gap(agent=child.id, closes=child.gaps[-1])
 
 
-def _caller(journal: Journal, call: str) -> facts.Agent:
+def _caller(journal: Journal, call: str) -> state.Agent:
     """A tool's context does not say which run made the call, but the log does."""
     agents = reversed(journal.state.agents.values())
     return next((agent for agent in agents if call in agent.open_tools), journal.state.root)
 
 
-def _child(journal: Journal, parent: facts.Agent, call: str) -> facts.Agent | None:
+def _child(journal: Journal, parent: state.Agent, call: str) -> state.Agent | None:
     tool = parent.open_tools.get(call)
     return journal.state.agents[tool.spawned[-1]] if tool and tool.spawned else None

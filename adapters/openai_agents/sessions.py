@@ -6,13 +6,13 @@ from typing import Any
 from agents import SessionABC, SessionSettings, TResponseInputItem
 from agents.memory.session_settings import resolve_session_limit
 
-from rlmlog.adapters.embedding.pool import Pool, Pooled, StoreLike
-from rlmlog.adapters.embedding.view import session_id
+from rlmlog.adapters.frameworks.pool import Pool, Pooled, StoreLike
+from rlmlog.adapters.frameworks.view import session_id
 from rlmlog.adapters.openai_agents.hooks import Hooks
 from rlmlog.adapters.openai_agents.items import Conversation, add, checked
 from rlmlog.adapters.openai_agents.recorder import Flights, Recorder, abandon
 from rlmlog.core.events import ROOT, Rule
-from rlmlog.runtime.journal import Journal
+from rlmlog.runtime.log.journal import Journal
 
 
 class RunnerSession(SessionABC):

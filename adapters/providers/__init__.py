@@ -1,0 +1,1 @@
+"""Model APIs over HTTP, behind the provider port."""

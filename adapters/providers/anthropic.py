@@ -19,10 +19,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from rlmlog.adapters.providers.history import EMPTY, Json, encode, extras, json_object, section
 from rlmlog.adapters.providers.reader import Reader, count
-from rlmlog.core.conversation import Reply, Request, Turn
+from rlmlog.adapters.providers.request_repair import EMPTY, Json, encode, extras, json_object, section
 from rlmlog.core.events import ToolCall
+from rlmlog.core.ports.provider import Reply, Request, Turn
 from rlmlog.core.text import map_strings, plain, valid_unicode
 from rlmlog.core.usage import Usage
 

@@ -15,7 +15,7 @@ from rlmlog.core.errors import BadSettings
 _LIMITS = httpx.Limits(max_connections=None, keepalive_expiry=4)
 
 
-class Connections:
+class Transports:
     """Each call borrows a transport of its own, as the time spent in a shared pool grows with its size squared."""
 
     def __init__(self, url: httpx.URL) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 
-from rlmlog.adapters.providers.history import json_object
-from rlmlog.core.conversation import Failure
+from rlmlog.adapters.providers.request_repair import json_object
+from rlmlog.core.ports.provider import Failure
 
 # Plain "quota" and "billing" are not enough: errors for limits by the minute use both words.
 _QUOTA = re.compile(

@@ -6,10 +6,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from rlmlog.adapters.providers.history import Json, encode, extras, json_object, section
 from rlmlog.adapters.providers.reader import Reader, count
-from rlmlog.core.conversation import Reply, Request, Turn
+from rlmlog.adapters.providers.request_repair import Json, encode, extras, json_object, section
 from rlmlog.core.events import ToolCall
+from rlmlog.core.ports.provider import Reply, Request, Turn
 from rlmlog.core.text import plain
 from rlmlog.core.usage import UNKNOWN, Usage
 

@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 from msgspec.structs import replace
 
 from rlmlog.adapters.providers.failures import classify, describe
-from rlmlog.adapters.providers.history import Json, encode, tool_name
-from rlmlog.core.conversation import Failure, ProviderError, Reply
+from rlmlog.adapters.providers.request_repair import Json, encode, tool_name
 from rlmlog.core.events import ToolCall
+from rlmlog.core.ports.provider import Failure, ProviderError, Reply
 from rlmlog.core.text import MAX_TEXT, plain
 from rlmlog.core.usage import MAX_TOKENS, Usage
 

@@ -2,9 +2,9 @@
 
 from rlmlog.adapters.providers import anthropic, openai
 from rlmlog.adapters.providers.endpoints import split_model
-from rlmlog.adapters.providers.history import encode, mended
-from rlmlog.core.conversation import Request
+from rlmlog.adapters.providers.request_repair import encode, mended
 from rlmlog.core.errors import BadSettings, InvalidInput
+from rlmlog.core.ports.provider import Request
 from rlmlog.core.text import plain
 
 _APIS = {"openai": (openai.body, openai.CALL_ID), "anthropic": (anthropic.body, anthropic.CALL_ID)}

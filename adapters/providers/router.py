@@ -10,14 +10,14 @@ import httpx
 from httpx_sse import EventSource
 
 from rlmlog.adapters.providers.anthropic import MessagesReader
-from rlmlog.adapters.providers.connections import Connections
+from rlmlog.adapters.providers.connections import Transports
 from rlmlog.adapters.providers.endpoints import Endpoint, split_model
 from rlmlog.adapters.providers.failures import classify, describe, retry_after
 from rlmlog.adapters.providers.openai import ChatReader
 from rlmlog.adapters.providers.reader import Reader
 from rlmlog.adapters.providers.rendering import render
-from rlmlog.core.conversation import ProviderError, Reply, Request
 from rlmlog.core.errors import BadSettings
+from rlmlog.core.ports.provider import ProviderError, Reply, Request
 from rlmlog.core.usage import NOTHING
 
 MAX_STREAM_BYTES = 256 * 2**20
@@ -33,7 +33,7 @@ class Router:
     """A `Provider` for the models in `endpoints`, by `provider/id`. Leaving it closes its connections."""
 
     def __init__(self, endpoints: Mapping[str, Endpoint]) -> None:
-        self._pools: dict[str, Connections] = {}
+        self._pools: dict[str, Transports] = {}
         self._routes = {model: _Route(model, endpoint, self._pools) for model, endpoint in endpoints.items()}
 
     async def __aenter__(self) -> Self:
@@ -58,7 +58,7 @@ class Router:
 
 
 class _Route:
-    def __init__(self, model: str, endpoint: Endpoint, pools: dict[str, Connections]) -> None:
+    def __init__(self, model: str, endpoint: Endpoint, pools: dict[str, Transports]) -> None:
         self.model, self.endpoint = model, endpoint
         self.reader = _READERS[split_model(model)[0]]
         try:
@@ -77,7 +77,7 @@ class _Route:
         self.headers.update(self.reader.headers(None if "authorization" in endpoint.headers else endpoint.key))
         self.headers.update(endpoint.headers)
         if endpoint.address not in pools:
-            pools[endpoint.address] = Connections(self.url)
+            pools[endpoint.address] = Transports(self.url)
         self.connections = pools[endpoint.address]
 
     def explain(self, message: str) -> str:

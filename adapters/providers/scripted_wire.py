@@ -9,8 +9,8 @@ from typing import Any, ClassVar, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from rlmlog.core.conversation import Turn
 from rlmlog.core.events import ToolCall
+from rlmlog.core.ports.provider import Turn
 from rlmlog.core.usage import Usage
 
 Json = dict[str, Any]

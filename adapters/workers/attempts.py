@@ -6,12 +6,13 @@ from collections.abc import Callable
 from procrastinate import BaseRetryStrategy, RetryDecision
 from procrastinate.jobs import Job
 
-from rlmlog.adapters import running
-from rlmlog.adapters.configuration import Config
-from rlmlog.adapters.workers.jobs import FATAL_DEATHS, session_of
-from rlmlog.core import errors, lifecycle, recovery
+from rlmlog.adapters.config.sources import Config
+from rlmlog.adapters.operations import running
+from rlmlog.adapters.queue.jobs import FATAL_DEATHS, session_of
+from rlmlog.core import errors
 from rlmlog.core.events import ROOT, Body, Paused
-from rlmlog.core.store import Store
+from rlmlog.core.ports.store import Store
+from rlmlog.core.rules import lifecycle, recovery
 
 Report = Callable[[str], None]
 

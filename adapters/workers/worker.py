@@ -6,12 +6,12 @@ import contextlib
 from procrastinate import App, JobContext
 from procrastinate.jobs import Job
 
-from rlmlog.adapters.configuration import Config
+from rlmlog.adapters.config.sources import Config
+from rlmlog.adapters.queue.jobs import TASK, Jobs, install, session_of
 from rlmlog.adapters.workers.attempts import Report, UntilSettled, attempt
-from rlmlog.adapters.workers.jobs import TASK, Jobs, install, session_of
 from rlmlog.core.errors import StoreError
 from rlmlog.stores.postgres import PostgresStore
-from rlmlog.stores.postgres_database import Unreachable, stop
+from rlmlog.stores.postgres.connection import Unreachable, stop
 
 HEARTBEAT_SECONDS, STALLED_SECONDS, SWEEP_SECONDS, POLL_SECONDS = 1.0, 4.0, 1.0, 0.5
 # Hosts come and go, so deaths that are this far apart are not held against a session.

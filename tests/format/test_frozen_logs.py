@@ -13,7 +13,7 @@ import pytest
 from rlmlog import Session, events, open_store, replay, verify
 from rlmlog.adapters.providers.rendering import render
 from rlmlog.core.events import EVENT_TYPES
-from rlmlog.runtime.requests import rebuild
+from rlmlog.runtime.agents.requests import rebuild
 
 pytestmark = pytest.mark.anyio
 

@@ -4,9 +4,9 @@ import pytest
 
 from rlmlog.core.errors import InvalidInput
 from rlmlog.core.events import ROOT, Body, Custom, ModelCalled
-from rlmlog.runtime.journal import Journal
-from rlmlog.runtime.redaction import redact
-from rlmlog.runtime.session import Session
+from rlmlog.runtime.audit.redaction import redact
+from rlmlog.runtime.log.journal import Journal
+from rlmlog.runtime.session.session import Session
 from rlmlog.stores.memory import MemoryStore
 
 pytestmark = pytest.mark.anyio

@@ -1,7 +1,7 @@
 import pytest
 
 from rlmlog import Session, Usage, copy, fork
-from rlmlog.runtime.shared_history import bills
+from rlmlog.runtime.audit.shared_spend import bills
 from rlmlog.stores.memory import MemoryStore
 
 pytestmark = pytest.mark.anyio

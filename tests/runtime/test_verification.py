@@ -3,9 +3,9 @@
 import pytest
 
 from rlmlog import Session, Usage, open_store, replay
-from rlmlog.core import lines
 from rlmlog.core.errors import DamagedLog, NewerFormat
-from rlmlog.runtime.verification import verify
+from rlmlog.core.format import lines
+from rlmlog.runtime.audit.verification import verify
 
 pytestmark = pytest.mark.anyio
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from rlmlog import Session, Usage, errors, events, open_store, replay, sessions
-from rlmlog.runtime import journal
-from rlmlog.runtime.verification import verify
-from rlmlog.runtime.world import World
+from rlmlog.runtime.audit.verification import verify
+from rlmlog.runtime.log import journal
+from rlmlog.runtime.log.clock import Clock
 
 pytestmark = pytest.mark.anyio
 
@@ -227,20 +227,20 @@ async def test_no_harm_to_a_cache_changes_a_result(location, tmp_path, harm):
 
 @pytest.mark.parametrize("step", [0, -1], ids=["frozen", "backward"])
 async def test_order_and_conflicts_do_not_depend_on_the_clock(location, step):
-    class Stopped(World):
+    class Stopped(Clock):
         year = 2900
 
         def now(self):
             self.year += step
             return f"{self.year}-01-01T00:00:00.000000Z"
 
-    world = Stopped()
+    clock = Stopped()
     for start in (0, 10):
-        async with open_store(location) as store, Session.open(store, "s", world=world) as session:
+        async with open_store(location) as store, Session.open(store, "s", clock=clock) as session:
             for count in range(start, start + 10):
                 await session.record("root", "user", str(count))
             with pytest.raises(errors.SessionLocked):
-                await Session.open(store, "s", world=world)
+                await Session.open(store, "s", clock=clock)
     assert list(map(int, await texts(location))) == list(range(20))
 
 

@@ -7,10 +7,10 @@ import shutil
 import pytest
 
 from rlmlog import Session, Usage, errors, events, replay, sessions
-from rlmlog.core import lines
-from rlmlog.runtime.verification import verify
+from rlmlog.core.format import lines
+from rlmlog.runtime.audit.verification import verify
 from rlmlog.stores.disk import Disk
-from rlmlog.stores.jsonl import JsonlStore
+from rlmlog.stores.jsonl.store import JsonlStore
 
 pytestmark = pytest.mark.anyio
 

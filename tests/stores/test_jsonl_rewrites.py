@@ -7,9 +7,9 @@ from random import Random
 import pytest
 
 from rlmlog import Session, Usage, events
-from rlmlog.runtime.copying import copy, fork
-from rlmlog.runtime.redaction import redact
-from rlmlog.runtime.verification import verify
+from rlmlog.runtime.audit.copying import copy, fork
+from rlmlog.runtime.audit.redaction import redact
+from rlmlog.runtime.audit.verification import verify
 from rlmlog.testkit.disk import Killed, SimulatedDisk
 from rlmlog.testkit.plans import Crash
 from rlmlog.testkit.process import store_on

@@ -11,10 +11,9 @@ from psycopg_pool import AsyncConnectionPool
 
 from rlmlog import Session, open_store, replay
 from rlmlog.core.errors import DamagedLog, InvalidInput, NewerFormat, StoreError
-from rlmlog.runtime.reading import events
-from rlmlog.runtime.verification import verify
-from rlmlog.stores import postgres_scrubbing
-from rlmlog.stores.postgres import PostgresStore
+from rlmlog.runtime.audit.verification import verify
+from rlmlog.runtime.log.reading import events
+from rlmlog.stores.postgres import PostgresStore, vacuum
 from rlmlog.testkit.conformance import StoreConformance
 from support import postgres
 from support.commands import rlmlog
@@ -107,7 +106,7 @@ async def test_a_read_only_role_reads_and_follows_but_is_told_that_it_cannot_wri
 
 
 async def test_an_idle_follower_sends_nothing_and_is_woken_by_a_commit(server, url, monkeypatch):
-    monkeypatch.setattr("rlmlog.stores.postgres_following._LOOK_SECONDS", 600)
+    monkeypatch.setattr("rlmlog.stores.postgres.notifications._LOOK_SECONDS", 600)
     latest = "SELECT max(query_start) FROM pg_stat_activity WHERE application_name = 'follower'"
     async with open_store(url) as store, open_store(url + "&application_name=follower") as reader:
         await write(store)
@@ -171,7 +170,7 @@ async def test_erased_text_is_in_none_of_the_tables_files(server, url):
 
 
 async def test_an_erasure_that_cannot_rewrite_the_table_says_what_to_run(url, monkeypatch, caplog):
-    monkeypatch.setattr(postgres_scrubbing, "LARGEST_REWRITE", 0)
+    monkeypatch.setattr(vacuum, "LARGEST_REWRITE", 0)
     async with open_store(url) as store, await store.writer("s") as writer:
         await writer.append(1, [b"secret"])
         await writer.erase({1: b"erased"}, 2, b"on record")

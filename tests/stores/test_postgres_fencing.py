@@ -9,8 +9,8 @@ import pytest
 
 from rlmlog import Session, open_store
 from rlmlog.core.errors import Displaced, SessionClosed, SessionLocked, StoreError
-from rlmlog.runtime.reading import events
-from rlmlog.runtime.verification import verify
+from rlmlog.runtime.audit.verification import verify
+from rlmlog.runtime.log.reading import events
 from rlmlog.stores.postgres import PostgresStore
 from support import postgres
 from support.postgres import new_schema

@@ -6,7 +6,7 @@ import contextlib
 import pytest
 
 from rlmlog import Session, errors, events, open_store
-from rlmlog.runtime.redaction import redact
+from rlmlog.runtime.audit.redaction import redact
 
 pytestmark = pytest.mark.anyio
 

@@ -5,16 +5,16 @@ from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 from rlmlog import Session, Usage, open_store
-from rlmlog.adapters.exporters.record import read_record
 from rlmlog.core.events import CellStarted, Gap, ModelCalled, ToolCall
-from rlmlog.runtime.world import World, timestamp
+from rlmlog.projections.timeline import read_timeline
+from rlmlog.runtime.log.clock import Clock, timestamp
 
 HOSTILE = '</script><img src=x onerror="document.title=1"><!-- <script> $data \x1b[2J \0 \u202e \ud800 end'
 # What `review` spends on the calls that have a known usage.
 BILL = Usage(7_360, 905, 3_000, 400, Decimal("0.6100000000000000000001"))
 
 
-class Clock(World):
+class Clock(Clock):
     """Each commit comes a second after the last."""
 
     def __init__(self, start="2027-03-01T10:00:00"):
@@ -34,7 +34,7 @@ def cell(id, code):
 
 
 def opened(store, name, clock=None):
-    return Session.open(store, name, world=clock or Clock(), model="openai/gpt-5")
+    return Session.open(store, name, clock=clock or Clock(), model="openai/gpt-5")
 
 
 async def review(location, name="review", *, crash=False):
@@ -72,7 +72,7 @@ async def review(location, name="review", *, crash=False):
         async with opened(store, name, clock) as session:
             await session.record("root", "assistant", "All done.", usage=spent(100, 30, "0.05"))
             await session.finish("root")
-        return await read_record(store, name)
+        return await read_timeline(store, name)
 
 
 async def hostile(location, name="hostile"):
@@ -87,7 +87,7 @@ async def hostile(location, name="hostile"):
             child = await session.spawn("root", HOSTILE, name="=<img src=x>")
             await session.fail(child.id, HOSTILE)
             await session.emit("root", "<u>", {HOSTILE: HOSTILE})
-        return await read_record(store, name)
+        return await read_timeline(store, name)
 
 
 def alter(log, old, new):

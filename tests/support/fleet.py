@@ -11,12 +11,12 @@ import sys
 import time
 
 from rlmlog import open_store
-from rlmlog.adapters.configuration import configure
+from rlmlog.adapters.config.sources import configure
+from rlmlog.adapters.operations.submitting import submit
 from rlmlog.adapters.providers.scripted import Answer, ScriptedModel
-from rlmlog.adapters.workers.submitting import submit
 from rlmlog.projections.transcript import text_of
-from rlmlog.runtime.reading import events
-from rlmlog.runtime.verification import verify
+from rlmlog.runtime.audit.verification import verify
+from rlmlog.runtime.log.reading import events
 from support.commands import COMMAND, clean_environment
 from support.postgres import new_schema
 

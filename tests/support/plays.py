@@ -4,10 +4,10 @@ import json
 from contextlib import contextmanager
 
 from rlmlog import events, open_store
-from rlmlog.adapters import running
+from rlmlog.adapters.operations import running
 from rlmlog.adapters.providers.scripted import Answer, ScriptedModel
 from rlmlog.core.prompts import SUMMARISE
-from rlmlog.runtime.verification import verify
+from rlmlog.runtime.audit.verification import verify
 
 MODEL = "openai/gpt-5"
 

@@ -34,8 +34,8 @@ class Claude:
         }
         return self.line(n, "assistant", message=message, **fields)
 
-    def spawn(self, n, call, prompt, **fields):
-        block = {"type": "tool_use", "id": call, "name": "Task", "input": {"prompt": prompt, "description": "helper"}}
+    def spawn(self, n, call, prompt, tool="Task", **fields):
+        block = {"type": "tool_use", "id": call, "name": tool, "input": {"prompt": prompt, "description": "helper"}}
         return self.reply(n, block, stop="tool_use", **fields)
 
     def result(self, n, call, *, error=False, **outcome):

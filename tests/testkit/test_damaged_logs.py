@@ -7,13 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlmlog import Session, errors, sessions
-from rlmlog.runtime.reading import Scan
-from rlmlog.runtime.verification import verify
+from rlmlog.runtime.audit.verification import verify
+from rlmlog.runtime.log.reading import Scan
 from rlmlog.testkit import strategies
 from rlmlog.testkit.disk import SimulatedDisk
 from rlmlog.testkit.process import store_on
 from rlmlog.testkit.steps import perform, random_step
-from rlmlog.testkit.virtual_time import SeededWorld
+from rlmlog.testkit.virtual_time import SeededClock
 from rlmlog.testkit.volume import Volume
 
 TYPED = (errors.DamagedLog, errors.NewerFormat)
@@ -39,7 +39,7 @@ async def read(store):
 def sound_log(steps):
     async def write():
         store, dice = store_with(b""), Random(steps)
-        async with Session.open(store, "s", world=SeededWorld(dice)) as session:
+        async with Session.open(store, "s", clock=SeededClock(dice)) as session:
             for _ in range(steps):
                 await asyncio.gather(*(perform(session, random_step(dice)) for _ in range(2)))
         return log_of(store), (await read(store))[0]

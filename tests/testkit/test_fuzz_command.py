@@ -11,7 +11,7 @@ from support.commands import rlmlog, rlmlog_json
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 USERS_MODULE = '''
-from rlmlog.stores.jsonl import JsonlStore
+from rlmlog.stores.jsonl.store import JsonlStore
 
 def childless(history):
     assert len(history.state.agents) == 1, "it has a child"
@@ -105,7 +105,7 @@ def test_a_backend_that_acknowledges_early_is_caught_and_its_session_kept(projec
         (["--plan", '{"seed":1}', "--seed", 2], "leave out --seed"),
         (["--invariant", "nowhere:check"], "cannot load nowhere:check"),
         (["--factory", "builtins:dict"], "must return an rlmlog.Store"),
-        (["--factory", "rlmlog.stores.jsonl:JsonlStore"], "missing 1 required"),
+        (["--factory", "rlmlog.stores.jsonl.store:JsonlStore"], "missing 1 required"),
     ],
 )
 def test_wrong_options_are_refused_with_the_cause(options, cause):

@@ -6,15 +6,17 @@ import pytest
 from hypothesis import Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
 
-from rlmlog.core import accounting, compaction, events, lifecycle, lines, messaging, recovery
-from rlmlog.core.facts import Facts
+from rlmlog.core import events
+from rlmlog.core.format import lines
+from rlmlog.core.rules import accounting, compaction, lifecycle, messaging, recovery
+from rlmlog.core.state import RuleState
 from rlmlog.core.usage import NOTHING
 from rlmlog.projections import context_tree, fold
-from rlmlog.runtime import replay
-from rlmlog.runtime.journal import Journal
-from rlmlog.runtime.supervisor import Supervisor
-from rlmlog.stores import jsonl, line_file
+from rlmlog.runtime.agents.supervisor import Supervisor
+from rlmlog.runtime.log import replay
+from rlmlog.runtime.log.journal import Journal
 from rlmlog.stores.disk import Disk
+from rlmlog.stores.jsonl import line_file, store
 from rlmlog.testkit.machine import SessionMachine
 from rlmlog.testkit.plans import Crash, Plan, plan_for
 from rlmlog.testkit.simulator import shrink, simulate
@@ -48,8 +50,8 @@ def doubled(kind):
 
 @breaks("durable", "readable")
 def no_fsync(patch):
-    real = jsonl._JsonlWriter._sync
-    patch.setattr(jsonl._JsonlWriter, "_sync", lambda writer: writer._entries_synced or real(writer))
+    real = store._JsonlWriter._sync
+    patch.setattr(store._JsonlWriter, "_sync", lambda writer: writer._entries_synced or real(writer))
 
 
 @breaks("durable")
@@ -81,7 +83,7 @@ def a_short_write_taken_for_whole(patch):
 
 @breaks("durable", "readable")
 def trusting_the_cache_after_a_failed_fsync(patch):
-    patch.setattr(jsonl._JsonlWriter, "_rewrite_last_group", lambda writer: None)
+    patch.setattr(store._JsonlWriter, "_rewrite_last_group", lambda writer: None)
 
 
 @breaks("durable", "readable", plans=two_early_crashes)
@@ -94,7 +96,7 @@ def appending_after_a_torn_tail(patch):
     async def set_aside(writer, after):
         return "nowhere", 0
 
-    patch.setattr(jsonl._JsonlWriter, "set_aside", set_aside)
+    patch.setattr(store._JsonlWriter, "set_aside", set_aside)
 
 
 @breaks("atomic", "notices")
@@ -134,7 +136,7 @@ def a_message_delivered_twice(patch):
 
 @breaks("cancel")
 def a_cancel_that_misses_descendants(patch):
-    patch.setattr(Facts, "subtree", lambda facts, agent: iter([agent]))
+    patch.setattr(RuleState, "subtree", lambda facts, agent: iter([agent]))
 
 
 @breaks("cancel")

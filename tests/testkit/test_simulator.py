@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 
 from rlmlog import errors
-from rlmlog.runtime import host_calls
+from rlmlog.runtime.agents import host_calls
 from rlmlog.testkit import strategies
 from rlmlog.testkit.plans import Crash, Plan, plan_for
 from rlmlog.testkit.simulator import simulate

@@ -9,7 +9,7 @@ from acp import PROTOCOL_VERSION, spawn_agent_process
 from acp.schema import TextContentBlock
 
 from rlmlog.adapters.providers.scripted import Answer, ScriptedModel
-from rlmlog.runtime import reading
+from rlmlog.runtime.log import reading
 from rlmlog.stores import open_store
 from support.commands import COMMAND, clean_environment
 

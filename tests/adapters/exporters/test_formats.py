@@ -11,16 +11,16 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from rlmlog import Usage, open_store
 from rlmlog.adapters.exporters.event_table import export_csv
-from rlmlog.adapters.exporters.record import read_record
 from rlmlog.adapters.exporters.spans import export_otlp
 from rlmlog.adapters.exporters.spreadsheet import as_csv
 from rlmlog.adapters.exporters.trajectory import export_atif
-from rlmlog.adapters.viewer.page import export_html
-from rlmlog.core import lines
+from rlmlog.adapters.exporters.viewer.page import export_html
+from rlmlog.core.format import lines
 from rlmlog.core.settings import MAX_NESTED_AGENTS
 from rlmlog.core.usage import total
-from rlmlog.runtime.copying import fork
-from rlmlog.runtime.redaction import redact
+from rlmlog.projections.timeline import read_timeline
+from rlmlog.runtime.audit.copying import fork
+from rlmlog.runtime.audit.redaction import redact
 from support.audited import BILL, cell, hostile, opened, review, spent
 
 pytestmark = pytest.mark.anyio
@@ -88,7 +88,7 @@ async def test_a_long_text_is_cut_to_fit_a_spreadsheet_cell_and_says_so():
     async with open_store("memory:") as store:
         async with opened(store, "long") as session:
             await session.record("root", "user", ";=" * 50_000)
-        text = table(export_csv(await read_record(store, "long")))[1]["text"]
+        text = table(export_csv(await read_timeline(store, "long")))[1]["text"]
     assert len(text) < 32_767
     assert "84,000 more characters" in text
 
@@ -170,12 +170,12 @@ async def test_text_that_is_not_json_or_unicode_exports_validly():
 async def test_a_reused_call_id_and_a_child_with_no_cause_keep_their_places():
     async with open_store("memory:") as store:
         async with opened(store, "odd") as session:
-            assert trajectories(await read_record(store, "odd"))["root"]["final_metrics"]["total_steps"] == 1
+            assert trajectories(await read_timeline(store, "odd"))["root"]["final_metrics"]["total_steps"] == 1
             await session.spawn("root", "Start.", name="early")
             for output in ("first", "second"):
                 await session.record("root", "assistant", "", usage=Usage(), tool_calls=[cell("same", "go()")])
                 await session.tool_result("root", "same", output)
-        record = await read_record(store, "odd")
+        record = await read_timeline(store, "odd")
     results = [step["observation"]["results"][0] for step in trajectories(record)["root"]["steps"]]
     assert [result.get("content") for result in results] == [None, "first", "second"]
     assert "subagent_trajectory_ref" in results[0]
@@ -191,7 +191,7 @@ async def test_erased_text_is_in_no_export_and_the_bill_stands(tmp_path):
     assert all(b"Check logins" in content for content in every_format(before))
     async with open_store(tmp_path) as store:
         await redact(store, "review", seqs=[event.seq for event in before.events if "Check logins" in repr(event.body)])
-        record = await read_record(store, "review")
+        record = await read_timeline(store, "review")
     assert not any(b"Check logins" in content for content in every_format(record))
     assert trajectories(record)["root"]["final_metrics"]["total_cost_usd"] == BILL.cost_usd
     assert len(spans(record)) == len(spans(before))
@@ -203,7 +203,7 @@ async def test_a_forks_inherited_calls_are_marked(tmp_path):
         await fork(store, "review", "branch")
         async with opened(store, "branch") as session:
             await session.spend("root", spent(5, 1, "1"))
-        record = await read_record(store, "branch")
+        record = await read_timeline(store, "branch")
     assert [row["input"] for row in table(export_csv(record)) if row["input"] and row["inherited"] == "false"] == ["5"]
     assert not spans(record).keys() & spans(source).keys()
 
@@ -215,7 +215,7 @@ async def test_an_event_of_a_later_release_is_kept(tmp_path):
     with (tmp_path / "review/events.jsonl").open("ab") as log:
         log.write(line + b"\n")
     async with open_store(tmp_path) as store:
-        rows, _, _, page = every_format(await read_record(store, "review"))
+        rows, _, _, page = every_format(await read_timeline(store, "review"))
     assert table(rows)[-1]["type"] == "dreamed"
     assert b"not counted: dreamed" in page
 
@@ -226,5 +226,5 @@ async def test_the_deepest_tree_exports():
             agent = "root"
             for _ in range(MAX_NESTED_AGENTS):
                 agent = (await session.spawn(agent, "Go on \ud800.")).id
-        record = await read_record(store, "deep")
+        record = await read_timeline(store, "deep")
     assert all(agent.encode() in content for content in every_format(record))

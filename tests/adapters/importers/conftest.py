@@ -1,9 +1,9 @@
 import pytest
 
-from rlmlog.adapters.importers.importing import import_paths
-from rlmlog.runtime import reading
-from rlmlog.runtime.summaries import sessions
-from rlmlog.runtime.verification import verify
+from rlmlog.adapters.operations.importing import import_transcripts
+from rlmlog.runtime.audit.verification import verify
+from rlmlog.runtime.log import reading
+from rlmlog.runtime.log.summaries import sessions
 from rlmlog.stores.memory import MemoryStore
 
 
@@ -14,7 +14,7 @@ class Auditor:
         self.store = MemoryStore()
 
     async def load(self, *paths):
-        self.report = await import_paths(self.store, paths)
+        self.report = await import_transcripts(self.store, paths)
         assert [one.error for one in self.report.sessions if one.error] == []
         listed = await sessions(self.store)
         self.states = {one.session: (await verify(self.store, one.session)).state for one in listed}

@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from rlmlog.adapters.importers.importing import import_paths
-from rlmlog.runtime import reading
+from rlmlog.adapters.operations.importing import import_transcripts
+from rlmlog.runtime.log import reading
 from rlmlog.stores.memory import MemoryStore
 from support.transcripts import Claude, Codex, Prime, write
 
@@ -141,6 +141,6 @@ async def test_a_fork_does_not_miss_the_children_of_its_original(auditor, tmp_pa
 async def test_a_session_that_another_writer_has_fails_and_is_imported_next_time(auditor, tmp_path):
     path = write(tmp_path / "s.jsonl", *LINES)
     async with await auditor.store.writer("s1"):
-        (outcome,) = (await import_paths(auditor.store, [path])).sessions
+        (outcome,) = (await import_transcripts(auditor.store, [path])).sessions
     assert outcome.result == "failed" and "open in another writer" in outcome.error
     assert (await auditor.load(path)).total.input == 207

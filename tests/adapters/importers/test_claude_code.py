@@ -109,3 +109,10 @@ async def test_compactions_local_messages_and_unknown_lines_are_kept(auditor, tm
 async def test_a_cost_that_an_early_build_recorded_stands(auditor, tmp_path):
     tree = await auditor.load(write(tmp_path / "s.jsonl", main.reply(1, costUSD=0.25)))
     assert tree.total.cost_usd == Decimal("0.25")
+
+
+@pytest.mark.parametrize("tool", ["Task", "Agent"])
+async def test_either_spawning_tool_tells_of_a_child_whose_file_is_missing(auditor, tmp_path, tool):
+    lines = main.spawn(1, "t1", "look", tool=tool), main.result(2, "t1", agentId="a1")
+    tree = await auditor.load(write(tmp_path / "s.jsonl", *lines))
+    assert ([child.name for child in tree.children], tree.total.complete) == (["helper"], False)

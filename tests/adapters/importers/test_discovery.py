@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from rlmlog.adapters.importers import files
+from rlmlog.adapters.importers import source_files
 from support.transcripts import Claude, Codex, write
 
 pytestmark = pytest.mark.anyio
@@ -32,7 +32,7 @@ async def test_a_file_that_differs_from_another_with_its_id_is_reported(auditor,
 
 
 async def test_input_past_the_size_limits_is_named(auditor, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MAX_LINE", 2**20)
+    monkeypatch.setattr(source_files, "MAX_LINE", 2**20)
     os.truncate(write(tmp_path / "s1.jsonl", main.reply(1)), 2**33)
     os.truncate(write(tmp_path / "t.json", '{"schema_version": "ATIF-v1.7",'), 2**33)
     tree = await auditor.load(tmp_path)

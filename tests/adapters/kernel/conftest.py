@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from rlmlog.adapters.kernel.pool import KernelPool
-from rlmlog.core.kernels import KernelSpec
+from rlmlog.core.ports.kernels import KernelSpec
 
 
 class Host:

@@ -4,7 +4,7 @@ import pytest
 
 from rlmlog.adapters.kernel.names import identifier
 from rlmlog.core.errors import DepthLimit
-from rlmlog.core.kernels import ExternalTool
+from rlmlog.core.ports.kernels import ExternalTool
 
 pytestmark = pytest.mark.anyio
 HANDLE = {"rlm_child_id": "c1", "name": "auth", "session_dir": "/agents/c1", "model": "openai/small"}

@@ -13,7 +13,7 @@ import pytest
 
 from rlmlog.adapters.kernel.launcher import ForkServer
 from rlmlog.adapters.kernel.pool import KernelPool
-from rlmlog.core.kernels import KernelError
+from rlmlog.core.ports.kernels import KernelError
 
 pytestmark = pytest.mark.anyio
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process adopt orphans")
@@ -26,7 +26,7 @@ daemon = subprocess.run("sleep 600 >/dev/null 2>&1 & echo $!", shell=True, start
 HOST = """
 import asyncio, os, pathlib, signal, sys, time
 from rlmlog.adapters.kernel.pool import KernelPool
-from rlmlog.core.kernels import KernelSpec
+from rlmlog.core.ports.kernels import KernelSpec
 
 async def main(mode, family):
     async with KernelPool(os.environ, fork=mode != "cold") as pool:
@@ -123,7 +123,7 @@ async def test_the_host_keeps_a_socket_open_until_the_server_has_taken_it_or_die
     idle = psutil.Process().num_fds()
     control, bridge = socket.socketpair()
     with control, bridge:
-        server.fork_keeper(control, bridge)
+        server.fork_monitor(control, bridge)
     await asyncio.sleep(0.01)
     in_transit = psutil.Process().num_fds() - idle
     server._process.kill()
@@ -139,7 +139,7 @@ async def test_a_dead_server_is_replaced_and_its_kernels_live_on(own_bench, run)
 
 
 @linux_only
-@pytest.mark.parametrize("ending", ["close", "exit", "keeper killed"])
+@pytest.mark.parametrize("ending", ["close", "exit", "monitor killed"])
 async def test_a_kernel_takes_its_descendants_with_it(bench, kernel, run, running, eventually, ending):
     other = await bench.start()
     pids, others = [ast.literal_eval(await run(each, FAMILY)) for each in (kernel, other)]

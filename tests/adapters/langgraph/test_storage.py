@@ -16,9 +16,9 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.types import Send
 
 from rlmlog import Session, errors, open_store, replay, verify
-from rlmlog.adapters.embedding import pool
+from rlmlog.adapters.frameworks import pool
 from rlmlog.adapters.langgraph import Checkpointer
-from rlmlog.runtime.redaction import redact
+from rlmlog.runtime.audit.redaction import redact
 from support.graphs import chat, thread
 
 pytestmark = pytest.mark.anyio

@@ -18,7 +18,7 @@ from openai import APIStatusError, AsyncOpenAI, DefaultAsyncHttpxClient
 from rlmlog import Session, Usage, blocking, errors, open_store, replay, sessions, verify
 from rlmlog.adapters.openai_agents import Sessions
 from rlmlog.adapters.providers.scripted import Answer, ScriptedModel
-from rlmlog.runtime.redaction import redact
+from rlmlog.runtime.audit.redaction import redact
 from support.commands import rlmlog, rlmlog_json
 
 pytestmark = pytest.mark.anyio

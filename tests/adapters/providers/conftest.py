@@ -5,7 +5,7 @@ import pytest
 from rlmlog.adapters.providers.endpoints import resolve_endpoint
 from rlmlog.adapters.providers.router import Router
 from rlmlog.adapters.providers.scripted import Answer, ScriptedModel
-from rlmlog.core.conversation import ProviderError, Request, Tool, Turn
+from rlmlog.core.ports.provider import ProviderError, Request, Tool, Turn
 
 
 class Chat:

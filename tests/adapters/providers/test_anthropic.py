@@ -2,7 +2,7 @@ import pytest
 
 from rlmlog.adapters.providers.rendering import render
 from rlmlog.adapters.providers.scripted import Answer
-from rlmlog.core.conversation import Turn
+from rlmlog.core.ports.provider import Turn
 from rlmlog.core.text import map_strings
 from rlmlog.core.usage import Usage
 

@@ -7,10 +7,10 @@ import pytest
 from rlmlog.adapters.providers.rendering import render
 from rlmlog.adapters.providers.scripted import Answer
 from rlmlog.adapters.providers.scripted_wire import DIALECTS, read_request
-from rlmlog.core.conversation import Request, Tool, Turn
 from rlmlog.core.errors import BadSettings
 from rlmlog.core.events import Body, ToolCall
-from rlmlog.core.lines import decode_body, encode_tail
+from rlmlog.core.format.lines import decode_body, encode_tail
+from rlmlog.core.ports.provider import Request, Tool, Turn
 
 pytestmark = pytest.mark.anyio
 

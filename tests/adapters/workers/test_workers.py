@@ -4,11 +4,11 @@ import threading
 import psutil
 import pytest
 
-from rlmlog.adapters import running
-from rlmlog.adapters.configuration import configure
+from rlmlog.adapters.config.sources import configure
+from rlmlog.adapters.operations import running
 from rlmlog.adapters.providers.scripted import Answer
+from rlmlog.adapters.queue.jobs import FATAL_DEATHS, SUSPECT_DEATHS, Jobs
 from rlmlog.adapters.workers import worker as workers
-from rlmlog.adapters.workers.jobs import FATAL_DEATHS, SUSPECT_DEATHS, Jobs
 from rlmlog.core.errors import StoreError
 from support import postgres
 from support.commands import COMMAND, rlmlog, rlmlog_json
@@ -49,7 +49,7 @@ def work_here(fleet, until=None):
 def quick_sweeps(monkeypatch, tmp_path):
     monkeypatch.setattr(workers, "SWEEP_SECONDS", 0.05)
     monkeypatch.setattr(workers, "POLL_SECONDS", 0.05)
-    monkeypatch.setattr("rlmlog.adapters.locations.data_directory", lambda: tmp_path)
+    monkeypatch.setattr("rlmlog.adapters.config.locations.data_directory", lambda: tmp_path)
 
 
 def test_a_task_is_submitted_without_a_key_and_run_with_its_own_settings_behind_a_pooler(fleet, pooler):

@@ -1,0 +1,21 @@
+"""Where things are kept when the user names no place."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+from rlmlog.core.ports.store import Store
+
+
+def data_directory() -> Path:
+    return platformdirs.user_data_path("rlmlog")
+
+
+def default_store() -> str:
+    return os.environ.get("RLMLOG_STORE") or f"jsonl:{data_directory() / 'sessions'}"
+
+
+def agents_directory(store: Store, session: str) -> Path:
+    """Where the session's agents keep their files and variables on this machine."""
+    return store.directory(session) or data_directory() / "files" / store.namespace / session

@@ -1,0 +1,359 @@
+"""Many conversations on one store, within bounded descriptors and memory.
+
+A write takes the session's lock, which is given up after a short rest, so that processes can take turns. A read takes
+none: it brings the cached view up to date with the log.
+"""
+
+import asyncio
+import os
+import resource
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import aclosing, contextmanager, suppress
+from typing import Generic, Self, TypeVar
+
+from rlmlog.adapters.frameworks.view import View, session_id
+from rlmlog.core.errors import InvalidInput, SessionClosed, SessionLocked, StoreError
+from rlmlog.core.events import Event, Redacted, Rule
+from rlmlog.core.format.lines import split
+from rlmlog.core.ports.store import Store
+from rlmlog.projections.state import State
+from rlmlog.runtime.log import reading
+from rlmlog.runtime.log.clock import SYSTEM_CLOCK
+from rlmlog.runtime.log.journal import Journal
+from rlmlog.runtime.session import blocking
+from rlmlog.stores import open_store
+
+T = TypeVar("T")
+V = TypeVar("V", bound=View)
+StoreLike = Store | blocking.Store | str | os.PathLike[str]
+
+REST_SECONDS = 0.5
+PATIENCE_SECONDS = 10.0
+_MOST_LOCKS = 256
+_CACHED_VIEWS, _CACHED_BYTES = 1024, 64 * 2**20
+
+
+class _Entry(Generic[V]):
+    def __init__(self, session: str, view: V) -> None:
+        self.session, self.view = session, view
+        self.journal: Journal | None = None
+        self.parked: State | None = None
+        """The state as the last journal left it, which saves a replay if no one else has written since."""
+        self.opening, self.folding = asyncio.Lock(), asyncio.Lock()
+        self.users = self.queued = 0
+        self.used_at = 0.0
+
+
+class Pool(Generic[V]):
+    """Works on one event loop: that of `async with`, or else the background one. Calls may come from anywhere."""
+
+    def __init__(self, store: StoreLike, view: type[V]) -> None:
+        self._owns_store = not isinstance(store, Store | blocking.Store)
+        self._loop: asyncio.AbstractEventLoop | None = None
+        if isinstance(store, blocking.Store):
+            self._loop, store = blocking.background_loop(), store.wrapped
+        self.store = store if isinstance(store, Store) else open_store(store)
+        self._view = view
+        self._entries: dict[str, _Entry[V]] = {}
+        self._held: dict[_Entry[V], None] = {}
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._room = asyncio.Semaphore(min(_MOST_LOCKS, descriptors // 4) if descriptors > 0 else _MOST_LOCKS)
+        self._crowd = 0
+        self._sweeper: asyncio.Task[None] | None = None
+        self._closed = False
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        self._loop = self._loop or blocking.background_loop()
+        return self._loop
+
+    def settle_here(self) -> None:
+        self._loop = self._loop or asyncio.get_running_loop()
+
+    def loop_to_wait_on(self) -> asyncio.AbstractEventLoop:
+        if self._closed and self.loop is not blocking.background_loop():
+            raise _closed()
+        with suppress(RuntimeError):
+            if asyncio.get_running_loop() is self.loop:
+                raise InvalidInput(
+                    "a blocking call would stop the event loop that serves it: "
+                    "use the async one (such as ainvoke), call it in a thread, or open with `with`, not `async with`"
+                )
+        return self.loop
+
+    async def read(self, name: str, answer: Callable[[V], T]) -> T:
+        return await self._at_home(self._read, session_id(name), answer)
+
+    async def write(self, name: str, decide: Callable[[V, Journal], Iterable[Event]]) -> None:
+        """Commit what `decide` returns. It may raise, but the events, once begun, must not."""
+
+        def begun(view: V, journal: Journal) -> Iterable[Event]:
+            if view.seq and view.name is None:
+                raise InvalidInput(f"session {journal.session} was not made by this adapter: use another id")
+            events = decide(view, journal)
+            return events if view.seq else begin(journal, events)
+
+        def begin(journal: Journal, events: Iterable[Event]) -> Rule:
+            yield from journal.begin("embedded", {})
+            yield self._view.event("opened", text=name)
+            yield from events
+
+        await self._at_home(self._write, session_id(name), begun)
+
+    async def create(self, name: str, events: Callable[[], Iterable[Event]]) -> None:
+        """Start a conversation with these events, the first of which starts the session."""
+
+        def decide(view: V, journal: Journal) -> Iterable[Event]:
+            if view.seq:
+                raise InvalidInput(f"{name!r:.80} already exists: delete it first, or use another id")
+            return events()
+
+        await self._at_home(self._write, session_id(name), decide)
+
+    async def remove(self, name: str) -> None:
+        """Delete the conversation's session, text and spend. A session that is not the adapter's is left alone."""
+        if await self.read(name, lambda view: view.name is not None):
+            await self._at_home(self._remove, session_id(name))
+
+    async def names(self) -> list[str]:
+        return await self._at_home(self._names)
+
+    async def events(self, name: str) -> list[Event]:
+        async def collect() -> list[Event]:
+            return [event async for event in reading.events(self.store, session_id(name))]
+
+        return await self._at_home(collect)
+
+    async def close(self) -> None:
+        if not self._closed:
+            await self._at_home(self._close)
+
+    def _at_home(self, function: Callable[..., Awaitable[T]], *args: object) -> Awaitable[T]:
+        if self._closed:
+            raise _closed()
+        if asyncio.get_running_loop() is self.loop:
+            return function(*args)
+
+        async def call() -> T:
+            return await function(*args)
+
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call(), self.loop))
+
+    @contextmanager
+    def _using(self, session: str) -> Iterator[_Entry[V]]:
+        if (entry := self._entries.pop(session, None)) is None:
+            self._forget_old_views()
+            entry = _Entry(session, self._view())
+        self._entries[session] = entry
+        entry.users += 1
+        try:
+            yield entry
+        finally:
+            entry.users -= 1
+
+    def _forget_old_views(self) -> None:
+        size = sum(entry.view.size for entry in self._entries.values())
+        for entry in list(self._entries.values()):
+            if len(self._entries) < _CACHED_VIEWS and size <= _CACHED_BYTES:
+                break
+            if not entry.users and entry not in self._held:
+                size -= self._entries.pop(entry.session).view.size
+
+    async def _read(self, session: str, answer: Callable[[V], T]) -> T:
+        with self._using(session) as entry:
+            if entry.journal and entry.journal.failure:
+                await self._release(entry)
+            if entry.journal is None:
+                async with entry.folding:
+                    if entry.journal is None:
+                        await self._catch_up(entry)
+            result = answer(entry.view)
+            if entry.journal is not None:
+                await entry.journal.sync()
+            return result
+
+    async def _write(self, session: str, decide: Callable[[V, Journal], Iterable[Event]]) -> None:
+        with self._using(session) as entry:
+            journal = entry.journal
+            if journal is None or journal.failure or entry.queued:
+                entry.queued += 1
+                try:
+                    async with entry.opening:
+                        journal = await self._locked(entry)
+                finally:
+                    entry.queued -= 1
+            view = entry.view
+            for event in journal.stage(decide(view, journal)):
+                view.apply(event)
+            await journal.sync()
+            entry.used_at = self.loop.time()
+            if self._crowd and entry.users == 1:
+                await self._release(entry)
+
+    async def _remove(self, session: str) -> None:
+        with self._using(session) as entry:
+            async with entry.opening:
+                await self._locked(entry)
+                await self._let_go(entry, remove=True)
+
+    async def _locked(self, entry: _Entry[V]) -> Journal:
+        if entry.journal and entry.journal.failure:
+            await self._let_go(entry)
+        deadline, pause = self.loop.time() + PATIENCE_SECONDS, 0.002
+        while entry.journal is None:
+            try:
+                await self._take_lock(entry)
+            except SessionLocked:
+                if self.loop.time() > deadline:
+                    raise
+                await asyncio.sleep(pause := min(pause * 2, 0.05))
+        return entry.journal
+
+    async def _take_lock(self, entry: _Entry[V]) -> None:
+        await self._make_room()
+        journal = None
+        try:
+            if self._closed:
+                raise _closed()
+            async with entry.folding:
+                parked, entry.parked = entry.parked, None
+                if parked is not None:
+                    journal = Journal(
+                        self.store, entry.session, await self.store.writer(entry.session), parked, SYSTEM_CLOCK
+                    )
+                    if await self._catch_up(entry) or entry.view.head != parked.head:
+                        await journal.writer.close()
+                        journal = None
+                if journal is None:
+                    journal = await Journal.open(self.store, entry.session)
+                    if journal.state.head != entry.view.head and (journal.state.seq or entry.view.seq):
+                        await self._catch_up(entry)
+                entry.journal, entry.used_at, self._held[entry] = journal, self.loop.time(), None
+        except BaseException:
+            self._room.release()
+            if journal is not None:
+                await journal.writer.close()
+            raise
+        if self._sweeper is None:
+            self._sweeper = asyncio.create_task(self._sweep())
+
+    async def _make_room(self) -> None:
+        if self._room.locked() and (idle := next((entry for entry in self._held if not entry.users), None)):
+            with self._using(idle.session):
+                await self._release(idle)
+        self._crowd += 1
+        try:
+            await self._room.acquire()
+        finally:
+            self._crowd -= 1
+
+    async def _release(self, entry: _Entry[V]) -> None:
+        async with entry.opening:
+            # The commits are durable or were refused already, so a failure here is not the caller's.
+            with suppress(StoreError):
+                await self._let_go(entry)
+
+    async def _let_go(self, entry: _Entry[V], *, remove: bool = False) -> None:
+        async with entry.folding:
+            journal, entry.journal = entry.journal, None
+            if journal is None:
+                return
+            view, entry.view = entry.view, self._view()
+            try:
+                if remove:
+                    await journal.sync()
+                    await journal.writer.remove()
+                else:
+                    await journal.close()
+                    if not journal.failure and view.seq:
+                        view.head, entry.view, entry.parked = journal.state.head, view, journal.state
+            finally:
+                del self._held[entry]
+                self._room.release()
+                await journal.writer.close()
+
+    async def _sweep(self) -> None:
+        try:
+            while self._held:
+                await asyncio.sleep(REST_SECONDS / 2)
+                for entry in list(self._held):
+                    if not entry.users and self.loop.time() - entry.used_at >= REST_SECONDS:
+                        await asyncio.shield(self._release(entry))
+                self._forget_old_views()
+        finally:
+            self._sweeper = None
+
+    async def _catch_up(self, entry: _Entry[V]) -> bool:
+        """Returns whether the log ends in an unfinished commit."""
+        if entry.view.seq:
+            heads: list[bytes] = []
+            async with aclosing(self.store.read(entry.session, entry.view.seq)) as stored:
+                while len(heads) < 2 and (lines := await anext(stored, None)):
+                    heads += [split(line)[1] for line in lines[:2]]
+            if heads[:1] != [entry.view.head.encode()]:  # The session was removed, and may have been begun again.
+                entry.view = self._view()
+            elif len(heads) == 1:
+                return False
+        view = entry.view
+        known, scan = view.seq, reading.Scan(self.store, entry.session, view.seq)
+        async with aclosing(scan.batches()) as scanned:
+            async for events, _ in scanned:
+                if known and any(isinstance(event, Redacted) for event in events):
+                    entry.view = self._view()
+                    return await self._catch_up(entry)
+                for event in events:
+                    view.apply(event)
+                view.head = events[-1].hash
+        return scan.tail is not None
+
+    async def _names(self) -> list[str]:
+        names = []
+        for session in await self.store.sessions():
+            view = self._view()
+            # One unreadable session, which may be another program's, must not hide all conversations.
+            with suppress(StoreError):
+                async for event in reading.events(self.store, session, limit=3):
+                    View.apply(view, event)
+            if view.name is not None:
+                names.append(view.name if session_id(view.name) == session else await self._name_of_copy(session))
+        return names
+
+    async def _name_of_copy(self, session: str) -> str:
+        name = await self._read(session, lambda view: view.name or "")
+        return name if session_id(name) == session else session
+
+    async def _close(self) -> None:
+        self._closed = True
+        if self._sweeper is not None:
+            self._sweeper.cancel()
+        for entry in list(self._entries.values()):
+            await self._release(entry)
+        self._entries.clear()
+        if self._owns_store:
+            await self.store.close()
+
+
+class Pooled(Generic[V]):
+    """An adapter's life cycle: `async with`, `with`, or neither."""
+
+    _pool: Pool[V]
+
+    async def __aenter__(self) -> Self:
+        self._pool.settle_here()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        await self._pool.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        blocking.wait(self.aclose, self._pool.loop_to_wait_on())
+
+
+def _closed() -> SessionClosed:
+    return SessionClosed("this adapter is closed: use it inside its `with` block")

@@ -1,0 +1,114 @@
+"""Rules for recording what a framework has already done. They refuse nothing, as what happened is a fact."""
+
+from collections.abc import Generator, Sequence
+
+from rlmlog.core.errors import InvalidInput
+from rlmlog.core.events import (
+    ROOT,
+    Body,
+    Event,
+    Message,
+    Role,
+    Rule,
+    Spawned,
+    StatusChanged,
+    ToolCall,
+    ToolResult,
+)
+from rlmlog.core.rules import accounting, admission, endings, lifecycle, messaging
+from rlmlog.core.state import Agent
+from rlmlog.core.text import MAX_LABEL
+from rlmlog.core.usage import UNKNOWN, Usage, checked
+from rlmlog.runtime.log.journal import Journal
+from rlmlog.runtime.pricing import price
+from rlmlog.runtime.session.arguments import exact
+
+
+def as_label(value: object, limit: int = MAX_LABEL) -> str:
+    text = str(exact(value))[:limit].strip()
+    return (text if text.isprintable() else ascii(text)[1:-1][:limit]) or "unnamed"
+
+
+def disjoint(prompt: int, output: int, cache_read: int, cache_write: int) -> Usage:
+    """Both frameworks count cached tokens as part of the prompt."""
+    try:
+        return checked(Usage(prompt - cache_read - cache_write, output, cache_read, cache_write))
+    except (InvalidInput, TypeError):
+        return UNKNOWN
+
+
+def work(journal: Journal, agent: Agent) -> Rule:
+    """The agent is at work, even if it had been stopped: a framework may retry what failed."""
+    if agent.status in ("failed", "cancelled") and not agent.gone:
+        yield lifecycle.start_run(agent, "running", "operator")
+    elif agent.status != "running":
+        yield from lifecycle.take_turn(journal.state, agent)
+
+
+def say(
+    journal: Journal,
+    agent: Agent,
+    role: Role,
+    text: str,
+    calls: Sequence[ToolCall] = (),
+    usage: Usage | None = None,
+    model: str | None = None,
+    name: str = "",
+    call: int | None = None,
+) -> Generator[Event, None, int]:
+    """Returns the message's seq."""
+    yield from work(journal, agent)
+    unique = {call.id: call for call in calls}
+    for reused in unique.keys() & agent.open_tools.keys():
+        yield ToolResult(agent=agent.id, tool_call=reused, outcome="unknown")
+    body = Body(text, name, tuple(unique.values()))
+    message = Message(agent=agent.id, role=role, call=call, model=model, tool_calls=tuple(unique), body=body)
+    if usage is not None:
+        message.usage, message.rates = price(usage, model, journal.now, journal.state.settings.models)
+        if model is not None and agent.id == ROOT and agent.model is None:
+            yield from journal.begin("embedded", {"model": model})
+    yield from accounting.charge(agent, message)
+    return message.seq
+
+
+def answer(agent: Agent, call: str, text: str, *, error: bool = False) -> ToolResult:
+    return ToolResult(agent=agent.id, tool_call=call, outcome="error" if error else "ok", body=Body(text))
+
+
+def spawn(
+    journal: Journal,
+    parent: Agent,
+    name: str,
+    *,
+    task: str = "",
+    quotes: int | None = None,
+    model: str | None = None,
+    tool_call: str | None = None,
+) -> Generator[Event, None, Agent]:
+    """Returns the child. Its task is `task`, or else the text of event `quotes`."""
+    state = journal.state
+    while (id := f"sub-{journal.clock.random_hex(4)}") in state.agents:
+        pass
+    name = as_label(name, admission.MAX_NAME - 13)
+    if name in parent.names or name == ROOT:
+        numbered = f"{name}-{len(parent.children) + 1}"
+        name = f"{name}-{id}" if numbered in parent.names else numbered
+    cause = parent.open_tools[tool_call].turn if tool_call else parent.last_turn
+    yield from work(journal, parent)
+    yield Spawned(agent=id, parent=parent.id, model=model, caused_by=cause, tool_call=tool_call, body=Body(name=name))
+    mail = admission.task(parent, id, task)
+    mail.quotes = quotes
+    yield mail
+    yield from messaging.deliver(state, state.agents[id])
+    return state.agents[id]
+
+
+def finish(journal: Journal, top: Agent) -> Rule:
+    """End the run with its latest message as the answer, and those of the descendants that it leaves behind."""
+    state = journal.state
+    for agent in reversed(list(state.subtree(top))) if top.children_at_work else [top]:
+        if agent.working and agent.parent is None:
+            yield StatusChanged(agent=agent.id, status="done", answer=agent.last_turn)
+        elif agent.working and agent.parent is not None:
+            yield from endings.finish(state, agent, None)
+            yield from messaging.deliver(state, state.agents[agent.parent])

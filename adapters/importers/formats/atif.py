@@ -1,0 +1,361 @@
+"""ATIF 1.x: a JSON document an agent, with children embedded or in files beside it."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from rlmlog.adapters.importers import source_files
+from rlmlog.adapters.importers.steps import (
+    CompactionStep,
+    Content,
+    EndStep,
+    MessageStep,
+    ReplyStep,
+    ResultStep,
+    Source,
+    SourceAgent,
+    SourceFile,
+    Transcript,
+)
+from rlmlog.adapters.importers.values import (
+    Count,
+    Dollars,
+    Moment,
+    content,
+    digest,
+    label,
+    model_name,
+    moment,
+    money,
+    session_id,
+    tool_call,
+)
+from rlmlog.core.errors import InvalidInput
+from rlmlog.core.events import ROOT
+from rlmlog.core.usage import UNKNOWN, Usage, total
+
+NAME = "atif"
+
+
+class _Extra(Struct):
+    """What Harbor's and rlmlog's exports add to a step's metrics."""
+
+    cache_creation_input_tokens: Count = 0
+    complete: Any = True
+
+
+class _Metrics(Struct):
+    prompt_tokens: Count = None
+    completion_tokens: Count = None
+    cached_tokens: Count = 0
+    cost_usd: Dollars = None
+    extra: _Extra | None = None
+
+    def buckets(self) -> Usage:
+        extra = self.extra or _Extra()
+        read, written = self.cached_tokens or 0, extra.cache_creation_input_tokens or 0
+        fresh = max((self.prompt_tokens or 0) - read - written, 0)
+        cost = None if self.cost_usd is None else money(self.cost_usd)
+        known = None not in (self.prompt_tokens, self.completion_tokens) and extra.complete is not False
+        return Usage(fresh, self.completion_tokens or 0, read, written, cost, known)
+
+
+class _Totals(Struct, rename=lambda name: f"total_{name}"):
+    prompt_tokens: Count = None
+    completion_tokens: Count = None
+    cached_tokens: Count = 0
+    cost_usd: Dollars = None
+
+    def buckets(self) -> Usage:
+        return _Metrics(self.prompt_tokens, self.completion_tokens, self.cached_tokens, self.cost_usd).buckets()
+
+
+class _Reference(Struct):
+    trajectory_id: str | None = None
+    trajectory_path: str | None = None
+    session_id: str | None = None
+
+
+class _Result(Struct):
+    content: Any = None
+    source_call_id: str | None = None
+    subagent_trajectory_ref: list[_Reference] | None = None
+
+
+class _Observation(Struct):
+    results: list[_Result] = []
+
+
+class _Call(Struct):
+    tool_call_id: str
+    function_name: str
+    arguments: Any = None
+
+
+class _Step(Struct):
+    step_id: int
+    source: Literal["system", "user", "agent"]
+    message: Any = None
+    timestamp: Moment = None
+    model_name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[_Call] | None = None
+    observation: _Observation | None = None
+    metrics: _Metrics | None = None
+    is_copied_context: bool | None = False
+    llm_call_count: Count = None
+    extra: dict[str, Any] | None = None
+
+    @property
+    def results(self) -> list[_Result]:
+        return self.observation.results if self.observation else []
+
+    @property
+    def mark(self) -> str:
+        """Tells this step from that of another run without its text, which must stay erasable."""
+        return self.key if self.timestamp else f"{self.key}-{len(content(self.message).text)}"
+
+    @property
+    def key(self) -> str:
+        """Stays the same when the text is edited."""
+        return digest((self.step_id, moment(self.timestamp), self.source))[:8]
+
+
+class _Identity(Struct):
+    name: str = ""
+    version: Any = ""
+    model_name: str | None = None
+
+
+class _Document(Struct):
+    agent: _Identity
+    steps: list[_Step]
+    schema_version: str = "ATIF-v1"
+    session_id: str | None = None
+    trajectory_id: str | None = None
+    final_metrics: _Totals | None = None
+    continued_trajectory_ref: str | None = None
+    subagent_trajectories: "list[_Document] | None" = None
+    extra: dict[str, Any] | None = None
+
+    def marks(self) -> list[object]:
+        return [
+            (step.mark, step.metrics and step.metrics.prompt_tokens, [c.tool_call_id for c in step.tool_calls or ()])
+            for step in self.steps
+        ]
+
+    def session(self) -> str:
+        """A session id may be shared by a whole run, or by every run of a test."""
+        opening = next((count for count, step in enumerate(self.steps, 1) if step.source == "agent"), 1)
+        name = session_id(self.session_id or self.trajectory_id or "atif")[:100]
+        return f"{name}-{digest((self.trajectory_id, self.marks()[:opening]))[:8]}"
+
+    def paths(self) -> Iterator[str | None]:
+        yield self.continued_trajectory_ref
+        for step in self.steps:
+            for result in step.results:
+                yield from (reference.trajectory_path for reference in result.subagent_trajectory_ref or ())
+        for child in self.subagent_trajectories or ():
+            yield from child.paths()
+
+
+class Outline(Struct):
+    """`calls` are the key and the usage of each of the root's replies. `export_of` is an rlmlog session."""
+
+    marks: list[object]
+    references: list[str | None]
+    calls: list[tuple[str, Usage | None]]
+    export_of: str | None
+
+
+_DOCUMENT = source_files.decoder(_Document)
+
+
+def _beside(path: str, reference: str | None) -> str | None:
+    """The file that a reference names, if that is in the referring file's folder. A stale path counts by its name."""
+    folder = os.path.dirname(path)
+    for name in (reference, reference.replace("\\", "/").rpartition("/")[2]) if reference else ():
+        target = os.path.realpath(os.path.join(folder, name))
+        if Path(target).is_relative_to(folder) and os.path.isfile(target):
+            return target
+    return None
+
+
+def recognise(path: str, record: dict[str, Any]) -> SourceFile | None:
+    if not str(version := record.get("schema_version")).startswith("ATIF-"):
+        return None
+    if not str(version).startswith("ATIF-v1"):
+        raise InvalidInput(f"{path} is {version!s:.40}, and rlmlog reads ATIF 1.x: convert it")
+    document = source_files.read_document(path, _DOCUMENT)
+    references = [_beside(path, one) for one in document.paths()]
+    calls = [
+        (f"{ROOT}/0/{step.key}", step.metrics.buckets() if step.metrics else None)
+        for step in document.steps
+        if step.source == "agent"
+    ]
+    export_of = document.session_id if str(document.agent.version).startswith("rlmlog ") else None
+    return SourceFile(
+        NAME, path, path, document.session(), details=Outline(document.marks(), references, calls, export_of)
+    )
+
+
+def surroundings(found: SourceFile) -> Iterator[tuple[Path, str]]:
+    yield Path(found.path).parent, "*.json"
+
+
+def group(found: list[SourceFile]) -> list[Source]:
+    by_path = {file.path: file for file in found}
+    referred = {path for file in found for path in file.details.references if path != file.path}
+    sources: dict[str, Source] = {}
+    covered: set[str] = set()
+    for root in sorted(found, key=lambda file: (file.path in referred, -len(file.details.marks), file.path)):
+        if root.path in covered:
+            continue
+        paths = [root.path]
+        for path in paths:
+            paths += (
+                dict.fromkeys(one for one in by_path[path].details.references if one and one not in paths)
+                if path in by_path
+                else ()
+            )
+        covered.update(paths)
+        session, marks = str(root.parent), root.details.marks
+        if session in sources and sources[session].files[0].details.marks[: len(marks)] != marks:
+            session += f"-{digest(marks)[:8]}"
+        members = [by_path[path] for path in paths if path in by_path]
+        sources.setdefault(session, Source(NAME, session, members, [path for path in paths if path not in by_path]))
+    return list(sources.values())
+
+
+def read(source: Source) -> Transcript:
+    reader, path = _Reader(), source.files[0].path
+    reader.agent(SourceAgent(), source_files.read_document(path, _DOCUMENT), path)
+    return Transcript(list(reader.agents.values()), reader.remarks)
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.agents: dict[str, SourceAgent] = {}
+        self.remarks: list[str] = []
+        self._paths: set[str] = set()
+
+    def agent(self, agent: SourceAgent, document: _Document, path: str) -> Usage:
+        """Read the agent with its continuations and descendants, and return what they all spent."""
+        self.agents[agent.id] = agent
+        agent.name, agent.model = document.agent.name, model_name(document.agent.model_name)
+        agent.alone = document.session() if agent.parent else ""
+        below, segment = [], 0
+        while True:
+            self._paths.add(path)
+            embedded = {
+                child.trajectory_id or str(n): child for n, child in enumerate(document.subagent_trajectories or ())
+            }
+            for step in document.steps:
+                if not (segment and step.is_copied_context):
+                    below += self._step(agent, step, f"{agent.id}/{segment}/{step.key}", embedded, path)
+            for id in list(embedded):
+                below += self._child(agent, _Reference(id), embedded, path, SourceAgent())
+            following = self._open(agent, path, document.continued_trajectory_ref)
+            if following is None:
+                if (status := (document.extra or {}).get("status")) in ("done", "failed", "cancelled", "deleted"):
+                    agent.steps.append(EndStep(f"{agent.id}/{len(agent.steps)}/{status}", "", status))
+                return self._reconcile(agent, document.final_metrics, total(below), path)
+            (document, path), segment = following, segment + 1
+
+    def _open(self, agent: SourceAgent, path: str, reference: str | None) -> tuple[_Document, str] | None:
+        target = _beside(path, reference)
+        if reference is None or target in self._paths:
+            return None
+        try:
+            if target is not None:
+                return source_files.read_document(target, _DOCUMENT), target
+            problem = f"{path}: {reference} was not found in this file's folder"
+        except InvalidInput as error:
+            problem = str(error)
+        if agent.steps:
+            agent.gaps["continuation"] = problem
+        else:
+            agent.missing = problem
+        return None
+
+    def _step(
+        self, agent: SourceAgent, step: _Step, key: str, embedded: dict[str, _Document], path: str
+    ) -> list[Usage]:
+        at, said, steps = moment(step.timestamp), content(step.message), agent.steps
+        management = (step.extra or {}).get("context_management")
+        if step.source == "agent":
+            said.thinking = step.reasoning_content or ""
+            said.calls = tuple(tool_call(c.tool_call_id, c.function_name, c.arguments) for c in step.tool_calls or ())
+            usage = step.metrics.buckets() if step.metrics else None if step.llm_call_count == 0 else UNKNOWN
+            usage = None if step.is_copied_context else usage
+            steps.append(ReplyStep(key, at, [said], model_name(step.model_name) or agent.model, usage))
+            if usage is not None and not usage.complete:
+                agent.gaps.setdefault(
+                    "metrics", f"{path}: step {step.step_id} is a call whose usage is not fully on record"
+                )
+        elif (step.extra or {}).get("event") == "gap":
+            agent.gaps[key] = f"{path}: step {step.step_id}: {said.text}"
+        elif isinstance(management, dict) and management.get("boundary") == "replace":
+            summary = "\n".join(filter(None, (content(result.content).text for result in step.results)))
+            steps += [MessageStep(key, at, "system", said), CompactionStep(f"{key}/summary", at, summary or said.text)]
+        elif step.source == "user" and agent.parent and not steps and not said.blocks:
+            steps.append(agent.task(at, said.text))
+        else:
+            steps.append(MessageStep(key, at, "user" if step.source == "user" else "system", said))
+        below, after = [], steps[-1] if steps else MessageStep(key, at, "system", said)
+        for number, result in enumerate(step.results):
+            # Some agents leave the id out where there is only one call to answer.
+            only = said.calls[0].id if len(said.calls) == 1 else None
+            call = label(result.source_call_id) if result.source_call_id else only
+            for reference in () if step.is_copied_context else result.subagent_trajectory_ref or ():
+                below += self._child(agent, reference, embedded, path, SourceAgent(tool_call=call, after=after.key))
+            if not isinstance(after, CompactionStep) and (call or content(result.content) != Content()):
+                steps.append(ResultStep(f"{key}/{number}", "", call or key, content(result.content)))
+        return below
+
+    def _child(
+        self, parent: SourceAgent, to: _Reference, embedded: dict[str, _Document], path: str, child: SourceAgent
+    ) -> list[Usage]:
+        file_name = to.trajectory_path and to.trajectory_path.replace("\\", "/").rpartition("/")[2]
+        child.id, child.parent = label(to.trajectory_id or file_name or to.session_id or "child"), parent.id
+        document = embedded.pop(to.trajectory_id or "", None)
+        found = (document, path) if document else self._open(child, path, to.trajectory_path)
+        if found is None and not child.missing and (to.trajectory_path or child.id in self.agents):
+            return []  # A second reference to one child.
+        if child.id in self.agents:
+            child.id = parent.key(child.id)
+        if found is not None:
+            return [self.agent(child, *found)]
+        child.missing = child.missing or f"{path}: the trajectory {child.id} is neither embedded nor given a path"
+        self.agents[child.id] = child
+        return []
+
+    def _reconcile(self, agent: SourceAgent, totals: _Totals | None, below: Usage, path: str) -> Usage:
+        """The summary may or may not cover the children, so it is only a check on the steps."""
+        replies = [step for step in agent.steps if isinstance(step, ReplyStep) and step.usage is not None]
+        own = total(reply.usage for reply in replies if reply.usage)
+        stated, known = totals.buckets() if totals else UNKNOWN, own + below
+        if stated.total_tokens and not known.total_tokens:
+            for reply in replies:
+                reply.usage = None
+            agent.gaps.pop("metrics", None)
+            agent.steps.append(ReplyStep(f"{agent.id}/usage", "", [], agent.model, stated))
+            return stated
+        if stated.total_tokens > known.total_tokens:
+            output = stated.output - known.output
+            agent.gaps["unattributed"] = (
+                f"{path}: final_metrics has {stated.total_tokens - known.total_tokens - output:,} input and {output:,} "
+                "output tokens that no step accounts for. They are unattributed, and left out of the total"
+            )
+        elif stated.total_tokens and stated.total_tokens < known.total_tokens and agent.parent is None:
+            why = (
+                "it leaves out the children" if stated.total_tokens == own.total_tokens else "its steps add up to more"
+            )
+            short = known.total_tokens - stated.total_tokens
+            self.remarks.append(
+                f"The trajectory's own total is {short:,} tokens ({short / known.total_tokens:.1%}) short: {why}."
+            )
+        return known

@@ -1,0 +1,46 @@
+"""ATIF runs have no id of their own, so which stored session a file is follows from the calls that they hold."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from rlmlog.adapters.importers.discovery import fingerprint
+from rlmlog.adapters.importers.formats import atif
+from rlmlog.adapters.importers.import_index import read_index
+from rlmlog.adapters.importers.steps import Source
+from rlmlog.adapters.importers.values import digest
+from rlmlog.core.errors import StoreError
+from rlmlog.core.events import ROOT
+from rlmlog.core.ports.store import Store
+
+
+async def identify(store: Store, sources: list[Source], stamps: Mapping[str, str]) -> None:
+    """Give each run the id under which it is stored, or else one that no other run has."""
+    suffixed = defaultdict(list)
+    for session in sorted(stamps):
+        suffixed[session.rpartition("-")[0]].append(session)
+    taken: set[str] = set()
+    for source in (source for source in sources if source.format == atif.NAME):
+        name, outline, stamp = str(source.files[0].parent), source.files[0].details, fingerprint(source)
+        stored = [one for one in (name, *suffixed[name]) if one in stamps and one not in taken]
+        for session in sorted(stored, key=lambda session: stamps[session] != stamp):
+            if await _agrees(store, session, outline):
+                source.session = session
+                break
+        else:
+            if source.session in stamps or source.session in taken:
+                source.session = f"{name}-{digest(outline.marks)[:8]}"
+        taken.add(source.session)
+
+
+async def _agrees(store: Store, session: str, outline: atif.Outline) -> bool:
+    """Whether the calls of one begin with those of the other. A count that either lacks may have been added later."""
+    try:
+        replies = (await read_index(store, session)).replies
+    except StoreError:
+        return True  # Importing into it reports the damage.
+    held = [(key, reply) for key, reply in replies.items() if key.startswith(f"{ROOT}/0/")]
+    for (key, reply), (wanted, usage) in zip(held, outline.calls, strict=False):
+        known = {(one.total_tokens, one.output) for one in (reply.usage, usage) if one and one.total_tokens}
+        if key != wanted or len(known) > 1:
+            return False
+    return True

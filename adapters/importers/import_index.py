@@ -1,0 +1,73 @@
+"""What a session already holds of its source.
+
+It is read from the events' keys, which are facts: it is right after a killed import, and erasure cannot touch it.
+A key is a step's key. For a reply it goes on with the number of parts so far, and the call's id if it has its own.
+"""
+
+from contextlib import aclosing
+
+from msgspec import Struct
+
+from rlmlog.core.events import Compacted, Event, Gap, Message, Metered, ToolResult, UsageCorrected
+from rlmlog.core.ports.store import Store
+from rlmlog.core.usage import Usage
+from rlmlog.runtime.log.reading import Scan
+
+MISSING = "missing"
+COPY = "copy"
+"""The key of the correction that takes a call off this bill, as it is on another session's."""
+
+
+class ImportedReply(Struct, gc=False):
+    seq: int
+    at: str
+    parts: int
+    call: str
+    usage: Usage | None
+    copy: bool = False
+
+
+class ImportIndex(Struct):
+    replies: dict[str, ImportedReply] = {}
+    tool_calls: dict[tuple[str, str], int] = {}
+    gaps: dict[str, Gap] = {}
+    """Those that are still open."""
+    heard_from: set[str] = set()
+
+
+def gap_key(agent: str, key: str) -> str:
+    return f"gap/{agent}/{key}"
+
+
+def reply_key(key: str, parts: int, call: str) -> str:
+    return f"{key} {parts} {call}" if call else f"{key} {parts}"
+
+
+async def read_index(store: Store, session: str) -> ImportIndex:
+    held = ImportIndex()
+    by_seq: dict[int, ImportedReply] = {}
+    async with aclosing(Scan(store, session, bodies=False).batches()) as scanned:
+        async for events, _ in scanned:
+            for event in events:
+                _hold(held, by_seq, event)
+    return held
+
+
+def _hold(held: ImportIndex, by_seq: dict[int, ImportedReply], event: Event) -> None:
+    key, *rest = (event.key or "").split(" ")
+    if isinstance(event, Gap):
+        if event.closes is None:
+            held.gaps[key] = event
+        else:
+            held.gaps.pop(key, None)
+    elif isinstance(event, UsageCorrected) and event.of in by_seq:
+        reply = by_seq[event.of]
+        reply.usage, reply.copy, reply.call = event.usage, key == COPY, rest[1] if rest[1:] else reply.call
+    elif isinstance(event, Metered) and rest:
+        first = ImportedReply(event.seq, event.at, 0, rest[1] if rest[1:] else key, event.usage)
+        reply = by_seq[event.seq] = held.replies.setdefault(key, first)
+        reply.parts = int(rest[0])
+    if isinstance(event, Metered | ToolResult | Compacted):
+        held.heard_from.add(event.agent)
+    if isinstance(event, Message):
+        held.tool_calls.update(((event.agent, call), event.seq) for call in event.tool_calls)

@@ -1,0 +1,99 @@
+"""Importing one session."""
+
+import os
+from datetime import UTC, datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from rlmlog.adapters.importers import source_files
+from rlmlog.adapters.importers.builder import build
+from rlmlog.adapters.importers.discovery import FORMATS
+from rlmlog.adapters.importers.shared_calls import SessionLinks
+from rlmlog.adapters.importers.steps import FORK_GAP, Source
+from rlmlog.core.errors import RlmlogError
+from rlmlog.core.events import ROOT, Body, Imported
+from rlmlog.core.ports.store import Store
+from rlmlog.core.usage import UNKNOWN, Usage
+from rlmlog.runtime.log.clock import SYSTEM_CLOCK, Clock, timestamp
+from rlmlog.runtime.log.journal import Journal
+
+_SALTS_A_DRAW = 1024
+
+
+class SessionImport(Struct):
+    """`gaps` and `remarks` are those of a source that was read. `relatives` are yet to be settled with.
+
+    `parts` are the sessions that its children would be, had they been imported alone.
+    """
+
+    session: str
+    format: str
+    path: str
+    result: Literal["new", "updated", "unchanged", "failed"] = "unchanged"
+    agents: int = 0
+    total: Usage = UNKNOWN
+    gaps: dict[str, str] = {}
+    remarks: list[str] = []
+    error: str | None = None
+    relatives: set[str] = set()
+    parts: list[str] = []
+
+    @classmethod
+    def of(cls, source: Source) -> "SessionImport":
+        return cls(source.session, source.format, source.files[0].path)
+
+
+class _Bulk(Clock):
+    """Reads the clock once, as imported events bring their times, and draws salts in quantity."""
+
+    def __init__(self) -> None:
+        self._now = super().now()
+        self._salts: list[str] = []
+
+    def now(self) -> str:
+        return self._now
+
+    def salt(self) -> str:
+        if not self._salts:
+            self._salts = os.urandom(16 * _SALTS_A_DRAW).hex(" ", 16).split()
+        return self._salts.pop()
+
+
+async def import_session(store: Store, source: Source, stamp: str, session_links: SessionLinks) -> SessionImport:
+    outcome = SessionImport.of(source)
+    try:
+        transcript = FORMATS[source.format].read(source)
+        if source.fork_of and source.fork_of not in session_links.links:
+            transcript.agents[0].gaps[FORK_GAP] = (
+                f"{outcome.path}:1: it is a fork of {source.fork_of} and may repeat calls that were made there: "
+                "import that session too, and each is counted once"
+            )
+        outcome.remarks, outcome.relatives = transcript.remarks, session_links.relatives(source, transcript)
+        outcome.parts = [agent.alone for agent in transcript.agents if agent.alone not in ("", source.session)]
+        outcome.relatives |= session_links.links.keys() & outcome.parts
+        undated = timestamp(datetime.fromtimestamp(source.files[0].modified_ns / 1e9, UTC))
+        async with await Journal.open(store, source.session, clock=_Bulk()) as journal:
+            before, known = journal.state.seq, journal.state.last_import
+            outcome.gaps = await build(journal, transcript, undated)
+            outcome.result = "new" if known is None else "updated" if journal.state.seq > before else "unchanged"
+            if not outcome.relatives:
+                await conclude(journal, source, stamp, outcome)
+    except (RlmlogError, OSError, *source_files.UNREADABLE) as error:
+        outcome.result, outcome.error = (
+            "failed",
+            str(error) if isinstance(error, RlmlogError) else source_files.cause(error),
+        )
+    return outcome
+
+
+async def conclude(journal: Journal, source: Source, stamp: str, outcome: SessionImport) -> None:
+    """Mark the source as read. Until this is durable, the next import reads it again."""
+    state = journal.state
+    if state.last_import != state.seq:
+        data = {"path": os.fsencode(outcome.path).decode(errors="replace"), "imported_at": SYSTEM_CLOCK.now()}
+        body = Body("\n".join(outcome.remarks), data=data)
+        fingerprint = " ".join([stamp, source.link, *outcome.parts]).rstrip()
+        await journal.commit(
+            [Imported(at=state.updated_at, agent=ROOT, source_format=source.format, fingerprint=fingerprint, body=body)]
+        )

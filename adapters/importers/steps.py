@@ -1,0 +1,155 @@
+"""The neutral form that every importer translates into.
+
+A step's `key` names it within its session, and stays the same when the source grows or moves. Keys, ids and models
+become permanent facts, so they are never made from text. A step with no time of its own has an empty `at`.
+"""
+
+from collections import Counter
+from typing import Any
+
+from msgspec import Struct, field
+
+from rlmlog.core.events import ROOT, MailKind, Role, Status, ToolCall
+from rlmlog.core.usage import Usage
+
+FORK_GAP = "fork"
+CALL_LINK = "#"
+"""Starts a link that is a call's id. No session's id starts so."""
+
+
+class Content(Struct, gc=False):
+    """`blocks` are those that are neither text, thinking nor a tool call: images, mostly."""
+
+    text: str = ""
+    thinking: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    blocks: tuple[Any, ...] = ()
+
+
+class SourceStep(Struct, gc=False):
+    key: str
+    at: str
+
+
+class MessageStep(SourceStep):
+    role: Role
+    content: Content
+
+
+class ReplyStep(SourceStep):
+    """A model's reply, in the parts that the source wrote one by one. With no parts it is spend alone.
+
+    `usage` is None where the reply is paid for elsewhere. `call` is what a copy of this call in another session has in
+    common with it, if that is not the key.
+    """
+
+    parts: list[Content]
+    model: str | None = None
+    usage: Usage | None = None
+    cache_write_1h: int = 0
+    call: str = ""
+
+
+class ResultStep(SourceStep):
+    tool_call: str
+    content: Content
+    failed: bool = False
+
+
+class MailStep(SourceStep):
+    kind: MailKind
+    sender: str | None
+    text: str
+
+
+class CompactionStep(SourceStep):
+    """The summary replaces all that comes before the step `keeps`, or else everything."""
+
+    summary: str
+    keeps: str | None = None
+
+
+class EndStep(SourceStep):
+    status: Status
+    reason: str = ""
+
+
+class NoteStep(SourceStep):
+    """A line that is no part of the conversation, kept as it is."""
+
+    kind: str
+    data: Any
+
+
+class SourceAgent(Struct):
+    """A child starts after its parent's `tool_call`, or its parent's step `after`. `gaps` has a message by key."""
+
+    id: str = ROOT
+    parent: str | None = None
+    name: str = ""
+    model: str | None = None
+    started_at: str = ""
+    tool_call: str | None = None
+    after: str | None = None
+    steps: list[SourceStep] = []
+    gaps: dict[str, str] = {}
+    missing: str = ""
+    """Why its transcript could not be read."""
+    alone: str = ""
+    """For a child whose files do not name its parent: the session that they become if imported without it."""
+    counted: Counter[str] = field(default_factory=Counter)
+
+    def key(self, mark: str) -> str:
+        """A key for a step that has no id: the how-manieth it is with this mark."""
+        self.counted[mark] += 1
+        return f"{self.id}/{mark}/{self.counted[mark]}"
+
+    def task(self, at: str, text: str) -> MailStep:
+        return MailStep(f"{self.id}/task", at, "task", self.parent, text)
+
+    def calls_until(self, at: str) -> list[ToolCall]:
+        replies = (step for step in self.steps if isinstance(step, ReplyStep) and step.at <= at)
+        return [call for reply in replies for part in reply.parts for call in part.calls]
+
+
+class Transcript(Struct):
+    """The root comes first. `remarks` say where the source's own figures mislead."""
+
+    agents: list[SourceAgent]
+    remarks: list[str] = []
+
+
+class SourceFile(Struct):
+    """A file of `format`, with what its first lines say: whose it is, and which agent or session stands above it."""
+
+    format: str
+    path: str
+    id: str
+    parent: str | None = None
+    fork_of: str | None = None
+    details: Any = None
+    size: int = 0
+    modified_ns: int = 0
+
+
+class Source(Struct):
+    """The files of one session. `beside` are further files that its importer reads if they exist.
+
+    A session that may repeat another's calls names that one as `fork_of`, or else gives its `first_call` and its time.
+    """
+
+    format: str
+    session: str
+    files: list[SourceFile]
+    beside: list[str] = []
+    details: Any = None
+    fork_of: str | None = None
+    first_call: tuple[str, str] | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @property
+    def link(self) -> str:
+        return self.fork_of or (CALL_LINK + self.first_call[0] if self.first_call else "")

@@ -1,0 +1,83 @@
+"""The host's end of one kernel's calls. The socket is the caller's identity."""
+
+import asyncio
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from rlmlog.adapters.kernel.wire import frame, read_frame
+from rlmlog.core.errors import RlmlogError
+from rlmlog.core.ports.kernels import HostCall
+
+MAX_PENDING_CALLS = 100_000
+_CANCEL_SECONDS = 2
+
+
+class _Call(msgspec.Struct):
+    method: str
+    arguments: dict[str, Any]
+
+
+_decode = msgspec.json.Decoder(_Call).decode
+
+
+class CallServer:
+    """Answers each call in its own task. `ended` is done when the kernel can make no more."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, host: HostCall) -> None:
+        self._writer = writer
+        self._host = host
+        self._tasks: dict[int, asyncio.Task[bytes]] = {}
+        self.ended = asyncio.create_task(self._listen(reader))
+
+    def pending(self) -> set[int]:
+        return set(self._tasks)
+
+    def cancel(self, spare: Collection[int] = ()) -> None:
+        for request, task in self._tasks.items():
+            if request not in spare and not task.cancelling():
+                task.cancel()
+
+    async def close(self) -> None:
+        self._writer.transport.abort()
+        self.ended.cancel()
+        self.cancel()
+        # Bounded, since a call may be slow to heed its cancellation.
+        await asyncio.wait([self.ended, *self._tasks.values()], timeout=_CANCEL_SECONDS)
+
+    async def _listen(self, reader: asyncio.StreamReader) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                self._accept(*await read_frame(reader))
+
+    def _accept(self, request: int, body: bytes) -> None:
+        if request in self._tasks:
+            if not body and not self._tasks[request].cancelling():
+                self._tasks[request].cancel()
+        elif len(self._tasks) >= MAX_PENDING_CALLS:
+            self._send(frame({"error": f"{MAX_PENDING_CALLS:,} calls are waiting: await some first"}, request))
+        elif body:
+            task = self._tasks[request] = asyncio.create_task(self._answer(request, body))
+            task.add_done_callback(lambda _: self._finish(request))
+
+    async def _answer(self, request: int, body: bytes) -> bytes:
+        try:
+            call = _decode(body)
+            return frame({"result": await self._host(call.method, call.arguments)}, request)
+        except RlmlogError as error:
+            return frame({"error": str(error)}, request)
+        except Exception as error:
+            return frame({"error": f"the call failed in the host: {type(error).__name__}: {error}"}, request)
+
+    def _finish(self, request: int) -> None:
+        task = self._tasks.pop(request)
+        if task.cancelled():
+            self._send(frame({"error": "the call was cancelled, and may or may not have taken effect"}, request))
+        else:
+            self._send(task.result())
+
+    def _send(self, reply: bytes) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(reply)

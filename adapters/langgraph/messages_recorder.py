@@ -1,0 +1,157 @@
+"""What a graph's checkpoints and writes tell of its agents: their messages, their usage and how their runs end."""
+
+import json
+import re
+from collections.abc import Generator, Iterable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from langchain_core.messages import AIMessage, BaseMessage, RemoveMessage, SystemMessage, ToolMessage
+from langchain_core.messages.utils import convert_to_messages
+from langgraph.checkpoint.base import Checkpoint
+from langgraph.checkpoint.serde.types import TASKS
+
+from rlmlog.adapters.frameworks import transcript
+from rlmlog.adapters.frameworks.transcript import as_label
+from rlmlog.adapters.langgraph.thread import Thread
+from rlmlog.core.events import Event, Role, Rule, ToolCall
+from rlmlog.core.state import Agent
+from rlmlog.core.usage import UNKNOWN, Usage
+from rlmlog.runtime.log.journal import Journal
+
+START = "__start__"
+# A number after a level counts the subgraphs that one task has called.
+_LAST_LEVEL = re.compile(r"(?:(.*?)\|)??([^|]*)(?:\|\d+)?", re.DOTALL)
+
+
+class GraphMessage(NamedTuple):
+    id: str | None
+    role: Role
+    text: str
+    calls: tuple[ToolCall, ...] = ()
+    usage: Usage | None = None
+    model: str | None = None
+    answers: str | None = None
+    error: bool = False
+
+
+def input_messages(checkpoint: Checkpoint) -> list[BaseMessage] | None:
+    """A run's input, which may still be strings, pairs or dicts."""
+    start = checkpoint["channel_values"].get(START)
+    if isinstance(start, dict) and (given := start.get("messages")):
+        with suppress(ValueError, TypeError, LookupError, NotImplementedError):
+            return list(map(_as_message, given if isinstance(given, list) else [given]))
+    return None
+
+
+def _as_message(given: Any) -> BaseMessage:
+    (message,) = convert_to_messages([given])
+    if not isinstance(given, BaseMessage) and not (isinstance(given, dict) and given.get("id")):
+        message.id = None  # The graph will give it another than any that it has got here.
+    return message
+
+
+def is_final(checkpoint: Checkpoint) -> bool:
+    """Whether no node is due to run next."""
+    values = checkpoint["channel_values"]
+    if START in values or values.get(TASKS):
+        return False
+    updated = checkpoint.get("updated_channels") or ()
+    return not any(name.startswith(("branch:to:", "join:")) and name in values for name in updated)
+
+
+def unrecorded(thread: Thread, messages: Iterable[BaseMessage], *, with_text: bool) -> list[GraphMessage]:
+    """A message passes through many states and subgraphs, and belongs to the first in which it is seen."""
+    found: dict[object, GraphMessage] = {}
+    for message in messages:
+        id = None if message.id is None else str(message.id)
+        usage = _usage(message) if isinstance(message, AIMessage) else None
+        tokens = usage.total_tokens if usage else 0
+        # An edited message keeps its id and its usage. One with other usage comes from another call.
+        if (id in thread.recorded and tokens in (0, thread.recorded[id or ""])) or isinstance(message, RemoveMessage):
+            continue
+        said = _said(message, id, usage) if with_text else GraphMessage(id, "assistant", "", (), usage, _model(message))
+        if (with_text or usage) and (id is not None or thread.nameless.get(said.text) != said.role):
+            found.setdefault(id or (said.role, said.text), said)
+    return list(found.values())
+
+
+def _said(message: BaseMessage, id: str | None, usage: Usage | None) -> GraphMessage:
+    text = str.__str__(message.text)
+    if isinstance(message, AIMessage):
+        calls = tuple(
+            ToolCall(as_label(call["id"]), as_label(call["name"]), _arguments(call["args"]))
+            for call in message.tool_calls
+        )
+        return GraphMessage(id, "assistant", text, calls, usage, _model(message))
+    if isinstance(message, ToolMessage):
+        return GraphMessage(id, "tool", text, answers=as_label(message.tool_call_id), error=message.status == "error")
+    return GraphMessage(id, "system" if isinstance(message, SystemMessage) else "user", text)
+
+
+def _arguments(arguments: Any) -> str:
+    return json.dumps(arguments, ensure_ascii=False, skipkeys=True, default=str)
+
+
+def _usage(message: AIMessage) -> Usage:
+    if not (counts := message.usage_metadata):
+        return UNKNOWN
+    details: Any = counts.get("input_token_details") or {}
+    # With a service tier or a cache lifetime, integrations report the same buckets under longer names.
+    read = sum(count or 0 for name, count in details.items() if name.endswith("cache_read"))
+    written = details.get("cache_creation") or sum(
+        count or 0 for name, count in details.items() if name.startswith("ephemeral_")
+    )
+    return transcript.disjoint(counts["input_tokens"], counts["output_tokens"], read, written)
+
+
+def _model(message: BaseMessage) -> str | None:
+    metadata = message.response_metadata
+    name, provider = metadata.get("model_name") or metadata.get("model"), metadata.get("model_provider")
+    return as_label(f"{provider}/{name}" if provider else name) if name else None
+
+
+class MessageRecorder:
+    """Yields the transcript's events for one commit, and notes for the `Thread` what they stand for."""
+
+    def __init__(self, thread: Thread, journal: Journal) -> None:
+        self._thread, self._journal = thread, journal
+        self.notes: dict[str, Any] = {}
+        self.texts: dict[str, int] = {}
+
+    def agent(self, namespace: str, task: str = "") -> Generator[Event, None, Agent]:
+        """Returns the namespace's agent. `task` is the last message that a new subgraph was given."""
+        if namespace in self._thread.agents:
+            return self._journal.state.agents[self._thread.agents[namespace]]
+        above, level = found.groups("") if (found := _LAST_LEVEL.fullmatch(namespace)) else ("", namespace)
+        parent = yield from self.agent(above)
+        # The one open call of a parent is the one that runs the subgraph.
+        call = next(iter(parent.open_tools)) if len(parent.open_tools) == 1 else None
+        quotes = self._thread.seqs.get(task) if task else None
+        child = yield from transcript.spawn(
+            self._journal, parent, level.partition(":")[0], quotes=quotes, tool_call=call
+        )
+        self.notes.setdefault("agents", []).append([namespace, child.id])
+        return child
+
+    def tell(self, agent: Agent, messages: list[GraphMessage], *, billed: bool = True) -> Rule:
+        thread, journal = self._thread, self._journal
+        for said in messages:
+            if thread.nameless.get(said.text) == said.role and said.text not in self.texts:
+                seq = thread.seqs[said.text]
+            elif said.answers and (caller := self._caller(agent, said.answers)):
+                yield (result := transcript.answer(caller, said.answers, said.text, error=said.error))
+                seq = result.seq
+            else:
+                usage = said.usage if billed else None
+                seq = yield from transcript.say(journal, agent, said.role, said.text, said.calls, usage, said.model)
+            self.texts[said.text] = seq
+            tokens = said.usage.total_tokens if said.usage else 0
+            self.notes.setdefault("messages", []).append([said.id, tokens, said.role, seq])
+
+    def _caller(self, agent: Agent, call: str) -> Agent | None:
+        """A subgraph may answer its parent's call, and a parent the call with which a subgraph handed over."""
+        state = self._journal.state
+        if call in agent.open_tools:
+            return agent
+        return next((other for other in reversed(state.agents.values()) if call in other.open_tools), None)

@@ -1,0 +1,130 @@
+"""Each event in words."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from rlmlog.core import events as kinds
+from rlmlog.core.events import Event, Metered, ToolCall
+from rlmlog.core.state import RuleState
+from rlmlog.core.usage import Usage
+from rlmlog.projections.transcript import text_of
+
+
+def name_of(agent: str | None, state: RuleState) -> str:
+    return "operator" if agent is None else state.agents[agent].name if agent in state.agents else agent
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def source_of(call: ToolCall) -> str:
+    """A cell's code, or else the arguments as they were written."""
+    try:
+        ((name, value),) = json.loads(call.arguments, strict=False).items()
+    except (ValueError, AttributeError, RecursionError):
+        return call.arguments
+    return value if name == "code" and isinstance(value, str) else call.arguments
+
+
+def thinking_of(event: Event) -> str:
+    """The readable reasoning that an importer or a provider kept with a message."""
+
+    def texts(data: Any, readable: bool) -> Iterator[str]:
+        if isinstance(data, str) and readable:
+            yield data
+        elif isinstance(data, list):
+            for item in data:
+                yield from texts(item, False)
+        elif isinstance(data, dict):
+            detail = ("text", "summary") if str(data.get("type")).startswith("reasoning.") else ()
+            for key, value in data.items():
+                yield from texts(value, key in ("thinking", "reasoning", "reasoning_content", *detail))
+
+    return "\n".join(texts(event.body.data, False)) if isinstance(event, kinds.Message) else ""
+
+
+def content(event: Event) -> str:
+    """The event's own text, with its tool calls, or its data where that is all that it has."""
+    own = event.text if isinstance(event, kinds.ModelCalled) else text_of(event)
+    parts = [own, *(f"{call.name}> {source_of(call)}" for call in event.body.tool_calls)]
+    if isinstance(event, kinds.Custom | kinds.Configured | kinds.McpCalled | kinds.McpReturned | kinds.VariablesSaved):
+        parts.append("" if event.body.data is None else json.dumps(event.body.data, ensure_ascii=False))
+    elif isinstance(event, kinds.ModelCalled) and isinstance(event.body.data, dict):
+        parts += [str(text) for _, text in event.body.data.get("turns", ())]
+    return "\n".join(filter(None, parts))
+
+
+def describe(event: Event, state: RuleState) -> str:
+    """One line without the event's text. `state` names the agents, so it is folded at least up to the event."""
+    spend = f" [{_tokens(event.usage)}]" if isinstance(event, Metered) and event.usage else ""
+    return _happening(event, state) + spend + (" (redacted)" if event.erased else "")
+
+
+def _tokens(usage: Usage) -> str:
+    if not usage.complete and not usage.total_tokens:
+        return "usage unknown"
+    cached = usage.cache_read + usage.cache_write
+    return f"{usage.input:,} in, {usage.output:,} out" + (f", {cached:,} cached" if cached else "")
+
+
+def _happening(event: Event, state: RuleState) -> str:
+    match event:
+        case kinds.SessionStarted():
+            return f"session started ({event.mode}, format {event.format})"
+        case kinds.MaxDepthSet():
+            return f"max depth set to {event.max_depth}"
+        case kinds.Spawned():
+            return f"spawned by {name_of(event.parent, state)}" + (f" on {event.model}" if event.model else "")
+        case kinds.StatusChanged():
+            return event.status
+        case kinds.MessageSent():
+            what = event.kind if event.kind in ("task", "message") else f"notice {event.kind}"
+            return f"{what} from {name_of(event.sender, state)}"
+        case kinds.MessageDelivered():
+            return f"read message {event.sent}"
+        case kinds.MessageUndeliverable():
+            return f"will never read message {event.sent}"
+        case kinds.ModelCalled():
+            return f"calls {event.model} ({event.purpose})"
+        case kinds.Message():
+            return event.role
+        case kinds.CallEnded():
+            return f"{event.purpose} call {event.outcome}"
+        case kinds.ToolResult():
+            return f"result {event.outcome}"
+        case kinds.McpCalled():
+            return f"calls MCP tool {event.body.name}"
+        case kinds.McpReturned():
+            return f"MCP result {event.outcome}"
+        case kinds.UsageAttributed():
+            target = f" on message {event.target}" if event.target else ""
+            return f"billed for {name_of(event.child, state)}{target} ({event.origin}) [{_tokens(event.usage)}]"
+        case kinds.UsageCorrected():
+            return f"usage of event {event.of} corrected to [{_tokens(event.usage)}]"
+        case kinds.Compacted():
+            return f"compacted {event.replaces:,} context entries"
+        case kinds.Passivated():
+            return f"passivated ({event.reason})"
+        case kinds.Tombstone():
+            return "deleted"
+        case kinds.Paused():
+            return f"session paused ({event.cause})"
+        case kinds.Recovered():
+            return "recovered" + (
+                f": {event.torn_bytes:,} torn bytes moved to {event.moved_to}" if event.moved_to else ""
+            )
+        case kinds.Redacted():
+            return f"text erased in {counted(len(event.remains), 'event')}"
+        case kinds.Forked():
+            return f"forked from {event.source}"
+        case kinds.Imported():
+            return f"imported from {event.source_format}"
+        case kinds.Gap():
+            return "gap in the record" if event.closes is None else f"gap {event.closes} filled"
+        case kinds.Custom():
+            return f"custom {event.kind}"
+        case kinds.Unknown():
+            return f"{event.type} (unknown type)"
+    return event.type.replace("_", " ")

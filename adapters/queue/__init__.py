@@ -1,0 +1,1 @@
+"""The PostgreSQL job queue that `submit` fills and workers empty."""

@@ -1,0 +1,3 @@
+"""Every error that rlmlog raises on purpose."""
+
+from rlmlog.core.errors import *  # noqa: F403

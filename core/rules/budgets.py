@@ -1,0 +1,74 @@
+"""Tree-wide limits. They gate new work and never refuse a fact."""
+
+from decimal import Decimal
+from typing import NamedTuple
+
+from rlmlog.core.errors import LimitReached
+from rlmlog.core.events import ModelCalled
+from rlmlog.core.state import RuleState
+from rlmlog.core.usage import EXACT, FREE, Usage
+
+# Held back for the reply of each call in flight, whose length is not yet known.
+RESERVED_OUTPUT_TOKENS = 4096
+
+
+class Overrun(NamedTuple):
+    """The most that a call has used beyond its reserve. As much again is held back for each call in flight."""
+
+    tokens: int = 0
+    usd: Decimal = FREE
+
+    def after(self, call: ModelCalled, usage: Usage) -> "Overrun":
+        tokens = usage.input + usage.output - call.estimate - RESERVED_OUTPUT_TOKENS
+        usd = EXACT.subtract(usage.cost_usd or FREE, call.estimate_usd or FREE)
+        return Overrun(max(self.tokens, tokens), max(self.usd, usd))
+
+
+def _tokens_used(state: RuleState) -> int:
+    return state.spent.input + state.spent.output + state.guessed_tokens
+
+
+def exhausted(state: RuleState) -> str | None:
+    """Why nothing more may be spent, if that is so."""
+    tokens, dollars = state.settings.max_total_tokens, state.settings.max_cost_usd
+    if tokens is not None and (used := _tokens_used(state)) >= tokens:
+        return f"{used:,} tokens are used and max_total_tokens is {tokens:,}"
+    if dollars is not None and (cost := EXACT.add(state.spent.cost_usd, state.guessed_usd)) >= dollars:
+        return f"${cost:.4f} is spent and max_cost_usd is {dollars}"
+    return None
+
+
+def must_wait(state: RuleState, overrun: Overrun) -> bool:
+    """Whether the calls in flight fill every place, or could use up the rest of a budget."""
+    settings, flying = state.settings, state.calls.values()
+    if len(flying) >= settings.max_concurrent_calls:
+        return True
+    if not flying:
+        return False
+    if settings.max_total_tokens is not None:
+        held = sum(call.estimate + RESERVED_OUTPUT_TOKENS + overrun.tokens for call in flying)
+        if _tokens_used(state) + held >= settings.max_total_tokens:
+            return True
+    if settings.max_cost_usd is None:
+        return False
+    cost = EXACT.add(state.spent.cost_usd, state.guessed_usd)
+    for call in flying:
+        cost = EXACT.add(cost, EXACT.add(call.estimate_usd or FREE, overrun.usd))
+    return cost >= settings.max_cost_usd
+
+
+def require_free_place(state: RuleState) -> None:
+    limit = state.settings.max_agents
+    if limit is not None and state.agents_at_work >= limit:
+        raise LimitReached(f"{limit} agents are at work, the most allowed (max_agents): wait for one to finish")
+
+
+def require_room_to_spawn(state: RuleState) -> None:
+    require_free_place(state)
+    limit = state.settings.max_spawns
+    if limit is not None and len(state.agents) - 1 >= limit:
+        raise LimitReached(f"all {limit} spawns are used (max_spawns): do this yourself, or message a child")
+    if reason := exhausted(state):
+        # A run pauses now, so its model has a next turn only once the budget is raised.
+        next_step = "Spawn it again next turn" if state.mode == "run" else "Raise that limit first"
+        raise LimitReached(f"{reason}, so this child was not started. {next_step}")

@@ -1,0 +1,223 @@
+"""Making a model call: the budget gate, the one retry layer, and a record of every attempt."""
+
+import asyncio
+import contextlib
+import heapq
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from decimal import Decimal
+from hashlib import sha256
+from typing import Any
+
+import msgspec
+
+from rlmlog.core.errors import NotAllowed, RunPaused, StoreError
+from rlmlog.core.events import ROOT, Body, CallEnded, CallOutcome, Event, ModelCalled, PauseCause, Paused
+from rlmlog.core.ports.provider import Provider, ProviderError, Reply, Request, Turn
+from rlmlog.core.rules import budgets
+from rlmlog.core.rules.accounting import charge
+from rlmlog.core.rules.compaction import estimate_tokens, text_tokens
+from rlmlog.core.state import Agent
+from rlmlog.core.usage import NOTHING, UNKNOWN, Usage
+from rlmlog.runtime.agents import requests
+from rlmlog.runtime.agents.requests import Recipe
+from rlmlog.runtime.log.journal import Journal
+from rlmlog.runtime.pricing import price
+
+LONGEST_BACKOFF_SECONDS = 30
+LONGEST_RETRY_AFTER_SECONDS = 60
+
+# Turns a reply into the events that end its call. It gets the `ok` record, which it may commit as it is or replace.
+Closer = Callable[[Reply, CallEnded], Iterable[Event]]
+
+
+class RunEnded(NotAllowed):
+    """The agent was stopped while this work was on its way."""
+
+    def __init__(self) -> None:
+        super().__init__("your run has ended, so no call was made")
+
+
+class ModelCalls:
+    def __init__(self, journal: Journal, provider: Provider) -> None:
+        self._journal, self._state, self._provider = journal, journal.state, provider
+        self.on_text: Callable[[str, str], None] | None = None
+        """Gets an agent's id and each piece of its turn's text as it streams, before any of it is durable."""
+        self._queue: list[tuple[bool, int, asyncio.Future[None]]] = []
+        self._arrivals = itertools.count()
+        self._pause: RunPaused | None = None
+        self._pausing = asyncio.Event()
+        self._skills: Event | None = None
+        self._overrun = budgets.Overrun()
+
+    @property
+    def paused(self) -> RunPaused | None:
+        return self._pause
+
+    def unpause(self) -> None:
+        self._pause = None
+        self._pausing.clear()
+
+    def pause(self, cause: PauseCause, reason: str) -> RunPaused:
+        """Calls in flight finish; no other starts."""
+        if self._pause is None:
+            self._pause = RunPaused(self._journal.session, cause, self._journal.masked(reason))
+            self._journal.stage([Paused(agent=ROOT, cause=cause, body=Body(reason))])
+            self._pausing.set()
+            self._next_in_line()
+        return RunPaused(self._pause.session, self._pause.cause, self._pause.reason)
+
+    async def call(
+        self,
+        agent: Agent,
+        model: str,
+        purpose: str,
+        recipe: Recipe,
+        close: Closer,
+        context: Sequence[Turn] = (),
+        size: int = 0,
+    ) -> Reply:
+        """Returns once the reply is durable. Raises `ProviderError` if refused for good, `RunPaused` or `RunEnded`.
+
+        `size` is the request's tokens, where the caller knows them better than an estimate does.
+        """
+        run = agent.run
+        turns = tuple((role, self._journal.masked(text)) for role, text in recipe.turns)
+        recipe = msgspec.structs.replace(recipe, turns=turns)
+        request = await requests.build(self._state, agent, model, recipe, self._fetch, context)
+        body = self._provider.render(request)
+        recipe = msgspec.structs.replace(recipe, sha256=sha256(body).hexdigest())
+        size = size or _estimate(request)
+        for attempt in itertools.count():
+            called = ModelCalled(
+                agent=agent.id,
+                model=model,
+                purpose=purpose,
+                estimate=size,
+                estimate_usd=self._reserve(model, size),
+                body=Body(data=msgspec.to_builtins(recipe)),
+            )
+            await self._enter(agent, run, called)
+            if recipe.turns:
+                recipe = msgspec.structs.replace(recipe, turns=(), turns_in=called.seq)
+            try:
+                return await self._attempt(agent, run, called, body, close)
+            except ProviderError as error:
+                await self._before_retry(error, attempt)
+        raise AssertionError("unreachable")
+
+    async def skills_tokens(self) -> int:
+        return text_tokens((await self._fetch(self._state.skills)).text) if self._state.skills else 0
+
+    async def _fetch(self, seq: int) -> Event:
+        if seq != self._state.skills:
+            return await self._journal.fetch(seq)
+        if self._skills is None or self._skills.seq != seq:
+            self._skills = await self._journal.fetch(seq)
+        return self._skills
+
+    def _reserve(self, model: str, size: int) -> Decimal | None:
+        settings = self._state.settings
+        if settings.max_cost_usd is None:
+            return None
+        return price(Usage(size, budgets.RESERVED_OUTPUT_TOKENS), model, self._journal.now, settings.models)[0].cost_usd
+
+    async def _enter(self, agent: Agent, run: int, called: ModelCalled) -> None:
+        """Wait for a place, and take it by staging the call."""
+        arrival = next(self._arrivals)
+        queued = bool(self._queue)
+        try:
+            while queued or (not self._pause and budgets.must_wait(self._state, self._overrun)):
+                place = asyncio.get_running_loop().create_future()
+                # Agents that have begun go first: they finish and free their kernels before others start theirs.
+                heapq.heappush(self._queue, (not agent.last_cell, arrival, place))
+                if queued:
+                    self._next_in_line()
+                await place
+                queued = False
+            if agent.run != run or not agent.working:
+                raise RunEnded
+            if (reason := budgets.exhausted(self._state) or "") or self._pause:
+                raise self.pause("budget", reason)
+            self._journal.stage([called])
+        finally:
+            self._next_in_line()
+
+    def _next_in_line(self) -> None:
+        while self._queue and (self._pause or not budgets.must_wait(self._state, self._overrun)):
+            place = heapq.heappop(self._queue)[2]
+            if not place.done():
+                place.set_result(None)
+                return
+
+    async def _attempt(self, agent: Agent, run: int, called: ModelCalled, body: bytes, close: Closer) -> Reply:
+        def ended(outcome: CallOutcome, usage: Usage, text: str = "", raw: Any = None, hourly: int = 0) -> CallEnded:
+            priced, rates = price(usage, called.model, called.at, self._state.settings.models, hourly)
+            self._overrun = self._overrun.after(called, priced)
+            return CallEnded(
+                agent=agent.id,
+                call=called.seq,
+                model=called.model,
+                usage=priced,
+                rates=rates,
+                purpose=called.purpose,
+                outcome=outcome,
+                body=Body(text, raw_usage=raw),
+            )
+
+        def stopped() -> bool:
+            return agent.run != run or agent.status in ("failed", "cancelled", "deleted")
+
+        def on_text(text: str) -> None:
+            if self.on_text and called.purpose == "turn":
+                self.on_text(agent.id, text)
+
+        spent = NOTHING
+        try:
+            await self._journal.sync()
+            if stopped():
+                raise RunEnded
+            spent = UNKNOWN
+            stall = self._state.settings.stall_seconds
+            reply = await self._provider.send(called.model, body, stall_seconds=stall, on_text=on_text)
+        except ProviderError as error:
+            self._end(charge(agent, ended("failed", error.usage, str(error))))
+            if error.failure == "quota" or error.failure == "key":
+                self.pause(error.failure, str(error))  # At once, before the next in line tries too.
+            await self._journal.sync()
+            if stopped():
+                raise RunEnded from None
+            raise
+        except BaseException:
+            with contextlib.suppress(StoreError):
+                self._end(charge(agent, ended("cancelled" if stopped() else "interrupted", spent)))
+            raise
+        late = stopped()
+        record = ended("cancelled" if late else "ok", reply.usage, reply.text, reply.raw_usage, reply.cache_write_1h)
+        self._end(charge(agent, record) if late else close(reply, record))
+        await self._journal.sync()
+        if late:
+            raise RunEnded
+        return reply
+
+    def _end(self, events: Iterable[Event]) -> None:
+        self._journal.stage(events)
+        self._next_in_line()
+
+    async def _before_retry(self, error: ProviderError, attempt: int) -> None:
+        if error.failure in ("refused", "overflow"):
+            raise error
+        if self._pause or attempt >= self._state.settings.max_retries:
+            raise self.pause("outage", f"{error} ({attempt + 1} attempts)") from None
+        backoff = min(2 ** min(attempt, 10), LONGEST_BACKOFF_SECONDS)
+        jitter = self._journal.clock.jitter()
+        wait = backoff * (1 + jitter) / 2
+        if error.retry_after is not None:
+            wait = min(error.retry_after * (1 + jitter / 4), LONGEST_RETRY_AFTER_SECONDS)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(wait):
+                await self._pausing.wait()
+
+
+def _estimate(request: Request) -> int:
+    return text_tokens(request.system or "") + estimate_tokens(request.turns)

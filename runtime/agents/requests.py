@@ -1,0 +1,109 @@
+"""Building a model request from the log. Sending and auditing share this, so a rebuilt request is the one sent."""
+
+import json
+from collections.abc import Awaitable, Callable, Sequence
+from hashlib import sha256
+
+import msgspec
+from msgspec import Struct
+
+from rlmlog.core.errors import DamagedLog, InvalidInput, RlmlogError
+from rlmlog.core.events import Event, ModelCalled, Role, ToolCall
+from rlmlog.core.ports.provider import Request, Tool, Turn
+from rlmlog.core.ports.store import Store
+from rlmlog.core.settings import ModelSpec
+from rlmlog.core.state import Agent, RuleState
+from rlmlog.runtime.log import reading
+from rlmlog.runtime.log.replay import replay
+
+
+class RequestRedacted(RlmlogError):
+    """Text that the request held was erased, so it cannot be rebuilt. The log is sound."""
+
+
+class Recipe(Struct, frozen=True, omit_defaults=True):
+    """The `body.data` of a `model_called` event.
+
+    A request is the agent's prompt and tool and the first `context` entries of its context, unless that is None;
+    the skills, unless it is `raw`; and then `turns`, which a retry leaves to the event `turns_in`.
+    Each entry longer than `clip` characters loses its middle.
+    """
+
+    context: int | None = None
+    raw: bool = False
+    turns: tuple[tuple[Role, str], ...] = ()
+    turns_in: int | None = None
+    clip: int | None = None
+    sha256: str = ""
+
+
+async def build(
+    state: RuleState,
+    agent: Agent,
+    model: str,
+    recipe: Recipe,
+    fetch: Callable[[int], Awaitable[Event]],
+    context: Sequence[Turn],
+) -> Request:
+    system, tool, turns = [], None, []
+    if recipe.context is not None and agent.prompt is not None:
+        prompt = await fetch(agent.prompt)
+        system.append(prompt.text)
+        tool = msgspec.convert(prompt.body.data, Tool) if prompt.body.data else None
+        turns = [clipped(turn, recipe.clip) for turn in context[: recipe.context]]
+    if state.skills is not None and not recipe.raw:
+        system.append((await fetch(state.skills)).text)
+    spec = state.settings.models.get(model, ModelSpec())
+    return Request(
+        model=model,
+        system="\n\n".join(filter(None, system)) or None,
+        turns=turns + [Turn(role, text) for role, text in recipe.turns],
+        tool=tool,
+        may_call_tool=not recipe.turns,
+        max_output_tokens=spec.max_output_tokens,
+        extra_body=spec.extra_body,
+    )
+
+
+def clipped(turn: Turn, limit: int | None) -> Turn:
+    if limit is None:
+        return turn
+
+    def clip(text: str) -> str:
+        return text if len(text) <= limit else f"{text[: limit // 2]}\n[cut: see history()]\n{text[-(limit // 2) :]}"
+
+    calls = tuple(
+        call
+        if len(call.arguments) <= limit
+        else ToolCall(call.id, call.name, json.dumps({"code": clip(call.arguments)}))
+        for call in turn.tool_calls
+    )
+    if len(turn.text) <= limit and calls == turn.tool_calls:
+        return turn
+    return msgspec.structs.replace(turn, text=clip(turn.text), tool_calls=calls, data=None)
+
+
+async def rebuild(store: Store, session: str, seq: int, render: Callable[[Request], bytes]) -> bytes:
+    """The body that was sent for a model call. `seq` is its `model_called` event, or the event that ended it."""
+
+    async def fetch(wanted: int) -> Event:
+        return (await reading.fetch(store, session, [wanted]))[wanted]
+
+    state = await replay(store, session, at=seq)
+    call = await fetch(getattr(await fetch(seq), "call", None) or seq)
+    if not isinstance(call, ModelCalled):
+        raise InvalidInput(
+            f"event {seq} is not a model call that rlmlog made: rlmlog replay {session} --type model_called lists them"
+        )
+    if call.erased:
+        raise RequestRedacted(f"the request of event {call.seq} was redacted: it held text that has since been erased")
+    state = state if call.seq == seq else await replay(store, session, at=call.seq)
+    agent, recipe = state.agents[call.agent], msgspec.convert(call.body.data, Recipe)
+    if recipe.turns_in is not None:
+        turns = msgspec.convert((await fetch(recipe.turns_in)).body.data, Recipe).turns
+        recipe = msgspec.structs.replace(recipe, turns=turns)
+    context = await reading.turns(store, session, agent.context[: recipe.context or 0])
+    body = render(await build(state, agent, call.model, recipe, fetch, context))
+    if sha256(body).hexdigest() != recipe.sha256:
+        raise DamagedLog(session, call.seq, "the request rebuilt from the log is not the one that was sent")
+    return body

@@ -1,0 +1,124 @@
+"""Copying and forking sessions. Lines move as they are, so every hash stays the same."""
+
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+
+from rlmlog.core.errors import DamagedLog, InvalidInput
+from rlmlog.core.events import ROOT, Event, Forked, Redacted
+from rlmlog.core.format import lines
+from rlmlog.core.ports.store import Store, Writer
+from rlmlog.core.rules.recovery import interrupt_call
+from rlmlog.core.usage import NOTHING
+from rlmlog.projections.state import State
+from rlmlog.runtime.audit.verification import verify
+from rlmlog.runtime.log.clock import SYSTEM_CLOCK
+from rlmlog.runtime.log.journal import Journal
+from rlmlog.runtime.log.reading import Batch, Scan, events, head_at
+from rlmlog.runtime.log.replay import Point, load, replay
+
+_APPEND_BYTES = 32 * 2**20
+
+
+async def copy(source: Store, session: str, target: Store, name: str, *, salvage: bool = False) -> State:
+    """Verify the session and copy it; an earlier or interrupted copy is brought up to date.
+
+    With `salvage`, a damaged session gives its whole commits before the damage.
+    """
+    try:
+        last = (await verify(source, session)).state.seq
+    except DamagedLog as damage:
+        if not salvage or damage.seq == 1:
+            raise
+        last = damage.seq - 1
+    async with await target.writer(name) as writer:
+        present, _ = await load(target, name, cache=False)
+        if present.seq:
+            if present.seq > last or await head_at(source, session, present.seq) != present.head:
+                raise InvalidInput(f"the target has a different session named {name}: pick another name with --as")
+            await _refuse_stale_text(source, session, name, present.seq, last)
+        if present.tail:
+            await writer.set_aside(present.seq)
+        await _transfer(source, session, writer, present.seq, last)
+    async with await Journal.open(target, name) as journal:
+        return journal.state
+
+
+async def fork(store: Store, session: str, name: str, at: Point = None) -> State:
+    """A new session with the source's history to the end of the commit that holds `at`. The source is only read."""
+    last = (await replay(store, session, at=at)).seq
+    async with aclosing(events(store, session, after=last - 1)) as following:
+        async for event in following:
+            last = event.seq
+            if not event.more:
+                break
+    async with await store.writer(name) as writer:
+        if await head_at(store, name, 1):
+            raise InvalidInput(f"session {name} exists: pick another name with --as")
+        try:
+            await _transfer(store, session, writer, 0, last, [Forked(agent=ROOT, source=session)])
+        except BaseException:
+            await writer.remove()
+            raise
+    async with await Journal.open(store, name) as journal:
+        # The source paid for the calls that were in flight.
+        for seq in list(journal.state.calls):
+            journal.stage(interrupt_call(journal.state, seq, NOTHING))
+        await journal.sync()
+        return journal.state
+
+
+async def _refuse_stale_text(source: Store, session: str, name: str, after: int, last: int) -> None:
+    if after < last:
+        async with aclosing(events(source, session, after=after, limit=last - after)) as added:
+            async for event in added:
+                if isinstance(event, Redacted) and min(event.remains, default=last) <= after:
+                    raise InvalidInput(
+                        f"the earlier copy {name} holds text that was since erased: rm it, and copy again"
+                    )
+
+
+async def _batches_up_to(source: Store, session: str, after: int, last: int) -> AsyncGenerator[Batch, None]:
+    try:
+        async with aclosing(Scan(source, session, after, bodies=False).batches()) as scanned:
+            async for batch in scanned:
+                yield batch
+                if batch[0][-1].seq >= last:
+                    return
+    except DamagedLog as damage:
+        if damage.seq <= last:
+            raise
+
+
+async def _transfer(
+    source: Store, session: str, writer: Writer, after: int, last: int, closing: Sequence[Event] = ()
+) -> None:
+    """Append the whole commits from `after` up to `last`, and then the `closing` events."""
+    pending: list[bytes] = []
+    size, head = 0, b""
+    unrecorded: dict[int, str] = {}
+    async with aclosing(_batches_up_to(source, session, after, last)) as scanned:
+        async for found, stored in scanned:
+            count = max(min(len(found), last - found[0].seq + 1), 0)
+            while count and found[count - 1].more:
+                count -= 1
+            # A fork lands in one append: without its closing event, its spend would count twice.
+            if size > _APPEND_BYTES and not closing:
+                await writer.append(after + 1, pending)
+                after, pending, size = after + len(pending), [], 0
+            for event, line in zip(found[:count], stored, strict=False):
+                if event.erased:
+                    unrecorded[event.seq] = lines.remains_digest(line)
+                if isinstance(event, Redacted):
+                    unrecorded = {seq: digest for seq, digest in unrecorded.items() if event.remains.get(seq) != digest}
+                pending.append(line)
+                size += len(line)
+                head = lines.split(line)[1]
+    # The record of an erasure may lie past the cut, so it is made again.
+    added = [*([Redacted(agent=ROOT, remains=unrecorded)] if unrecorded else []), *closing]
+    synced = after + len(pending)
+    for seq, event in enumerate(added, synced + 1):
+        event.seq, event.at = seq, SYSTEM_CLOCK.now()
+        line, head = lines.seal_event(head, event, SYSTEM_CLOCK.salt, synced=synced)
+        pending.append(line)
+    if pending:
+        await writer.append(after + 1, pending)

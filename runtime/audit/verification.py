@@ -1,0 +1,150 @@
+"""Checking a whole log: its chain, its rules and its accounts. No cache is trusted."""
+
+from contextlib import aclosing
+
+from msgspec import Struct
+
+from rlmlog.core.errors import DamagedLog, StoreError
+from rlmlog.core.events import (
+    Event,
+    MessageSent,
+    Metered,
+    ModelCalled,
+    Redacted,
+    Spawned,
+    StatusChanged,
+    UsageAttributed,
+    UsageCorrected,
+)
+from rlmlog.core.format.lines import split
+from rlmlog.core.ports.store import Store
+from rlmlog.core.state import WORKING
+from rlmlog.core.usage import NOTHING, Tally, Usage, total
+from rlmlog.projections.state import State
+from rlmlog.runtime.log.reading import Scan, not_found
+from rlmlog.runtime.log.replay import fold_checked
+
+
+class HeadMissing(StoreError):
+    """The log no longer holds a hash that was noted earlier."""
+
+
+class Verified(Struct, frozen=True):
+    """`noted_at` is the event that has the noted head."""
+
+    state: State
+    erased: int
+    noted_at: int | None
+
+
+async def verify(store: Store, session: str, *, head: str | None = None) -> Verified:
+    """Raises `DamagedLog` at the first event that is wrong, or `HeadMissing` if no event's hash starts with `head`."""
+    state, audit = State(), _Audit()
+    scan = Scan(store, session, bodies=False)
+    noted, noted_at = (head or "").lower().encode(), None
+    async with aclosing(scan.batches()) as scanned:
+        async for events, lines in scanned:
+            for event in events:
+                if problem := audit.check(state, event):
+                    raise DamagedLog(session, event.seq, problem, await store.locate(session, event.seq))
+                await fold_checked(store, session, state, [event])
+            if noted and noted_at is None:
+                hashes = zip(events, (split(line)[1] for line in lines), strict=True)
+                noted_at = next((event.seq for event, digest in hashes if digest.startswith(noted)), None)
+            state.head = split(lines[-1])[1].decode()
+    state.tail = tail = scan.tail
+    if tail and (tail.altered or not state.seq):
+        raise DamagedLog(session, tail.after + 1, str(tail), await store.locate(session, tail.after + 1))
+    if not state.seq:
+        raise not_found(session)
+    if problem := audit.reconcile(state):
+        raise DamagedLog(session, state.seq, problem)
+    if noted and noted_at is None:
+        raise HeadMissing(
+            f"no event of session {session} has the hash {head}: the log was rewritten or shortened since that was "
+            f"noted. It now ends at event {state.seq} with {state.head}"
+        )
+    return Verified(state, len(audit.erased), noted_at)
+
+
+class _Audit:
+    """The rules that the folds do not enforce, and a second set of books kept from the attributions alone."""
+
+    def __init__(self) -> None:
+        self.erased: set[int] = set()
+        self._attributed: dict[str, Tally] = {}
+        self._unattributed: Metered | None = None
+        self._owed_notice: str | None = None
+
+    def check(self, state: State, event: Event) -> str | None:
+        if state.seq == 0:
+            return None
+        if event.agent not in state.agents and not isinstance(event, Spawned):
+            return f"its agent {event.agent} was never spawned"
+        return self._check_accounts(state, event) or self._check_notices(state, event) or self._check_rest(state, event)
+
+    def _check_accounts(self, state: State, event: Event) -> str | None:
+        call, self._unattributed = self._unattributed, None
+        if isinstance(event, UsageAttributed):
+            parent = state.agents[call.agent].parent if call else None
+            if not call or (event.of, event.child, event.agent, event.usage) != (
+                call.seq,
+                call.agent,
+                parent,
+                call.usage,
+            ):
+                return "it does not match the child's call before it"
+            self._attributed.setdefault(event.child, Tally()).add(event.usage)
+        elif call:
+            return f"the call at event {call.seq} is not attributed to the parent"
+        elif isinstance(event, Metered) and event.usage is not None:
+            if _negative(event.usage):
+                return "its usage is negative"
+            if state.agents[event.agent].parent is not None:
+                self._unattributed = event
+                return None if event.more else "a child's call ends a commit without its attribution"
+        elif isinstance(event, UsageCorrected):
+            turn = state.turns.get(event.of)
+            if _negative(event.usage) or event.was != state.corrections.get(
+                event.of, turn.usage if turn else event.was
+            ):
+                return "it does not match the usage that it corrects"
+            self._attributed.setdefault(event.agent, Tally()).swap(event.was, event.usage)
+        return None
+
+    def _check_notices(self, state: State, event: Event) -> str | None:
+        if state.mode == "imported":
+            return None
+        owed, self._owed_notice = self._owed_notice, None
+        is_notice = isinstance(event, MessageSent) and event.kind not in ("task", "message", "undeliverable")
+        sender = event.sender if isinstance(event, MessageSent) and is_notice else None
+        if sender != owed:
+            return f"the run of {owed} ended without a notice" if owed else "it is a notice, but no run has just ended"
+        if isinstance(event, StatusChanged) and event.status not in WORKING and state.agents[event.agent].parent:
+            self._owed_notice = event.agent
+            return None if event.more else "a run's end is committed without its notice"
+        return None
+
+    def _check_rest(self, state: State, event: Event) -> str | None:
+        if isinstance(event, ModelCalled):
+            agent = state.agents[event.agent]
+            if not agent.working or agent.gone:
+                return f"{agent.id} calls a model while it is {agent.status}"
+        elif isinstance(event, Spawned) and event.max_depth is not None and event.parent in state.agents:
+            if state.agents[event.parent].depth >= event.max_depth:
+                return "it is past the depth limit"
+        elif isinstance(event, Redacted):
+            self.erased.update(event.remains)
+        return None
+
+    def reconcile(self, state: State) -> str | None:
+        for agent in state.agents.values():
+            attributed = self._attributed[agent.id].usage() if agent.id in self._attributed else NOTHING
+            if agent.parent is not None and total(spend.usage() for spend in agent.spend) != attributed:
+                return f"what {agent.id} spent differs from what is attributed to it"
+        return None
+
+
+def _negative(usage: Usage) -> bool:
+    cost = usage.cost_usd
+    return min(usage.input, usage.output, usage.cache_read, usage.cache_write) < 0 or bool(cost and cost.is_signed())

@@ -1,0 +1,296 @@
+"""The write path of one session: decide, fold, append.
+
+A rule runs against a state that includes the commits still on their way to the disk, so that any number of them can
+share one fsync. Nothing decided is returned or announced until it is durable, and if a write fails, that state is
+thrown away with the journal.
+"""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from functools import partial
+from itertools import chain
+from typing import Any, Self
+
+from rlmlog.core import settings
+from rlmlog.core.errors import SessionClosed, StoreError
+from rlmlog.core.events import FORMAT, NO_BODY, ROOT, Body, Configured, Event, Mode, Recovered, Rule, SessionStarted
+from rlmlog.core.format import lines
+from rlmlog.core.ports.provider import Turn
+from rlmlog.core.ports.store import DONE, Closing, Store, Writer
+from rlmlog.core.text import check_session_id
+from rlmlog.projections.fold import fold
+from rlmlog.projections.state import State
+from rlmlog.runtime.log import reading
+from rlmlog.runtime.log.clock import SYSTEM_CLOCK, Clock
+from rlmlog.runtime.log.replay import SNAPSHOTS, load
+from rlmlog.runtime.log.summaries import SUMMARIES, summarise
+
+# A snapshot is due after this many events or bytes, or later for a large state, so that its cost per event is bounded.
+SNAPSHOT_EVENTS = 10_000
+_SNAPSHOT_BYTES = 16 * 2**20
+_SNAPSHOT_BYTES_PER_EVENT = 1000
+_RECENT_EVENTS, _RECENT_BYTES = 512, 256 * 1024
+SHORTEST_SECRET = 8
+
+
+class Journal(Closing):
+    def __init__(self, store: Store, session: str, writer: Writer, state: State, clock: Clock) -> None:
+        self.store, self.session, self.writer, self.state, self.clock = store, session, writer, state, clock
+        self.durable = state.seq
+        self.listeners: list[Callable[[list[Event]], None]] = []
+        """Called with each group of events once it is durable, and with none when the journal fails."""
+        self.failure: BaseException | None = None
+        self.now = ""
+        """The time of the commit that is being decided."""
+        self._secrets: list[str] = []
+        self._staged: list[tuple[Event, bytes, bytes]] = []
+        self._waiters: deque[tuple[int, asyncio.Future[None]]] = deque()
+        self._scheduled = False
+        self._flusher: asyncio.Task[None] | None = None
+        self._recent: dict[int, Event] = {}
+        self._recent_bytes = 0
+        self._closed = False
+        self._torn: Recovered | None = None
+        self._snapshot_seq = self._snapshot_size = self._bytes_since_snapshot = 0
+        writer.on_displaced(self._fail)
+        self.mask(store.secrets)
+
+    @classmethod
+    async def open(cls, store: Store, session: str, *, clock: Clock = SYSTEM_CLOCK, cache: bool = True) -> Self:
+        """Take the session's lock and fold its log. A new session has `state.seq == 0`, and `begin` starts it."""
+        writer = await store.writer(check_session_id(session))
+        try:
+            state, snapshot_seq = await load(store, session, cache=cache)
+            journal = cls(store, session, writer, state, clock)
+            journal._snapshot_seq = snapshot_seq
+            if state.tail is not None:
+                moved_to, size = await writer.set_aside(state.seq)
+                state.tail, journal._torn = None, Recovered(agent=ROOT, torn_bytes=size, moved_to=moved_to)
+                if state.seq:
+                    await journal.commit([journal._torn])
+        except BaseException:
+            await writer.close()
+            raise
+        return journal
+
+    def begin(self, mode: Mode, given: dict[str, Any], at: str = "") -> Rule:
+        """Start a new session with these settings, or record those that differ from an existing session's."""
+        old = self.state.settings
+        new = settings.changed(old, given)
+        if self.state.seq == 0:
+            yield SessionStarted(at=at, agent=ROOT, format=FORMAT, mode=mode, body=Body(data=settings.as_data(new)))
+            if self._torn:
+                yield self._torn
+        elif changes := settings.difference(old, new):
+            yield Configured(agent=ROOT, body=Body(data=changes))
+
+    def mask(self, secrets: Iterable[str], public: str = "") -> None:
+        """Keep these values out of every later event.
+
+        A very short one, or one that is part of the `public` paths and names, is a placeholder such as "postgres".
+        Masking it would hide nothing and break those.
+        """
+        given = (*self._secrets, *secrets)
+        wanted = {secret for secret in given if len(secret) >= SHORTEST_SECRET and secret not in public}
+        self._secrets = sorted(wanted, key=len, reverse=True)
+
+    def masked(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, "[masked]")
+        return text
+
+    async def commit(self, *rules: Iterable[Event], key: str | None = None) -> list[Event]:
+        """Run the rules as one commit, and return its events once they and all earlier ones are durable."""
+        events = self.stage(*rules, key=key)
+        await self.sync()
+        return events
+
+    def stage(self, *rules: Iterable[Event], key: str | None = None) -> list[Event]:
+        """Decide a commit and start writing it. Nothing may rest on it until `sync` returns."""
+        if self.failure or self._closed:
+            raise self._refusal()
+        state, staged = self.state, self._staged
+        now = self.now = self.clock.now()
+        events: list[Event] = []
+        touched = False
+        try:
+            for event in chain(*rules):
+                event.seq, event.at = state.seq + 1, event.at or now
+                if events:
+                    events[-1].more = True
+                else:
+                    event.key = key
+                if self._secrets and event.body is not NO_BODY:
+                    event.body = lines.map_body(event.body, self.masked)
+                entry = (event, lines.encode_head(event), lines.encode_tail(event.body, self.clock.salt))
+                touched = True
+                fold(state, (event,))
+                staged.append(entry)
+                events.append(event)
+        except BaseException as error:
+            if touched:
+                self._fail(error)
+            raise
+        if events:
+            self._schedule_flush()
+        return events
+
+    async def sync(self) -> None:
+        """Wait until all that was decided so far is durable."""
+        if self.failure:
+            raise self._refusal()
+        wanted = self.state.seq
+        if self.durable < wanted and self._scheduled:
+            await asyncio.sleep(0)  # The flush runs first, and on a quick disk it is then done.
+        if self.durable < wanted:
+            if self.failure:
+                raise self._write_error()
+            self._waiters.append((wanted, waiter := asyncio.get_running_loop().create_future()))
+            await waiter
+
+    async def fetch(self, seq: int) -> Event:
+        await self.sync()
+        return self._recent.get(seq) or (await reading.fetch(self.store, self.session, [seq]))[seq]
+
+    async def turns(self, seqs: Sequence[int]) -> list[Turn]:
+        wanted = list(seqs)
+        await self.sync()
+        return await reading.turns(self.store, self.session, wanted, self._recent)
+
+    async def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        try:
+            with contextlib.suppress(StoreError):
+                await self.sync()
+            if self._flusher is not None:
+                await asyncio.wait([self._flusher])
+            if not self.failure and self.state.seq:
+                with contextlib.suppress(StoreError):
+                    await self._save_caches()
+        except asyncio.CancelledError as cancelled:
+            # No write may be under way, or begin, once the lock is given up.
+            if self.durable < self.state.seq:
+                self._fail(cancelled)
+            if self._flusher is not None:
+                self._flusher.cancel()
+                await asyncio.wait([self._flusher])
+            raise
+        finally:
+            await self.writer.close()
+
+    def _schedule_flush(self) -> None:
+        """At the event loop's next turn, so that all the commits of this one share an fsync."""
+        if not self._scheduled and self._flusher is None:
+            self._scheduled = True
+            asyncio.get_running_loop().call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._scheduled = False
+        if not self._staged:
+            return
+        try:
+            events, sealed = self._seal()
+            snapshot = self._pack_snapshot() if self._snapshot_is_due(SNAPSHOT_EVENTS, self._snapshot_size) else None
+            appended = self.writer.append(self.durable + 1, sealed)
+            if appended is DONE and snapshot is None:
+                self._acknowledge(events)
+            else:
+                self._flusher = asyncio.create_task(self._finish(appended, events, snapshot))
+                self._flusher.add_done_callback(partial(self._abandon_unstarted, appended))
+        except BaseException as error:
+            self._fail(error)
+            if not isinstance(error, Exception):
+                raise
+
+    async def _finish(self, appended: Awaitable[None], events: list[Event], snapshot: bytes | None) -> None:
+        try:
+            await appended
+            self._acknowledge(events)
+            if snapshot:
+                with contextlib.suppress(StoreError):
+                    await self.writer.save_snapshot(snapshot)
+        except BaseException as error:
+            self._fail(error)
+            if not isinstance(error, Exception):
+                raise
+        finally:
+            self._flusher = None
+        if self._staged:
+            self._schedule_flush()
+
+    def _abandon_unstarted(self, appended: Awaitable[None], flusher: asyncio.Task[None]) -> None:
+        """A task that is cancelled before its first step, as at the end of `asyncio.run`, runs none of its code."""
+        if self._flusher is flusher:
+            self._flusher = None
+            self._fail(asyncio.CancelledError())
+            if isinstance(appended, Coroutine):
+                appended.close()
+
+    def _seal(self) -> tuple[list[Event], list[bytes]]:
+        group, self._staged = self._staged, []
+        events, sealed, head, synced = [], [], self.state.head.encode(), self.durable
+        for event, facts, tail in group:
+            line, head = lines.seal(head, facts, tail, more=event.more, synced=synced)
+            events.append(event)
+            sealed.append(line)
+        self.state.head = head.decode()
+        size = sum(map(len, sealed))
+        self._bytes_since_snapshot += size
+        self._recent_bytes += size
+        return events, sealed
+
+    def _acknowledge(self, events: list[Event]) -> None:
+        self.durable = events[-1].seq
+        while self._waiters and self._waiters[0][0] <= self.durable:
+            if not (waiter := self._waiters.popleft()[1]).done():
+                waiter.set_result(None)
+        # An agent's next request needs the events just written; this saves reading them back.
+        if self._recent_bytes > _RECENT_BYTES or len(self._recent) > _RECENT_EVENTS:
+            self._recent, self._recent_bytes = {}, 0
+        for event in events:
+            self._recent[event.seq] = event
+        for listener in self.listeners:
+            listener(events)
+
+    def _snapshot_is_due(self, after_events: int, last_size: int) -> bool:
+        events, size = self.state.seq - self._snapshot_seq, self._bytes_since_snapshot
+        many = events >= after_events and events >= last_size // _SNAPSHOT_BYTES_PER_EVENT
+        return many or (size >= _SNAPSHOT_BYTES and size >= 2 * last_size)
+
+    def _pack_snapshot(self) -> bytes | None:
+        snapshot = SNAPSHOTS.pack(self.state)
+        self._snapshot_seq, self._snapshot_size, self._bytes_since_snapshot = self.state.seq, len(snapshot or b""), 0
+        return snapshot
+
+    async def _save_caches(self) -> None:
+        if self._snapshot_is_due(max(SNAPSHOT_EVENTS // 5, 1), 0) and (snapshot := self._pack_snapshot()):
+            await self.writer.save_snapshot(snapshot)
+        first = self._recent.get(self.state.first_prompt or 0)
+        if summary := SUMMARIES.pack(
+            await summarise(self.store, self.session, self.state, first.text if first else None)
+        ):
+            await self.writer.save_summary(summary)
+
+    def _fail(self, error: BaseException) -> None:
+        if self.failure:
+            return
+        self.failure = error
+        for _, waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_exception(self._write_error())
+        self._waiters, self._staged = deque(), []
+        for listener in self.listeners:
+            listener([])
+
+    def _write_error(self) -> StoreError:
+        return self.failure if isinstance(self.failure, StoreError) else self._refusal()
+
+    def _refusal(self) -> SessionClosed:
+        if self.failure:
+            cause = "a write was cancelled" if isinstance(self.failure, asyncio.CancelledError) else self.failure
+            return SessionClosed(f"session {self.session} takes no writes until it is opened again: {cause!s}")
+        return SessionClosed(f"session {self.session} is closed: open it again")

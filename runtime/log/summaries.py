@@ -1,0 +1,114 @@
+"""A few lines on each session, for listing and for spend across sessions."""
+
+from msgspec import Struct
+
+from rlmlog.core.errors import InvalidInput, RlmlogError, SessionNotFound
+from rlmlog.core.ports.store import Store
+from rlmlog.core.text import is_session_id, valid_unicode
+from rlmlog.core.usage import UNKNOWN, Usage, total
+from rlmlog.projections.state import State
+from rlmlog.runtime.log.caches import CacheCodec
+from rlmlog.runtime.log.reading import fetch, head_at, not_found
+from rlmlog.runtime.log.replay import replay
+
+_TITLE_LENGTH = 100
+
+
+class SpendRow(Struct, frozen=True, array_like=True, gc=False):
+    """What one agent spent on one model on one UTC day. Spend that a fork inherited has no row."""
+
+    agent: str
+    name: str
+    model: str | None
+    day: str
+    usage: Usage
+
+
+class Summary(Struct, array_like=True, gc=False):
+    """A session that cannot be read has the status `damaged`, with the error as its title."""
+
+    session: str
+    status: str
+    title: str = ""
+    events: int = 0
+    agents: int = 0
+    total: Usage = UNKNOWN
+    started_at: str = ""
+    updated_at: str = ""
+    mode: str = ""
+    forked_from: str | None = None
+    fingerprint: str | None = None
+    spend: list[SpendRow] = []
+    forked_at: int = 0
+
+
+SUMMARIES = CacheCodec(Summary, version=2)
+
+
+async def summarise(store: Store, session: str, state: State, first_prompt: str | None = None) -> Summary:
+    if first_prompt is None and state.first_prompt:
+        first_prompt = (await fetch(store, session, [state.first_prompt]))[state.first_prompt].text
+    title = " ".join(valid_unicode((first_prompt or "")[: 4 * _TITLE_LENGTH]).split())[:_TITLE_LENGTH]
+    gaps = [UNKNOWN] if any(agent.gaps for agent in state.agents.values()) else []
+    return Summary(
+        session,
+        state.status,
+        title,
+        state.seq,
+        len(state.agents),
+        total([state.spent.usage(), *gaps]),
+        state.started_at,
+        state.updated_at,
+        state.mode,
+        state.forked_from,
+        state.fingerprint,
+        spend_rows(state),
+        state.forked_at,
+    )
+
+
+def spend_rows(state: State) -> list[SpendRow]:
+    rows = []
+    for agent in state.agents.values():
+        own = (spend for spend in agent.spend if not spend.inherited)
+        rows += [SpendRow(agent.id, agent.name, spend.model, spend.day, spend.usage()) for spend in own]
+        if agent.gaps and agent.gaps[-1] > state.forked_at:
+            day = agent.spend[0].day if agent.spend else state.started_at[:10]
+            rows.append(SpendRow(agent.id, agent.name, agent.model, day, UNKNOWN))
+    return rows
+
+
+async def sessions(store: Store) -> list[Summary]:
+    """Every session, the most recently written first."""
+    summaries = []
+    for session, cached in (await store.sessions()).items():
+        try:
+            summary = SUMMARIES.unpack(cached) or await summarise(store, session, await replay(store, session))
+        except SessionNotFound:
+            continue
+        except RlmlogError as error:
+            summary = Summary(session, "damaged", str(error).partition("\n")[0])
+        summary.session = session
+        summaries.append(summary)
+    return sorted(summaries, key=lambda summary: (summary.updated_at, summary.session), reverse=True)
+
+
+async def find_session(store: Store, reference: str | None) -> str:
+    """The session with that id or unique prefix, or else the latest."""
+    if reference is None:
+        listed = await sessions(store)
+        if not listed:
+            raise SessionNotFound("this store has no sessions: start one with rlmlog run, or name another --store")
+        return listed[0].session
+    if not reference:
+        raise InvalidInput("the session's id is empty: rlmlog ls lists them")
+    if is_session_id(reference) and await head_at(store, reference, 1):
+        return reference
+    matches = sorted(session for session in await store.sessions() if session.startswith(reference))
+    if reference in matches or len(matches) == 1:
+        return matches[0]
+    if matches:
+        raise InvalidInput(
+            f"{len(matches)} sessions start with {reference!r}: pick one, such as {', '.join(matches[:3])}"
+        )
+    raise not_found(reference)

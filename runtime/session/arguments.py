@@ -1,0 +1,57 @@
+"""Checking what callers give a `Session`, before any rule runs: a rule that fails half-way closes the session."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from rlmlog.core.errors import InvalidInput
+from rlmlog.core.events import Body, Role, ToolCall
+from rlmlog.core.format.lines import encode_tail
+from rlmlog.core.state import Agent
+from rlmlog.core.text import check_label, check_text, plain
+
+T = TypeVar("T")
+
+
+def exact(value: T) -> T:
+    """A subclass of str, such as an enum member or numpy's, as the plain str that the encoder needs."""
+    if type(value) is str or not isinstance(value, str):
+        return value
+    return str.__str__(value)  # type: ignore[return-value]
+
+
+def label(value: str, what: str) -> str:
+    return check_label(exact(value), what)
+
+
+def body(text: str, data: Any = None, calls: tuple[ToolCall, ...] = ()) -> Body:
+    if data is None and not calls:
+        return Body(check_text(exact(text), "text"))
+    checked = Body(check_text(exact(text), "text"), "", calls, plain(data))
+    try:
+        encode_tail(checked, str)
+    except (TypeError, ValueError) as error:
+        raise InvalidInput(f"the data cannot be stored: {error}") from None
+    return checked
+
+
+def new_tool_calls(agent: Agent, role: Role, given: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
+    calls = tuple(given) if isinstance(given, Iterable) else None
+    if calls is None or (calls and role != "assistant") or not all(isinstance(call, ToolCall) for call in calls):
+        raise InvalidInput("tool_calls must be a list of rlmlog.ToolCall, on an assistant message")
+    calls = tuple(
+        ToolCall(
+            label(call.id, "a tool call's id"),
+            label(call.name, "a tool's name"),
+            check_text(exact(call.arguments), "a tool call's arguments"),
+        )
+        for call in calls
+    )
+    if len({call.id for call in calls} - agent.open_tools.keys()) < len(calls):
+        raise InvalidInput("each open tool call needs an id of its own")
+    return calls
+
+
+def count(value: int, what: str) -> int:
+    if type(value) is not int or value < 0:
+        raise InvalidInput(f"{what} must be a whole number from 0, not {value!r:.40}")
+    return value

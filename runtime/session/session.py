@@ -1,0 +1,377 @@
+"""rlmlog as a storage layer: the caller's own agent does the work, and a `Session` keeps the record."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Iterable, Sequence
+from types import TracebackType
+from typing import Any, TypeVar, get_args
+
+from rlmlog.core.errors import InvalidInput
+from rlmlog.core.events import (
+    CallEnded,
+    Compacted,
+    Custom,
+    Event,
+    MaxDepthSet,
+    Message,
+    MessageDelivered,
+    MessageSent,
+    Role,
+    Rule,
+    Spawned,
+    StatusChanged,
+    ToolCall,
+    ToolResult,
+    UsageAttributed,
+    UsageCorrected,
+)
+from rlmlog.core.ports.provider import Turn
+from rlmlog.core.ports.store import Closing, Store
+from rlmlog.core.rules import accounting, admission, compaction, endings, lifecycle, messaging, recovery
+from rlmlog.core.settings import Settings, changed
+from rlmlog.core.state import Agent
+from rlmlog.core.text import check_text
+from rlmlog.core.usage import NOTHING, UNKNOWN, Usage, checked
+from rlmlog.projections.state import Child, MessageBill, Node
+from rlmlog.runtime.log import reading
+from rlmlog.runtime.log.clock import SYSTEM_CLOCK, Clock
+from rlmlog.runtime.log.journal import Journal
+from rlmlog.runtime.pricing import price
+from rlmlog.runtime.session import arguments
+from rlmlog.runtime.session.arguments import exact, label
+from rlmlog.runtime.session.corrections import correction
+from rlmlog.runtime.session.projection import kind_of
+
+T = TypeVar("T")
+E = TypeVar("E", bound=Event)
+_ROLES = get_args(Role)
+
+
+class Opening(Awaitable["Session"]):
+    """What `Session.open` returns: use it in `async with`, or await it and close the session yourself."""
+
+    def __init__(self, opener: Callable[[], Coroutine[Any, Any, "Session"]]) -> None:
+        self._opener = opener
+
+    def __await__(self) -> Generator[Any, None, "Session"]:
+        return self._opener().__await__()
+
+    async def __aenter__(self) -> "Session":
+        self._session = await self._opener()
+        return self._session
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        await self._session.close()
+
+
+class Session(Closing):
+    """The one writer of a session. An agent is given by its id or its name.
+
+    Each call returns once its commit is durable, and any number may be awaited at once. A call with a `key` is
+    recorded once: repeating it, also after a restart, returns what the first call returned.
+    """
+
+    def __init__(self, journal: Journal) -> None:
+        self.journal = journal
+        self.id = journal.session
+        self._state = journal.state
+
+    @classmethod
+    def open(
+        cls, store: Store, session: str, *, recover: bool = True, clock: Clock = SYSTEM_CLOCK, **settings: Any
+    ) -> Opening:
+        """Create the session, or recover it. With `recover=False`, tool calls that have no result stay open."""
+
+        async def opener() -> Session:
+            if not isinstance(store, Store):
+                raise InvalidInput(f"store must come from rlmlog.open_store, not {store!r:.60}")
+            changed(Settings(), settings)
+            journal = await Journal.open(store, session, clock=clock)
+            try:
+                await journal.commit(
+                    journal.begin("embedded", settings), recovery.recover(journal.state) if recover else ()
+                )
+            except BaseException:
+                await journal.close()
+                raise
+            return cls(journal)
+
+        return Opening(opener)
+
+    async def close(self) -> None:
+        await self.journal.close()
+
+    async def record(
+        self,
+        agent: str,
+        role: Role,
+        text: str,
+        *,
+        usage: Usage | None = None,
+        model: str | None = None,
+        tool_calls: Sequence[ToolCall] = (),
+        data: Any = None,
+        key: str | None = None,
+    ) -> int:
+        """Add a message to the agent's context, and return its seq.
+
+        An assistant message without `usage` makes the totals incomplete; `Usage()` says that it cost nothing.
+        """
+
+        def rule() -> Rule:
+            speaker = self._state.agent(agent)
+            if role not in _ROLES:
+                raise InvalidInput(f"role must be one of {', '.join(_ROLES)}, not {role!r:.40}")
+            calls = arguments.new_tool_calls(speaker, role, tool_calls) if tool_calls else ()
+            message = Message(agent=speaker.id, role=exact(role), body=arguments.body(text, data, calls))
+            if calls:
+                message.tool_calls = tuple(call.id for call in calls)
+            if role == "assistant":
+                self._meter(message, speaker, UNKNOWN if usage is None else usage, model)
+            elif usage is not None:
+                raise InvalidInput("only an assistant message has usage: record other spend with spend()")
+            if speaker.status != "running" or speaker.passivated:
+                yield from lifecycle.take_turn(self._state, speaker)
+            yield from accounting.charge(speaker, message)
+
+        if key is not None:
+            return (await self._once(rule(), key, Message, agent, text, role=role)).seq
+        # The commonest call takes the short way.
+        last = self.journal.stage(rule())[-1]
+        await self.journal.sync()
+        return last.of if isinstance(last, UsageAttributed) else last.seq
+
+    async def tool_result(
+        self, agent: str, tool_call: str, text: str, *, error: bool = False, data: Any = None, key: str | None = None
+    ) -> int:
+        def rule() -> Rule:
+            caller = self._state.agent(agent)
+            if (call := label(tool_call, "tool_call")) not in caller.open_tools:
+                raise InvalidInput(f"{caller.name} has no open tool call {tool_call!r}: record it in a message first")
+            body = arguments.body(text, data)
+            yield ToolResult(agent=caller.id, tool_call=call, outcome="error" if error else "ok", body=body)
+
+        return (await self._once(rule(), key, ToolResult, agent, text, tool_call=tool_call)).seq
+
+    async def spend(
+        self, agent: str, usage: Usage, *, model: str | None = None, purpose: str = "call", key: str | None = None
+    ) -> int:
+        """Bill a model call that adds nothing to the context."""
+
+        def rule() -> Rule:
+            spender = self._state.agent(agent)
+            call = CallEnded(agent=spender.id, purpose=label(purpose, "purpose"), outcome="ok")
+            self._meter(call, spender, usage, model)
+            # Even a free call is attributed, so that a correction finds the message that it is billed to.
+            call.usage = call.usage or NOTHING
+            yield from accounting.charge(spender, call)
+
+        return (await self._once(rule(), key, CallEnded, agent, purpose=purpose)).seq
+
+    async def correct(self, seq: int, usage: Usage, *, key: str | None = None) -> int:
+        """Replace the usage of an earlier assistant message or call."""
+        rule = await correction(self.journal, seq, checked(usage))
+        return (await self._once(rule, key, UsageCorrected, of=seq)).seq
+
+    async def spawn(
+        self,
+        parent: str,
+        prompt: str,
+        *,
+        name: str | None = None,
+        model: str | None = None,
+        caused_by: int | None = None,
+        tool_call: str | None = None,
+        key: str | None = None,
+    ) -> Child:
+        """Admit a child, with its task in its context. It is billed to `caused_by`, or the parent's latest message."""
+
+        def rule() -> Rule:
+            state = self._state
+            spawner = state.agent(parent)
+            yield from admission.admit(
+                state,
+                spawner,
+                exact(prompt),
+                {"name": exact(name), "model": exact(model)},
+                self.journal.clock.random_hex,
+                caused_by=self._turn_of(spawner, caused_by),
+                tool_call=None if tool_call is None else label(tool_call, "tool_call"),
+            )
+            if state.mode != "run":
+                yield from messaging.deliver(state, state.agents[spawner.children[-1]])
+
+        events = await self._commit(rule(), key)
+        self._pick(events, key, MessageSent, None, prompt, {"kind": "task"})
+        spawned = self._pick(events, key, Spawned, None, None, {})
+        if key is not None and not (self._is(spawned.parent, parent) and _named(spawned, name)):
+            raise _reused(key)
+        return Child(spawned.agent, spawned.body.name, spawned.model, "running", "active")
+
+    async def send(
+        self, sender: str | None, receiver: str, text: str, *, caused_by: int | None = None, key: str | None = None
+    ) -> int:
+        """Put a message in the receiver's inbox. A `sender` of None is the operator, who reaches every agent."""
+
+        def rule() -> Rule:
+            source = None if sender is None else self._state.agent(sender)
+            cause = self._turn_of(source, caused_by) if source else None
+            yield from messaging.send(self._state, source, self._state.agent(receiver), exact(text), cause)
+
+        return (await self._once(rule(), key, MessageSent, receiver, text, kind="message")).seq
+
+    async def receive(self, agent: str, *, key: str | None = None) -> list[Turn]:
+        """Move the agent's unread messages and notices into its context, and return them."""
+        events = await self._commit(self._rule(messaging.deliver, agent), key)
+        if events:
+            self._pick(events, key, MessageDelivered, agent, None, {})
+        return await self.journal.turns([event.sent for event in events if isinstance(event, MessageDelivered)])
+
+    async def finish(self, agent: str, answer: str | None = None, *, key: str | None = None) -> None:
+        """End the agent's run and tell its parent. The answer defaults to its latest assistant message."""
+        rule = self._rule(endings.finish, agent, exact(answer))
+        await self._once(rule, key, StatusChanged, agent, answer, status="done")
+
+    async def fail(self, agent: str, error: str, *, key: str | None = None) -> None:
+        rule = self._rule(endings.fail, agent, exact(error))
+        await self._once(rule, key, StatusChanged, agent, error, status="failed")
+
+    async def cancel(self, agent: str, reason: str = "cancelled by the operator") -> None:
+        await self.journal.commit(self._rule(endings.cancel, agent, exact(reason)))
+
+    async def delete(self, agent: str) -> None:
+        await self.journal.commit(self._rule(endings.delete, agent))
+
+    async def compact(self, agent: str, summary: str, *, keep: int = 0, key: str | None = None) -> int:
+        """Replace all but the last `keep` entries of the context. More are kept if a call would lose its result."""
+        if not check_text(summary, "the summary").strip():
+            raise InvalidInput("a compaction needs a summary that is not empty")
+        arguments.count(keep, "keep")
+        compacted = self._state.agent(agent)
+        while True:
+            context = list(compacted.context)
+            turns = await self.journal.turns(context)
+            if compacted.context[: len(context)] == context:
+                break
+        cut = compaction.safe_cut(turns, len(turns) - keep)
+        rule = compaction.compact(self._state, compacted, exact(summary), cut, turns[cut:])
+        return (await self._once(rule, key, Compacted, agent, summary)).seq
+
+    async def passivate(self, agent: str) -> None:
+        await self.journal.commit(self._rule(lifecycle.passivate, agent, "requested"))
+
+    async def hydrate(self, agent: str) -> None:
+        await self.journal.commit(self._rule(lifecycle.hydrate, agent))
+
+    async def set_max_depth(self, max_depth: int, agent: str = "root") -> None:
+        """For this agent and the children that it spawns from now on."""
+        changed(Settings(), {"max_depth": arguments.count(max_depth, "max_depth")})
+        await self.journal.commit([MaxDepthSet(agent=self._state.agent(agent).id, max_depth=max_depth)])
+
+    async def emit(self, agent: str, kind: str, data: Any = None, *, text: str = "", key: str | None = None) -> int:
+        """Record an event of your own. `data` is JSON-like, a dataclass or a msgspec struct."""
+
+        def rule() -> Rule:
+            yield Custom(agent=self._state.agent(agent).id, kind=label(kind, "kind"), body=arguments.body(text, data))
+
+        return (await self._once(rule(), key, Custom, agent, text, kind=kind)).seq
+
+    async def publish(self, agent: str, event: object, *, key: str | None = None) -> int:
+        """Record a dataclass or a msgspec struct under its type's name, for a `Projection` to read back."""
+        return await self.emit(agent, kind_of(type(event)), event, key=key)
+
+    async def tree(self) -> Node:
+        return await self._durable(self._state.tree)
+
+    async def registry(self, parent: str = "root") -> list[Child]:
+        return await self._durable(self._state.registry(parent))
+
+    async def message(self, seq: int) -> MessageBill:
+        return await self._durable(self._state.message(seq))
+
+    async def inbox(self, agent: str) -> list[Turn]:
+        """The unread messages, left unread."""
+        return await self.journal.turns(list(self._state.agent(agent).inbox))
+
+    async def context(self, agent: str, *, last: int | None = None) -> list[Turn]:
+        """What the agent's next request holds, or only its `last` entries."""
+        context = self._state.agent(agent).context
+        first = 0 if last is None else max(len(context) - arguments.count(last, "last"), 0)
+        return await self.journal.turns(context[first:])
+
+    def events(self, *, after: int = 0, limit: int | None = None, follow: bool = False) -> AsyncGenerator[Event, None]:
+        return reading.events(self.journal.store, self.id, after=after, limit=limit, follow=follow)
+
+    async def _durable(self, answer: T) -> T:
+        await self.journal.sync()
+        return answer
+
+    def _meter(self, event: Message | CallEnded, agent: Agent, usage: Usage, model: str | None) -> None:
+        event.model = agent.model if model is None else label(model, "model")
+        priced, event.rates = price(checked(usage), event.model, self.journal.now, self._state.settings.models)
+        event.usage = None if priced is NOTHING else priced
+
+    def _turn_of(self, agent: Agent, seq: int | None) -> int | None:
+        if seq is not None and (type(seq) is not int or seq != agent.last_turn):
+            turn = self._state.turns.get(seq) if type(seq) is int else None
+            if turn is None or turn.agent != agent.id:
+                raise InvalidInput(
+                    f"caused_by must be the seq of an assistant message of {agent.name}, not {seq!r:.40}"
+                )
+        return seq
+
+    def _rule(self, rule: Callable[..., Rule], agent: str, *rest: object) -> Rule:
+        """The agent is looked up late, so that a repeated key is answered even if its name has since been reused."""
+        yield from rule(self._state, self._state.agent(agent), *rest)
+
+    async def _once(
+        self,
+        rule: Iterable[Event],
+        key: str | None,
+        event_type: type[E],
+        agent: str | None = None,
+        text: str | None = None,
+        **facts: object,
+    ) -> E:
+        return self._pick(await self._commit(rule, key), key, event_type, agent, text, facts)
+
+    async def _commit(self, rule: Iterable[Event], key: str | None) -> list[Event]:
+        if key is None or (key := label(key, "key")) not in self._state.keys:
+            return await self.journal.commit(rule, key=key)
+        events = [await self.journal.fetch(self._state.keys[key])]
+        while events[-1].more:
+            events.append(await self.journal.fetch(events[-1].seq + 1))
+        return events
+
+    def _pick(
+        self,
+        events: list[Event],
+        key: str | None,
+        event_type: type[E],
+        agent: str | None,
+        text: str | None,
+        facts: dict[str, object],
+    ) -> E:
+        """The call's own event. A commit that was found by its key must be that of the same call."""
+        for event in events:
+            if isinstance(event, event_type) and (
+                key is None
+                or (
+                    (agent is None or self._is(event.agent, agent))
+                    and (text is None or event.erased or self.journal.masked(check_text(text, "text")) == event.text)
+                    and all(getattr(event, name) == value for name, value in facts.items())
+                )
+            ):
+                return event
+        raise _reused(key)
+
+    def _is(self, agent: str, reference: str) -> bool:
+        return reference in (agent, self._state.agents[agent].name)
+
+
+def _named(spawned: Spawned, name: str | None) -> bool:
+    return spawned.erased or name is None or spawned.body.name == str(exact(name)).strip()
+
+
+def _reused(key: str | None) -> InvalidInput:
+    return InvalidInput(f"the key {key!r} was already used for a different call: give each call its own")

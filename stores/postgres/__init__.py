@@ -1,0 +1,12 @@
+"""The PostgreSQL store."""
+
+from rlmlog.core.errors import MissingExtra
+
+try:
+    import psycopg_pool  # noqa: F401
+except ImportError:
+    raise MissingExtra("postgres") from None
+
+from rlmlog.stores.postgres.store import PostgresStore
+
+__all__ = ["PostgresStore"]

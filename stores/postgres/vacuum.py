@@ -1,0 +1,50 @@
+"""Removing the old row versions that an erasure leaves in the tables' files."""
+
+import asyncio
+import logging
+
+from rlmlog.core.errors import StoreError
+from rlmlog.stores.postgres.connection import Connections
+
+# A rewrite stops every session's writes while it lasts, so a larger table is left for the operator to schedule.
+LARGEST_REWRITE = 512 * 2**20
+_WAIT_SECONDS = 5
+_TABLES = ("rlmlog_lines", "rlmlog_snapshots", "rlmlog_sessions")
+_STILL_VISIBLE = """
+    SELECT 1 FROM pg_catalog.pg_stat_activity
+    WHERE (datname = current_database() OR datname IS NULL) AND pid <> pg_backend_pid()
+      AND greatest(age(backend_xmin), age(backend_xid)) > age($1::text::xid)"""
+
+
+async def vacuum(database: Connections) -> None:
+    """The erasure stands whatever happens here, so what cannot be done is reported and not raised."""
+    try:
+        obstacle = None if await _outlast_readers(database) else "an older transaction is still open"
+        for table in _TABLES:
+            [(size,)] = await database.query(f"SELECT pg_total_relation_size('@.{table}')")
+            if size > LARGEST_REWRITE:
+                obstacle = f"{table} is too large to rewrite while in use"
+            else:
+                # CLUSTER rewrites as VACUUM FULL does, and may share a transaction with its timeout.
+                await database.query(
+                    f"SET LOCAL lock_timeout = '{_WAIT_SECONDS}s'; CLUSTER @.{table} USING {table}_pkey"
+                )
+    except StoreError as error:
+        obstacle = str(error)
+    if obstacle:
+        tables = database.qualified(", ".join(f"@.{table}" for table in _TABLES))
+        logging.getLogger("rlmlog").warning(
+            "The text is erased, but old copies remain in PostgreSQL's files (%s). As their owner, run: VACUUM FULL %s",
+            obstacle,
+            tables,
+        )
+
+
+async def _outlast_readers(database: Connections) -> bool:
+    """A rewrite keeps every version that some open transaction can still see."""
+    [(now,)] = await database.query("SELECT pg_current_xact_id()::xid::text")
+    for _ in range(_WAIT_SECONDS * 20):
+        if not await database.query(_STILL_VISIBLE, now):
+            return True
+        await asyncio.sleep(0.05)
+    return False
