@@ -1,4 +1,5 @@
 # mypy: allow-untyped-calls
+# ruff: noqa: E402
 """A kernel process. The fork server calls `warm_up` once and `run` in each fork; a cold kernel calls both."""
 
 import atexit
@@ -11,6 +12,12 @@ import warnings
 from contextlib import suppress
 from typing import Any, NoReturn
 
+# Let ipykernel believe that debugpy is missing: loading it takes a third of a cold start, and nothing uses it.
+sys.modules["debugpy"] = None  # type: ignore[assignment]
+with suppress(ImportError):
+    importlib.import_module("ipykernel.debugger")
+del sys.modules["debugpy"]
+
 import zmq
 from ipykernel.iostream import IOPubThread
 from ipykernel.kernelapp import IPKernelApp
@@ -21,16 +28,17 @@ from traitlets.config import Config
 
 from rlmlog.adapters.kernel import bridge
 from rlmlog.adapters.kernel.cells import CellKernel
+from rlmlog.adapters.kernel.compatibility import check_output, check_overrides
 from rlmlog.adapters.kernel.names import PORTS, SOCKET_PREFIX
-from rlmlog.adapters.kernel.shell import Shell
+from rlmlog.adapters.kernel.shell import Displays, Results, Shell
 
 
 class _App(IPKernelApp):
     def init_iopub(self, context: Any) -> None:
-        # As the stock one, but without the TCP port that it opens for the output of forks.
-        socket = context.socket(zmq.XPUB)
-        self._bind_socket(socket, self.iopub_port)
-        self.iopub_thread = IOPubThread(socket, pipe=False, session=self.session)
+        # ipykernel's own version also opens a TCP port, to collect the output of forked processes.
+        socket = context.socket(zmq.PUB)
+        socket.bind(f"ipc://{self.ip}-{self.iopub_port}")
+        self.iopub_thread = IOPubThread(socket, pipe=False)
         self.iopub_thread.start()
         self.iopub_socket = self.iopub_thread.background_socket
 
@@ -44,15 +52,13 @@ class _Stream(io.TextIOWrapper):
 
 def warm_up() -> None:
     """Do all that is the same for every kernel. Starts no thread and opens no socket."""
-    # Loading debugpy would take a third of a cold start, and nothing can attach to it.
-    sys.modules["debugpy"] = None  # type: ignore[assignment]
-    importlib.import_module("ipykernel.debugger")
-    del sys.modules["debugpy"]
+    check_overrides(_App, CellKernel, Shell, Results, Displays)
     config = Config({"HistoryManager": {"enabled": False, "hist_file": ":memory:"}})
     shell: Any = Shell.instance(config=config, compiler_class=CachingCompiler, colors="nocolor", display_page=True)
     shell.display_formatter.active_types = ["text/plain"]
     atexit.unregister(shell.atexit_operations)
     warnings.filterwarnings("ignore", "To exit: use")
+    check_output(shell)
 
 
 def run(host: int, directory: str, key: str) -> NoReturn:
@@ -63,6 +69,7 @@ def run(host: int, directory: str, key: str) -> NoReturn:
     bridge.connect(host)
     # None of the stock `initialize`: it would read the user's IPython profile and run its start-up files.
     app = _App.instance(kernel_class=CellKernel, transport="ipc", ip=os.path.join(directory, SOCKET_PREFIX), **PORTS)
+    app.log.setLevel("ERROR")  # ipykernel's warnings would be shown to the model as a cell's output.
     app.session.key = key.encode()
     app.init_sockets()
     atexit.unregister(app.close)

@@ -37,7 +37,7 @@ class CellKernel(IPythonKernel):
         super().__init__(**options)
         self.shell.kernel = self
         self.shell_handlers["action_request"] = self._action_request
-        self._execute_sleep = 0
+        self._execute_sleep = 0  # Only saves time: ipykernel would pause after each cell for output to be sent.
         self._cell: asyncio.Task[Any] | None = None
         # One context for all cells, so that settings kept in context variables, such as decimal's, last.
         self._cell_context = contextvars.copy_context()
@@ -67,25 +67,15 @@ class CellKernel(IPythonKernel):
             raise asyncio.CancelledError  # Another of the model's tasks is blocking the loop.
 
     async def do_execute(self, code: str, silent: bool, *_: Any, **__: Any) -> dict[str, Any]:
-        self._cell = asyncio.create_task(self._run(code), context=self._cell_context)
+        # Called here too, so that interrupts do not depend on when ipykernel calls its hooks.
+        self.pre_handler_hook()
+        self._cell = asyncio.create_task(run_cell(self.shell, code), context=self._cell_context)
         await asyncio.wait([self._cell])
         succeeded = not self._cell.cancelled() and self._cell.exception() is None and self._cell.result()
         self._cell = None
         self.post_handler_hook()
         libc.fflush(None)  # What C extensions printed.
         return {"status": "ok"} if succeeded else {"status": "error", "ename": "", "evalue": "", "traceback": []}
-
-    async def _run(self, code: str) -> bool:
-        shell = self.shell
-        try:
-            transformed = shell.transform_cell(code)
-        except Exception:
-            shell.showtraceback()
-            return False
-        result = await shell.run_cell_async(code, store_history=True, transformed_cell=transformed)
-        shell.events.trigger("post_execute")
-        shell.events.trigger("post_run_cell", result)
-        return bool(result.success)
 
     async def _action_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         arguments = parent["content"]
@@ -104,6 +94,19 @@ class CellKernel(IPythonKernel):
 
     def _bind(self, context: str | None, tools: list[dict[str, Any]]) -> None:
         self.shell.push(api.namespace(context, tools), interactive=False)
+
+
+async def run_cell(shell: Any, code: str, store_history: bool = True) -> bool:
+    """Whether the cell succeeded. Its output and any error have been printed."""
+    try:
+        transformed = shell.transform_cell(code)
+        result = await shell.run_cell_async(code, store_history=store_history, transformed_cell=transformed)
+    except Exception:
+        shell.showtraceback()
+        return False
+    shell.events.trigger("post_execute")
+    shell.events.trigger("post_run_cell", result)
+    return bool(result.success)
 
 
 def _flush() -> None:

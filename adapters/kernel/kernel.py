@@ -57,7 +57,7 @@ class LiveKernel:
                 return CellResult("error", _with_note(await self._monitor.take_output(), note), True)
             earlier_calls = self._calls.pending()
             try:
-                content = {"code": valid_unicode(code), "stop_on_error": False}
+                content = {"code": valid_unicode(code), "silent": False, "stop_on_error": False}
                 reply = await self._request("execute_request", content, timeout)
             except asyncio.CancelledError:
                 if await self._interrupt(earlier_calls) is None:
@@ -166,7 +166,8 @@ class LiveKernel:
                 cause = f"took over {seconds:g} seconds and was killed" if too_slow else self._cause_of_death()
                 reply = {"error": f"it {cause}{last_words and f' after printing {last_words!r:.300}'}"}
         if "error" in reply:
-            raise KernelError(f"the kernel could not {action} its variables: {reply['error']}")
+            aim = "start" if action == "bind" else f"{action} its variables"
+            raise KernelError(f"the kernel could not {aim}: {reply['error']}")
         return reply["result"]
 
     def _cause_of_death(self) -> str:

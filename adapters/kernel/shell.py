@@ -14,16 +14,18 @@ from typing import Any
 
 import IPython
 from ipykernel.zmqshell import ZMQInteractiveShell
+from IPython.core import interactiveshell
 from IPython.core.displayhook import DisplayHook
 from IPython.core.displaypub import DisplayPublisher
 from IPython.core.error import UsageError
+from IPython.core.profiledir import ProfileDir
 from traitlets import Type
 
 _LOOP_IS_RUNNING = re.compile(r"loop is (already )?running\n\Z")
 _PLUMBING = (os.path.dirname(IPython.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
 
 
-class _Results(DisplayHook):
+class Results(DisplayHook):
     """Prints a cell's value and keeps only the latest, as `_`."""
 
     shell: Any
@@ -38,7 +40,9 @@ class _Results(DisplayHook):
         pass
 
 
-class _Displays(DisplayPublisher):
+class Displays(DisplayPublisher):
+    """Prints the text form of what a cell passes to `display`."""
+
     def publish(self, data: Any, *_: Any, **__: Any) -> None:
         if "text/plain" in data:
             print(data["text/plain"])
@@ -50,14 +54,17 @@ class _Displays(DisplayPublisher):
 class Shell(ZMQInteractiveShell):
     """Touches no file and starts no thread when it is built, so the fork server can build it once for all."""
 
-    displayhook_class: Any = Type(_Results)
-    display_pub_class: Any = Type(_Displays)
+    displayhook_class: Any = Type(Results)
+    display_pub_class: Any = Type(Displays)
 
     def init_ipython_dir(self, ipython_dir: Any) -> None:
         pass
 
     def init_profile_dir(self, profile_dir: Any) -> None:
-        pass
+        # Older IPythons create a database in the profile at once, and there is no profile yet. Give them a dict.
+        if "PickleShareDB" in vars(interactiveshell):
+            vars(interactiveshell)["PickleShareDB"] = lambda _: {}
+            self.profile_dir = ProfileDir()
 
     def init_environment(self) -> None:
         pass
@@ -67,7 +74,7 @@ class Shell(ZMQInteractiveShell):
         self.register_magic_function(self._pip, magic_name="pip")
 
     def set_parent(self, parent: Any) -> None:
-        self.parent_header = parent
+        """ipykernel tags output with the request that caused it. Plain text needs no tag."""
 
     def ask_exit(self) -> None:
         raise SystemExit
@@ -108,4 +115,5 @@ class Shell(ZMQInteractiveShell):
         self.showtraceback()
 
     def _format_exception_for_storage(self, *_: Any, **__: Any) -> dict[str, Any]:
+        """Only saves time: IPython would format each traceback a second time, for a history that nobody reads."""
         return {}

@@ -76,7 +76,8 @@ async def test_a_kernel_gets_the_given_environment_and_its_own_directories(bench
     assert {name: env[name] for name in env if name not in set_by_python} == kernel_env | own
     assert os.path.samefile(cwd, bench.cwd)
     assert [stat.S_IMODE(path.stat().st_mode) for path in (bench.directory, bench.directory.parent)] == [0o700] * 2
-    assert await run(kernel, "import psutil; psutil.Process().net_connections('inet')") == "[]"
+    process = psutil.Process(int(await run(kernel, "os.getpid()")))
+    assert (process.net_connections if psutil.version_info >= (6,) else process.connections)("inet") == []
 
 
 async def test_a_burst_of_kernels_all_start_and_share_nothing(bench, run):
