@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import anyio
 import msgspec
 
 from rlmlog.adapters.kernel.call_server import CallServer
@@ -60,8 +61,9 @@ class LiveKernel:
                 content = {"code": valid_unicode(code), "silent": False, "stop_on_error": False}
                 reply = await self._request("execute_request", content, timeout)
             except asyncio.CancelledError:
-                if await self._interrupt(earlier_calls) is None:
-                    await self.close()
+                with anyio.CancelScope(shield=True):  # A cancelled anyio scope would cancel the interrupt too.
+                    if await self._interrupt(earlier_calls) is None:
+                        await self.close()
                 raise
             timed_out = reply is None and self.alive
             if timed_out:
@@ -103,7 +105,7 @@ class LiveKernel:
     async def close(self) -> None:
         if self._closing is None:
             self._closing = asyncio.create_task(self._close())
-        await asyncio.shield(self._closing)
+        await wait_despite_cancellation(self._closing)
 
     async def _close(self) -> None:
         try:
@@ -114,7 +116,7 @@ class LiveKernel:
                 await self._wait(_FLUSH_SECONDS)
             if self._reply is not None:
                 self._reply.cancel()
-                await asyncio.gather(self._reply, return_exceptions=True)
+                await asyncio.wait([self._reply])
             await self._shell.close()
             await self._calls.close()
             with suppress(OSError):
@@ -177,6 +179,20 @@ class LiveKernel:
         if status is None or status == -signal.SIGKILL:
             return "was killed"
         return f"was ended by a signal ({signal.strsignal(-status)})"
+
+
+async def wait_despite_cancellation(task: asyncio.Task[None]) -> None:
+    """Wait for the task to end. If the caller is cancelled meanwhile, that is raised only afterwards."""
+    cancellation = None
+    with anyio.CancelScope(shield=True):  # This holds off anyio's scopes, but not `Task.cancel`.
+        while not task.done():
+            try:
+                await asyncio.wait([task])
+            except asyncio.CancelledError as error:
+                cancellation = error
+    if cancellation is not None:
+        raise cancellation
+    task.result()
 
 
 def _with_note(output: str, note: str) -> str:

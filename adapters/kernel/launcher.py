@@ -13,6 +13,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+import anyio.to_thread
+
 from rlmlog.adapters.kernel.wire import frame, read_frame
 from rlmlog.core.ports.kernels import KernelError
 
@@ -80,10 +82,10 @@ class ForkServer:
         process.terminate()
         self._release()
         try:
-            await asyncio.to_thread(process.wait, _STOP_SECONDS)
+            await anyio.to_thread.run_sync(process.wait, _STOP_SECONDS)
         except subprocess.TimeoutExpired:
             process.kill()
-            await asyncio.to_thread(process.wait)
+            await anyio.to_thread.run_sync(process.wait)
 
     def _release(self) -> None:
         self._process = None

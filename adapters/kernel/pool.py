@@ -11,9 +11,12 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
+import anyio.to_thread
+
 from rlmlog.adapters.kernel.call_server import CallServer
-from rlmlog.adapters.kernel.kernel import LiveKernel
+from rlmlog.adapters.kernel.kernel import LiveKernel, wait_despite_cancellation
 from rlmlog.adapters.kernel.launcher import ForkServer, MonitorLink, NoMonitor
+from rlmlog.adapters.task_groups import concurrently
 from rlmlog.core.ports.kernels import HostCall, Kernel, KernelError, KernelSpec
 
 MAX_CONCURRENT_STARTS = 8
@@ -44,23 +47,25 @@ class KernelPool:
         _raise_open_file_limit()
         with suppress(OSError):  # The first start tries again, and reports it.
             self._server.ensure_running()
-        self._jupyter = asyncio.get_running_loop().run_in_executor(
-            None, importlib.import_module, "rlmlog.adapters.kernel.provisioner"
+        # jupyter_client is slow to import, so it loads in a thread while the fork server warms up.
+        self._jupyter = asyncio.create_task(
+            anyio.to_thread.run_sync(importlib.import_module, "rlmlog.adapters.kernel.provisioner")
         )
         self._open = True
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._open = False
-        await asyncio.shield(self._shut_down())
+        await wait_despite_cancellation(asyncio.create_task(self._shut_down()))
 
     async def _shut_down(self) -> None:
         try:
-            await asyncio.gather(*(kernel.close() for kernel in self._kernels))
+            await concurrently(*(kernel.close for kernel in self._kernels))
         finally:
             await self._server.stop()
             if self._context is not None:
                 self._context.destroy(linger=0)
+            await asyncio.wait([self._jupyter])
 
     def prepare(self, directory: Path) -> None:
         try:

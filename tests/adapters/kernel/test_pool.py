@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import anyio
 import psutil
 import pytest
 
@@ -186,6 +187,43 @@ async def test_leaving_the_pool_ends_everything(bench, kernel_env, temp_root, ru
         await asyncio.sleep(0.005)
     await asyncio.gather(late, return_exceptions=True)
     assert (running(pids), list(temp_root.iterdir())) == ([], [])
+
+
+@pytest.mark.parametrize("canceller", ["asyncio", "anyio"])
+async def test_a_cancelled_caller_leaves_the_pool_only_when_all_has_ended(bench, kernel_env, run, running, canceller):
+    before, pids = set(psutil.Process().children(recursive=True)), []
+
+    async def use_pool():
+        async with KernelPool(kernel_env) as bench.pool:
+            for kernel in await bench.start(), await bench.start():
+                await run(kernel, "import atexit, time; atexit.register(time.sleep, 0.2)")
+            pids.extend(process.pid for process in set(psutil.Process().children(recursive=True)) - before)
+            if canceller == "anyio":
+                scope.cancel()
+                await asyncio.sleep(60)
+            for delay in (0.01, 0.05):
+                asyncio.get_running_loop().call_later(delay, asyncio.current_task().cancel)
+
+    if canceller == "anyio":
+        with anyio.CancelScope() as scope:
+            await use_pool()
+        assert scope.cancelled_caught
+    else:
+        with pytest.raises(asyncio.CancelledError):
+            await asyncio.create_task(use_pool())
+    assert (len(pids), running(pids)) == (5, [])
+
+
+async def test_a_cell_cancelled_by_an_anyio_scope_keeps_its_variables(kernel, run):
+    await run(kernel, "kept = 1")
+    with pytest.raises(TimeoutError), anyio.fail_after(0.2):
+        await kernel.execute("while True: pass", 600)
+    assert (await run(kernel, "kept")).endswith("1")
+
+
+@pytest.mark.parametrize("bench", ["fork", "cold"], indirect=True)
+async def test_a_kernel_does_not_pay_for_loading_anyio_or_a_debugger(kernel, run):
+    assert await run(kernel, "import sys; {'anyio', 'debugpy'} & sys.modules.keys()") == "set()"
 
 
 @linux_only
