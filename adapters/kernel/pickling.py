@@ -3,6 +3,7 @@
 import functools
 import importlib
 import io
+import pickle
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,6 +12,8 @@ from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
+
+import rlmlog
 
 _CachedFunction = type(functools.cache(len))
 _LONG_TEXT = 4096
@@ -31,11 +34,40 @@ def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
 
 def _module(name: str, submodules: list[str]) -> ModuleType:
     """After `import a.b` the variable is `a`, but the cell expects `a.b` to be there too."""
-    module = importlib.import_module(name)
+    try:
+        module = importlib.import_module(name)
+    except ModuleNotFoundError:
+        if (moved := _public_module(name)) is None:
+            raise
+        return moved
     for submodule in submodules:
         with suppress(Exception):
             importlib.import_module(submodule)
     return module
+
+
+def _public_module(old_path: str) -> ModuleType | None:
+    """`rlmlog.blocking` or `rlmlog.errors`, given the path that it had in any release."""
+    name = old_path.rpartition(".")[2]
+    found = getattr(rlmlog, name) if old_path.startswith("rlmlog.") and name in dir(rlmlog) else None
+    return found if isinstance(found, ModuleType) else None
+
+
+class CellUnpickler(pickle.Unpickler):
+    """A pickle names the module that defined each class. This finds rlmlog's public ones even if that has moved."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        try:
+            return super().find_class(module, name)
+        except (ModuleNotFoundError, AttributeError):
+            if not module.startswith("rlmlog."):
+                raise
+            # `rlmlog.blocking` has its own `Session` and `Store`, which must not become the async ones.
+            public = _public_module(module)
+            for home in [public] if public else [rlmlog, rlmlog.errors]:
+                if name.partition(".")[0] in dir(home):
+                    return functools.reduce(getattr, name.split("."), home)
+            raise
 
 
 class CellPickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from rlmlog.adapters.kernel.names import PARTIAL_VARIABLES_FILE, VARIABLES_FILE
-from rlmlog.adapters.kernel.pickling import CellPickler
+from rlmlog.adapters.kernel.pickling import CellPickler, CellUnpickler
 
 MAX_VARIABLE_BYTES = 64 * 2**20
 MAX_TOTAL_BYTES = 256 * 2**20
@@ -151,7 +151,7 @@ class VariablesFile:
         return {"kept": kept, "lost": lost}
 
     def _load(self, names: list[str], pickled: bytes, lost: dict[str, str], deadline: float) -> list[str]:
-        unpickler = pickle.Unpickler(io.BytesIO(pickled))
+        unpickler = CellUnpickler(io.BytesIO(pickled))
         for at, name in enumerate(names):
             with _attempt([name], lost, deadline, VARIABLE_SECONDS):
                 self._namespace[name] = unpickler.load()

@@ -164,3 +164,16 @@ async def test_directory_environment_and_import_path_come_back(bench, kernel, ru
     await run(kernel, f"{code}; os.mkdir('out'); os.chdir('out')")
     _, _, woken = await hydrate(bench, kernel)
     assert await run(woken, "mine.value, os.environ['MODE'], os.getcwd()[-4:]") == "(4, 'fast', '/out')"
+
+
+async def test_a_private_name_whose_module_has_moved_is_reported_lost(bench, kernel, run):
+    code = """
+import sys, types
+old = sys.modules["rlmlog.old_home"] = types.ModuleType("rlmlog.old_home")
+exec("class Private: pass", vars(old))
+private, plain = old.Private(), 1
+"""
+    await run(kernel, code)
+    _, restored, _ = await hydrate(bench, kernel)
+    assert "plain" in restored.kept
+    assert restored.lost == dict.fromkeys(["old", "private"], "ModuleNotFoundError: No module named 'rlmlog.old_home'")
