@@ -1,4 +1,4 @@
 """IPython kernels behind the kernels port. docs/kernel.md shows the processes involved.
 
-Saved variables refer to `api`, `bridge` and `pickling` by module path, so those three must not move.
+Users' saved variables name `api`, `bridge` and `pickling` by module path, so those three must not move.
 """

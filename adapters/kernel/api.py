@@ -1,4 +1,4 @@
-"""What cells see. Each function only carries a call to the host, which alone decides."""
+"""The functions that cells can call. Each one forwards the call to the host, which applies the rules."""
 
 import asyncio
 import json
@@ -22,7 +22,7 @@ class Row(dict[str, Any]):
 
 
 class Handle(Row):
-    """A child that was admitted. Its answer arrives later, as a message."""
+    """A child agent that was started. Its answer arrives later, as a message."""
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise AttributeError("a handle cannot be changed")
@@ -55,7 +55,7 @@ def _text(value: object, what: str) -> str:
 
 
 def _agent(target: object, what: str) -> str:
-    """The id in a handle or a row, or the str itself."""
+    """An agent's id or name, from a handle, a row or a str."""
     if isinstance(target, dict):
         target = target.get("rlm_child_id", target.get("id", target))
     return _text(target, f"{what}, if not a handle or a row,")

@@ -51,7 +51,7 @@ class _Stream(io.TextIOWrapper):
 
 
 def warm_up() -> None:
-    """Do all that is the same for every kernel. Starts no thread and opens no socket."""
+    """The set-up that all kernels share. It starts no thread and opens no socket, as those would not survive a fork."""
     check_overrides(_App, CellKernel, Shell, Results, Displays)
     config = Config({"HistoryManager": {"enabled": False, "hist_file": ":memory:"}})
     shell: Any = Shell.instance(config=config, compiler_class=CachingCompiler, colors="nocolor", display_page=True)
@@ -62,12 +62,13 @@ def warm_up() -> None:
 
 
 def run(host: int, directory: str, key: str) -> NoReturn:
+    """Serve cells. `host` is the socket for host calls, `directory` holds the Jupyter sockets, `key` signs messages."""
     stream = _Stream(io.BufferedWriter(io.FileIO(os.dup(1), "w")), "utf-8", "backslashreplace", line_buffering=True)
     vars(sys).update(stdout=stream, stderr=stream, __stdout__=stream, __stderr__=stream)
     os.environ.setdefault("MPLBACKEND", "agg")
     _import_from_working_directory()
     bridge.connect(host)
-    # None of the stock `initialize`: it would read the user's IPython profile and run its start-up files.
+    # `app.initialize` is skipped, because it would read the user's IPython profile and run its start-up files.
     app = _App.instance(kernel_class=CellKernel, transport="ipc", ip=os.path.join(directory, SOCKET_PREFIX), **PORTS)
     app.log.setLevel("ERROR")  # ipykernel's warnings would be shown to the model as a cell's output.
     app.session.key = key.encode()
@@ -79,12 +80,12 @@ def run(host: int, directory: str, key: str) -> NoReturn:
     app.init_kernel()
     app.kernel.start()
     while True:
-        with suppress(KeyboardInterrupt, SystemExit):  # Raised in a task, these two stop the loop.
+        with suppress(KeyboardInterrupt, SystemExit):  # A task that raises one of these stops the loop.
             IOLoop.current().start()
 
 
 def _import_from_working_directory() -> None:
-    """As in IPython: after the standard library, and before installed packages."""
+    """Put the working directory on `sys.path` as IPython does: after the standard library, before packages."""
     installed = site.getsitepackages()
     sys.path.insert(next((at for at, path in enumerate(sys.path) if path in installed), len(sys.path)), "")
 

@@ -1,4 +1,4 @@
-"""The host's end of one kernel's calls. The socket is the caller's identity."""
+"""The host's end of one kernel's calls. Each kernel has its own socket, so it cannot call as another agent."""
 
 import asyncio
 from collections.abc import Collection
@@ -44,7 +44,7 @@ class CallServer:
         self._writer.transport.abort()
         self.ended.cancel()
         self.cancel()
-        # Bounded, since a call may be slow to heed its cancellation.
+        # With a timeout, because a cancelled call may be slow to end.
         await asyncio.wait([self.ended, *self._tasks.values()], timeout=_CANCEL_SECONDS)
 
     async def _listen(self, reader: asyncio.StreamReader) -> None:

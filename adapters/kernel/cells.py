@@ -1,5 +1,5 @@
 # mypy: allow-untyped-calls
-"""The ipykernel subclass: runs cells, lets each kind be interrupted, and serves the host's own requests."""
+"""The ipykernel subclass: runs cells, interrupts them, and saves and restores variables when the host asks."""
 
 import asyncio
 import atexit
@@ -42,7 +42,7 @@ class CellKernel(IPythonKernel):
         # One context for all cells, so that settings kept in context variables, such as decimal's, last.
         self._cell_context = contextvars.copy_context()
         self._streams = sys.stdout, sys.stderr
-        self._snapshots = VariablesFile(
+        self._variables = VariablesFile(
             Path(os.environ["RLM_SESSION_DIR"]), self.shell.user_ns, self.shell.user_ns_hidden
         )
         asyncio.run = _run_inside_loop
@@ -55,9 +55,10 @@ class CellKernel(IPythonKernel):
         sys.stdout, sys.stderr = self._streams
 
     async def poll_stopped_queue(self) -> None:
-        """There is no debugger to poll."""
+        """ipykernel would poll its debugger here, which is not loaded."""
 
     def _interrupt(self, _: int, frame: FrameType | None) -> None:
+        """Handle SIGINT. A cell that is running gets `KeyboardInterrupt`, and one that is awaiting is cancelled."""
         stack = [caller for caller, _ in traceback.walk_stack(frame)]
         if any(caller.f_code is Shell.run_code.__code__ for caller in stack):
             raise KeyboardInterrupt
@@ -74,15 +75,15 @@ class CellKernel(IPythonKernel):
         succeeded = not self._cell.cancelled() and self._cell.exception() is None and self._cell.result()
         self._cell = None
         self.post_handler_hook()
-        libc.fflush(None)  # What C extensions printed.
+        libc.fflush(None)  # C extensions print through C's own buffer.
         return {"status": "ok"} if succeeded else {"status": "error", "ename": "", "evalue": "", "traceback": []}
 
     async def _action_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         arguments = parent["content"]
         actions: dict[str, Any] = {
             "bind": self._bind,
-            "save": self._snapshots.save,
-            "restore": self._snapshots.restore,
+            "save": self._variables.save,
+            "restore": self._variables.restore,
             "flush": _flush,
         }
         try:
@@ -119,7 +120,7 @@ def _flush() -> None:
 
 
 def _run_inside_loop(main: Coroutine[Any, Any, _T], **options: Any) -> _T:
-    """`asyncio.run`, which in a cell sets the kernel's loop aside until its own has finished."""
+    """An `asyncio.run` that works in a cell, where a loop is already running. That loop pauses until `main` ends."""
     outer = asyncio._get_running_loop()
     if outer is None:
         return _stock_run(main, **options)

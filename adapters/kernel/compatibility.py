@@ -6,18 +6,15 @@ as a `KernelError`.
 
 import io
 from contextlib import redirect_stderr, redirect_stdout, suppress
-from typing import NoReturn
-
-import ipykernel
-import IPython
+from importlib.metadata import version
+from typing import Any, NoReturn
 
 from rlmlog.adapters.kernel.cells import run_cell
-from rlmlog.adapters.kernel.shell import Shell
 
 
 def _unsupported(problem: str) -> NoReturn:
     raise SystemExit(
-        f"rlmlog cannot use IPython {IPython.__version__} with ipykernel {ipykernel.__version__}: {problem}. "
+        f"rlmlog cannot use IPython {version('ipython')} with ipykernel {version('ipykernel')}: {problem}. "
         "Install other versions of them, or a later rlmlog"
     )
 
@@ -31,7 +28,7 @@ def check_overrides(*subclasses: type) -> None:
                 _unsupported(f"{base.__name__}.{name} is missing")
 
 
-def check_output(shell: Shell) -> None:
+def check_output(shell: Any) -> None:
     """Run two small cells, because a hook can exist and no longer be called. The model would then miss output."""
     printed = io.StringIO()
     with redirect_stdout(printed), redirect_stderr(printed):

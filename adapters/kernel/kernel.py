@@ -19,7 +19,7 @@ from rlmlog.core.text import map_strings, valid_unicode
 if TYPE_CHECKING:
     from rlmlog.adapters.kernel.provisioner import ShellClient
 
-SNAPSHOT_SECONDS = 60.0
+VARIABLES_SECONDS = 60.0
 # How long a cell gets after each interrupt. The second one frees code that waits again while it cleans up.
 _GRACE_SECONDS = (0.5, 1.5)
 _FLUSH_SECONDS = 1
@@ -27,13 +27,17 @@ _Reply = asyncio.Task[dict[str, Any]]
 
 
 class LiveKernel:
-    """Implements `Kernel`. `unrestored` is the pool's set of snapshots that failed to load and must be kept."""
+    """Implements `Kernel`.
+
+    `unrestored` is shared by a pool's kernels: the files of saved variables that failed to load. Nothing is saved over
+    them, so that the user can still recover them.
+    """
 
     def __init__(
         self, spec: KernelSpec, shell: "ShellClient", monitor: MonitorLink, calls: CallServer, unrestored: set[Path]
     ) -> None:
         self._directory = spec.directory.absolute()
-        self._snapshot = self._directory / VARIABLES_FILE
+        self._variables_file = self._directory / VARIABLES_FILE
         self._shell, self._monitor, self._calls = shell, monitor, calls
         self._unrestored = unrestored
         self._turn = asyncio.Lock()
@@ -81,25 +85,25 @@ class LiveKernel:
         return CellResult("ok" if reply["status"] == "ok" else "error", output)
 
     async def save(self) -> Variables:
-        if self._snapshot in self._unrestored and self._snapshot.exists():
+        if self._variables_file in self._unrestored and self._variables_file.exists():
             raise KernelError(
-                f"{self._snapshot} failed to load and is kept as it is: remove it to save variables again"
+                f"{self._variables_file} failed to load and is kept as it is: remove it to save variables again"
             )
-        return msgspec.convert(await self._act("save", SNAPSHOT_SECONDS, {}), Variables)
+        return msgspec.convert(await self._act("save", VARIABLES_SECONDS, {}), Variables)
 
     async def restore(self) -> Variables | None:
-        if not self._snapshot.exists():
+        if not self._variables_file.exists():
             return None
-        self._unrestored.add(self._snapshot)
+        self._unrestored.add(self._variables_file)
         try:
-            restored = await self._act("restore", SNAPSHOT_SECONDS, {})
+            restored = await self._act("restore", VARIABLES_SECONDS, {})
         except KernelError:
             await self.close()
             raise
-        self._unrestored.discard(self._snapshot)
+        self._unrestored.discard(self._variables_file)
         if restored is None:
             await self.close()
-            raise KernelError(f"{self._snapshot} is damaged: its variables must be defined again")
+            raise KernelError(f"{self._variables_file} is damaged: its variables must be defined again")
         return msgspec.convert(restored, Variables)
 
     async def close(self) -> None:
@@ -129,7 +133,7 @@ class LiveKernel:
         return not (self._closing or self._monitor.ended.done() or self._calls.ended.done())
 
     async def _usable(self) -> bool:
-        # A request is still running if its caller was cancelled.
+        # If a caller was cancelled, its request may still be running, and the kernel can take no other.
         if not self.alive or (self._reply is not None and not self._reply.done()):
             await self.close()
         return self.alive
@@ -157,6 +161,7 @@ class LiveKernel:
         return reply
 
     async def _act(self, action: str, seconds: float | None, arguments: dict[str, Any]) -> Any:
+        """Run one of `CellKernel`'s actions and give its result. A kernel that does not answer in time is closed."""
         async with self._turn:
             reply = None
             if await self._usable():

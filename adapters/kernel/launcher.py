@@ -1,4 +1,4 @@
-"""The host's handles on the fork server and on each monitor."""
+"""The host's connections to the fork server and to each kernel's monitor."""
 
 import asyncio
 import json
@@ -50,22 +50,22 @@ class ForkServer:
             )
 
     def fork_monitor(self, control: socket.socket, bridge: socket.socket) -> None:
-        """If the server dies first, the other ends of both sockets see that they were closed."""
+        """Ask the server for a monitor that uses these sockets. If the server dies first, they are closed."""
         self.ensure_running()
         with suppress(ConnectionError):
             socket.send_fds(self._socket, [b"k"], [control.fileno(), bridge.fileno()])
-            # macOS can break a socket whose sender closes it before it has been received.
+            # Keep copies until the server confirms: macOS can break a socket that is closed while in transit.
             self._in_transit.append([control.dup(), bridge.dup()])
             asyncio.get_running_loop().add_reader(self._socket, self._read_receipts)
 
     def _read_receipts(self) -> None:
-        """The server sends a byte for each pair that it takes. If it has died, it will take no more."""
+        """The server confirms each pair of sockets with a byte. If it has died, no pair needs keeping."""
         receipts = b""
         with suppress(ConnectionError):
             receipts = self._socket.recv(len(self._in_transit))
-        self._let_go(len(receipts) or len(self._in_transit))
+        self._close_copies(len(receipts) or len(self._in_transit))
 
-    def _let_go(self, pairs: int) -> None:
+    def _close_copies(self, pairs: int) -> None:
         for _ in range(pairs):
             for end in self._in_transit.popleft():
                 end.close()
@@ -89,7 +89,7 @@ class ForkServer:
 
     def _release(self) -> None:
         self._process = None
-        self._let_go(len(self._in_transit))
+        self._close_copies(len(self._in_transit))
         self._socket.close()
         self._errors.close()
 
@@ -136,7 +136,7 @@ class MonitorLink:
         await asyncio.wait([self.ended])
 
     def _send(self, order: Any) -> None:
-        # The transport refuses writes after `end`, and by then the monitor needs no orders.
+        # Writing fails after `end`, which is harmless: the monitor is already ending the kernel.
         with suppress(RuntimeError):
             self._writer.write(frame(order))
 

@@ -21,7 +21,7 @@ from rlmlog.adapters.kernel.wire import frame, receive
 
 # A socket's whole path must fit in 104 bytes.
 _LONGEST_TEMP_ROOT = 70
-# No less than a pipe holds, so that one read gets all that was written before it.
+# At least a pipe's capacity, so that one read empties it.
 _READ_BYTES = 2**20
 
 
@@ -58,7 +58,7 @@ class Monitor:
                 self._host.sendall(frame({"directory": directory}))
                 self._watch()
             self._ended |= kill_descendants()
-            # Where orphans cannot be adopted, the process group still holds most of them.
+            # On macOS an orphan is no longer our descendant, but it is usually still in the process group.
             self._signal(signal.SIGKILL)
         finally:
             shutil.rmtree(directory, ignore_errors=True)

@@ -23,7 +23,7 @@ class Output:
         self._tail = (self._tail + text[room:])[-TAIL:]
 
     def take(self) -> str:
-        """All since the last take, without colour codes."""
+        """The output since the last call, without colour codes."""
         cut = self._length - len(self._head) - len(self._tail)
         notice = f"\n[... {cut:,} characters cut: print less, or keep the text in a variable ...]\n" if cut else ""
         text = self._head + notice + self._tail

@@ -1,4 +1,4 @@
-"""Pickles the values of cells so that loading them harms no file and leaves no function with stale globals."""
+"""Pickles a cell's variables. Unlike plain cloudpickle, it refuses open files and copies no function's globals."""
 
 import functools
 import importlib
@@ -24,6 +24,8 @@ def _live_globals() -> dict[str, Any]:
 
 
 class _LiveGlobals:
+    """Loads as the new kernel's namespace, so that a restored function sees later changes to its globals."""
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _live_globals, ()
 
@@ -88,7 +90,7 @@ class CellPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
     def contents(self) -> tuple[dict[int, Any], bool]:
-        """By id, the objects written that must stay shared with other variables; and whether any was bytecode."""
+        """The pickled objects that another variable could share, by id, and whether any bytecode was pickled."""
         objects = [value for _, value in self.memo.copy().values()]
         shareable = {id(value): value for value in objects if _identity_matters(value)}
         return shareable, any(type(value) is CodeType for value in objects)

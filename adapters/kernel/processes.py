@@ -1,4 +1,4 @@
-"""What the fork server and the monitors need to hold on to their descendants."""
+"""How the fork server and the monitors track and kill their descendants."""
 
 import ctypes
 import os
@@ -65,7 +65,7 @@ def reap() -> dict[int, int]:
 
 
 def kill_descendants(spare: Collection[int] = ()) -> dict[int, int]:
-    """Kill all descendants but the spared children and theirs, until none is left. Returns as `reap` does."""
+    """Kill all descendants, except the children in `spare` and theirs. Gives exit statuses, as `reap` does."""
     ended = reap()
     deadline = time.monotonic() + _KILL_SECONDS
     while time.monotonic() < deadline:

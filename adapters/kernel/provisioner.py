@@ -1,4 +1,4 @@
-"""Drives a kept kernel with jupyter_client. Slow to import, so the pool loads it in the background."""
+"""Talks to a kernel with jupyter_client. Slow to import, so the pool loads it in the background."""
 
 import asyncio
 import os

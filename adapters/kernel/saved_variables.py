@@ -52,7 +52,7 @@ class _Group:
 
 @contextmanager
 def _attempt(names: list[str], lost: dict[str, str], deadline: float, seconds: float) -> Iterator[None]:
-    """Bound a step in time. If it fails in any way, the names are lost and the work goes on."""
+    """Run a step with a time limit. If it fails in any way, note the reason in `lost` for each name and carry on."""
 
     def give_up(*_: object) -> None:
         raise _OverLimit("it took too long")
@@ -60,7 +60,7 @@ def _attempt(names: list[str], lost: dict[str, str], deadline: float, seconds: f
     handler = signal.signal(signal.SIGALRM, give_up)
     try:
         try:
-            # Small values still get their moment when slow ones have used up the time.
+            # Allow 20 ms even past the deadline, so that slow values do not cost the quick ones after them.
             signal.setitimer(signal.ITIMER_REAL, max(0.02, min(seconds, deadline - time.monotonic())))
             yield
         finally:
@@ -97,7 +97,7 @@ class _Surroundings:
 
 
 class VariablesFile:
-    """`given` holds what the kernel itself bound. Those names are saved only if a cell rebinds them."""
+    """Saves and restores `namespace`. The names in `given`, such as `rlm`, are saved only if a cell rebound them."""
 
     def __init__(self, directory: Path, namespace: dict[str, Any], given: dict[str, Any]) -> None:
         self._directory = directory
@@ -160,11 +160,11 @@ class VariablesFile:
                 return names[:at]
         return names
 
-    def _write(self, snapshot: tuple[Any, ...]) -> None:
+    def _write(self, contents: tuple[Any, ...]) -> None:
         partial = self._directory / PARTIAL_VARIABLES_FILE
         try:
             with open(partial, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                pickle.dump(snapshot, file)
+                pickle.dump(contents, file)
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(self._directory / VARIABLES_FILE)

@@ -29,7 +29,7 @@ def _warm_up() -> Callable[[int, str, str], NoReturn]:
     from rlmlog.adapters.kernel import app
 
     app.warm_up()
-    # The collector would otherwise write to every object, and each kernel would get its own copy of their pages.
+    # Keeps memory shared between forks: the garbage collector would write to every object, copying its page.
     gc.freeze()
     gc.enable()
     return app.run
@@ -56,7 +56,7 @@ def serve(fork: bool, host_pid: int) -> None:
         if host.fileno() in ready:
             try:
                 message, sockets, _, _ = socket.recv_fds(host, 1, 2)
-            except ConnectionError:  # The host has left with a receipt unread.
+            except ConnectionError:  # The host closed the socket without reading our last confirmation.
                 break
             if not message:
                 break
@@ -65,7 +65,7 @@ def serve(fork: bool, host_pid: int) -> None:
             if not (pid := os.fork()):
                 host.close()
                 signals.close()
-                _keep(sockets, run_kernel)
+                _run_monitor(sockets, run_kernel)
             monitors.add(pid)
             for descriptor in sockets:
                 os.close(descriptor)
@@ -77,7 +77,7 @@ def serve(fork: bool, host_pid: int) -> None:
     kill_descendants()
 
 
-def _keep(sockets: list[int], run_kernel: Callable[[int, str, str], NoReturn]) -> NoReturn:
+def _run_monitor(sockets: list[int], run_kernel: Callable[[int, str, str], NoReturn]) -> NoReturn:
     try:
         Monitor(socket.socket(fileno=sockets[0])).run(sockets[1], run_kernel)
     except BaseException:

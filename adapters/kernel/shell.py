@@ -1,5 +1,5 @@
 # mypy: allow-untyped-calls
-"""IPython for a reader who gets only text: all output goes to standard output, in the order it was made."""
+"""The IPython shell. A model reads only text, so all output goes to standard output, in order."""
 
 import importlib
 import importlib.util
@@ -22,7 +22,7 @@ from IPython.core.profiledir import ProfileDir
 from traitlets import Type
 
 _LOOP_IS_RUNNING = re.compile(r"loop is (already )?running\n\Z")
-_PLUMBING = (os.path.dirname(IPython.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
+_HIDDEN_FRAMES = (os.path.dirname(IPython.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
 
 
 class Results(DisplayHook):
@@ -105,7 +105,7 @@ class Shell(ZMQInteractiveShell):
         if error is None:
             return
         report = traceback.TracebackException.from_exception(error)
-        report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_PLUMBING)]
+        report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(_HIDDEN_FRAMES)]
         text = "".join(report.format())
         if isinstance(error, RuntimeError) and _LOOP_IS_RUNNING.search(text):
             text += "Cells already run in an event loop: use `await` directly.\n"

@@ -28,7 +28,7 @@ def frame(message: Any, request: int = 0) -> bytes:
 
 
 def cancellation(request: int) -> bytes:
-    """An empty frame withdraws a request."""
+    """An empty frame cancels a request."""
     return HEADER.pack(0, request)
 
 

@@ -1,4 +1,4 @@
-"""The SDK's hooks, and telling from them which run of a conversation is speaking."""
+"""The SDK's hooks. Each one works out whether the top-level run or a nested `as_tool` run called it."""
 
 import json
 import weakref
@@ -21,7 +21,7 @@ class _NestedRun:
     context: "weakref.ref[Context] | None" = None
 
 
-# A nested run has a context of its own, but shares its parent's usage object. These are by that object's id.
+# The nested runs in progress, by the id of their usage object: the one thing that they share with the top-level run.
 _under_way: dict[int, list[_NestedRun]] = {}
 
 
@@ -48,9 +48,9 @@ def _nested(context: Context, agent: Agent[Any]) -> _NestedRun | None:
 async def _tool_started(recorder: Recorder, context: Context, tool: Tool) -> None:
     if (inner := _agent_of(tool)) is None or not isinstance(context, ToolContext):
         return
-    resolve = getattr(tool, "_resolve_agent_tool_run_config", lambda inherited: inherited)
+    resolve = tool._resolve_agent_tool_run_config  # type: ignore[union-attr]
     call, task = context.tool_call_id, _task(context.tool_arguments)
-    override = getattr(resolve(context.run_config), "model", None)
+    override = getattr(resolve(context.run_config) if resolve else context.run_config, "model", None)
     child = await recorder.child_started(call, inner.name, task, inner.model, override)
     if (usage := id(context.usage)) not in _under_way:
         weakref.finalize(context.usage, _under_way.pop, usage)
@@ -107,7 +107,7 @@ class Hooks(RunHooks[Any]):
 
 
 def _relay_from(first: Agent[Any]) -> set[int]:
-    """Listen to the agent and to those that it can hand off to, and return their ids."""
+    """Wrap the hooks of this agent, and of all that it can hand off to, in `_Relay`. Gives those agents' ids."""
     reached: set[int] = set()
     waiting: list[object] = [first]
     while waiting:
@@ -122,7 +122,7 @@ def _relay_from(first: Agent[Any]) -> set[int]:
 class _Relay(AgentHooks[Any]):
     """The SDK gives a nested run none of its parent's hooks, so the agent's own are wrapped in this.
 
-    It does nothing more than they do, except in a run that a recorded tool call has started.
+    It always calls the agent's own hooks, and records only in runs that a recorded tool call started.
     """
 
     def __init__(self, own: AgentHooks[Any]) -> None:

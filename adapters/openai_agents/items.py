@@ -19,12 +19,12 @@ from rlmlog.runtime.session import arguments
 Item = dict[str, Any]
 
 _ROLES: dict[object, Role] = {"user": "user", "assistant": "assistant", "system": "system", "developer": "system"}
-# The standard library's, as it keeps lone surrogates.
+# Not msgspec, which refuses lone surrogates.
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
 
 
 class Conversation(View):
-    """An item is stored with null for each text that the transcript has, and `shared` says which event that is."""
+    """A conversation's items. A text that the transcript already has is stored as null, with its seq in `shared`."""
 
     FRAMEWORK = "openai-agents"
 
@@ -34,10 +34,10 @@ class Conversation(View):
         self.hooked = False
         """Whether hooks record the model's replies, which the runner later adds as items too."""
         self.calls: dict[str, tuple[int, str]] = {}
-        """Each tool call's message and arguments."""
+        """By tool call id, the seq of the message that made the call, and its arguments."""
         self.arguments: dict[tuple[int, str], str] = {}
         self.billed: dict[int, int] = {}
-        """The tokens of each call."""
+        """By seq, the tokens of each model call."""
         self.prompts: dict[str, str] = {}
 
     def apply(self, event: Event) -> None:

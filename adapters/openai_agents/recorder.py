@@ -1,4 +1,4 @@
-"""Putting a run's model calls on the bill, and the agents that it uses as tools in the tree."""
+"""Records a run: its model calls with their usage, and each agent that it uses as a tool as a child."""
 
 import weakref
 from collections import Counter
@@ -50,7 +50,7 @@ def _usage(counts: RunUsage | RequestUsage) -> Usage:
 
 
 def abandon(journal: Journal, seqs: list[int]) -> Rule:
-    """No hook tells of a call that failed. Its usage is unknown."""
+    """End these model calls with unknown usage. The SDK calls no hook when a call fails."""
     for seq in seqs:
         if seq in journal.state.calls:
             yield from interrupt_call(journal.state, seq, UNKNOWN)
@@ -125,7 +125,10 @@ class Recorder:
         return Recorder(self._pool, self._name, self._flights, children[0], override)
 
     async def tool_ended(self, context: Context, call: str, result: object, *, heard: bool, one_model: bool) -> None:
-        """`heard`: hooks have followed the tool's nested run. `one_model`: that run can have no other agent."""
+        """Record a tool's result, and end its nested run if it had one.
+
+        `heard` says that hooks recorded that run. `one_model` says that it has no handoffs or agents as tools.
+        """
         call, text = as_label(call), str.__str__(str(result))
 
         def rule(conversation: Conversation, journal: Journal) -> Rule:
@@ -156,9 +159,10 @@ class Recorder:
 def _bill_unheard(
     conversation: Conversation, journal: Journal, context: Context, parent: state.Agent, one_model: bool
 ) -> Rule:
-    """The SDK calls no hook when it restores a nested run after an approval, but it lists every call of the whole run.
+    """Bill the model calls that no hook reported, as happens when the SDK restores a nested run after an approval.
 
-    Those that are not on the log go to that child. If they could be another's, they go unpriced to the parent.
+    They are the entries of the run's usage list that the log lacks. They go to the restored child or, if there are
+    several, to the parent without a price.
     """
     state = journal.state
     children = [state.agents[child] for child in parent.children]

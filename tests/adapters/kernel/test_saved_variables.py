@@ -100,7 +100,7 @@ async def test_a_value_that_fails_to_load_costs_only_its_own_group(bench, kernel
     assert await run(woken, "after") == "{'Thing': 'gone'}"
 
 
-async def test_a_failed_restore_keeps_the_snapshot(bench, kernel_env, run):
+async def test_a_failed_restore_keeps_the_saved_variables(bench, kernel_env, run):
     crash = """
 import os
 def load(): return os.path.exists("fixed") or os._exit(9)
@@ -122,7 +122,7 @@ crash, kept = Crash(), 5
         assert "kept" in (await woken.save()).kept
 
 
-async def test_a_failed_save_keeps_the_last_snapshot(bench, kernel, run):
+async def test_a_failed_save_keeps_the_variables_saved_before(bench, kernel, run):
     await run(kernel, "value = 1")
     await kernel.save()
     full_disk = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)); value = bytes(100_000)"
