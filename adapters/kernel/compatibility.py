@@ -13,7 +13,7 @@ from rlmlog.adapters.kernel.cells import run_cell
 
 
 def _unsupported(problem: str) -> NoReturn:
-    raise SystemExit(
+    raise RuntimeError(
         f"rlmlog cannot use IPython {version('ipython')} with ipykernel {version('ipykernel')}: {problem}. "
         "Install other versions of them, or a later rlmlog"
     )
