@@ -1,4 +1,4 @@
-"""One order for the steps of a whole tree."""
+"""Merges the steps of all agents in an imported session into the one order in which they are logged."""
 
 from operator import itemgetter
 
@@ -11,17 +11,17 @@ Entry = tuple[str, SourceAgent, SourceStep | None]
 
 
 def in_order(agents: list[SourceAgent], undated: str) -> list[Entry]:
-    """Each step with a time that never falls, and None for the step where an agent is spawned.
+    """Every agent's steps as (time, agent, step), with times that never go back. A step of None is the agent's spawn.
 
-    Time decides, but for two things that hold whatever the clocks say: an agent's steps keep their order, and a child
-    follows the step that started it. `undated` is the time of a source that has none.
+    Steps are sorted by time, but source clocks can be wrong, so two things always hold: an agent's steps keep their
+    order, and a child follows the step that started it. `undated` is the time to use if the source has none.
     """
     children: dict[str | None, list[SourceAgent]] = {agent.id: [] for agent in agents}
     for agent in agents[1:]:
         children[agent.parent if agent.parent in children else ROOT].append(agent)
     start = min(filter(None, map(_start, agents)), default=undated)
     entries = _subtree(agents[0], start, children, 0)
-    # Agents that name each other as parents are reached from nowhere.
+    # Agents whose parents form a cycle were not reached from the root, so attach them to it.
     for agent in agents[1:]:
         if agent.id in children:
             agent.parent = ROOT

@@ -1,7 +1,8 @@
-"""Forks and resumed sessions repeat the calls of another session. Each call stays on one bill: the original's.
+"""Bills a model call only once when several imported sessions contain it.
 
-Every session is first imported as it stands. Related ones are then settled from what the store holds, so the order of
-the imports does not matter, nor whether the original's files still exist.
+A forked or resumed session repeats the calls of its original. Each session is first imported in full, and the copies
+are then corrected to zero usage. That step reads only the store, so it depends neither on the order of the imports nor
+on the original's files.
 """
 
 from collections import Counter, defaultdict
@@ -20,10 +21,12 @@ from rlmlog.runtime.session.corrections import correction
 
 
 class SessionLinks(Struct):
-    """Every imported session's link: the session that it was forked from, or else its first call.
+    """What is needed to find the imported sessions that may share calls.
 
-    `spans` has the first and last time of each session that was imported earlier and has a first call. `wholes`
-    has, for a child's session, the sessions imported earlier that hold that child.
+    `links` has each session's link: the session that it was forked from, or else the id of its first call. `linked` is
+    the reverse, from a link to its sessions. `spans` has the start and end time of earlier imports that are linked by a
+    first call. `wholes` is for a child that was also imported as a session of its own: it maps that session to the
+    earlier imports that contain the child.
     """
 
     links: dict[str, str]
@@ -54,7 +57,7 @@ class SessionLinks(Struct):
         if source.first_call:
             steps = (step for agent in transcript.agents for step in agent.steps)
             links += [CALL_LINK + step.key for step in steps if type(step) is ReplyStep]
-            # A history that was copied from its middle on keeps its times.
+            # A copy may start in the middle of the original. It keeps the original's timestamps, so match by time.
             at = source.first_call[1]
             found.update(session for session, (first, last) in self.spans.items() if first <= at <= last)
         for link in filter(lambda link: link in self.linked or link in self.links, links):
@@ -72,7 +75,7 @@ class SessionLinks(Struct):
 
 
 class Settlement(Struct):
-    """That many of a session's calls are now counted in `payers`, and its gaps with these keys are closed."""
+    """What changed in one session: how many `calls` the sessions in `payers` now pay for, and the gaps `closed`."""
 
     calls: int
     payers: list[str]
@@ -96,7 +99,7 @@ async def settle(store: Store, family: set[str], session_links: SessionLinks) ->
     holders = Counter(call for one in held.values() for call in {reply.call for reply in one.replies.values()})
 
     def precedence(session: str) -> tuple[int, str, str]:
-        """Where neither says that it is a fork, the original starts first, or else goes its own way first."""
+        """The first session to sort pays: a fork's source, else the first to start, else the first to diverge."""
         replies = held[session].replies.values()
         own = (reply.at for reply in replies if holders[reply.call] == 1)
         return session_links.generation(session), min((reply.at for reply in replies), default=""), min(own, default="")
@@ -117,10 +120,13 @@ async def settle(store: Store, family: set[str], session_links: SessionLinks) ->
 async def _settle_parts(
     store: Store, wholes: Mapping[str, set[str]], held: Mapping[str, ImportIndex]
 ) -> dict[str, Settlement]:
-    """A child's calls have other keys inside its parent's session, so they are known by their counts."""
+    """Take a child's calls off its own session's bill where an import of its parent has them too.
+
+    The calls have different keys in the two sessions, so they are matched by their token counts.
+    """
     settled = {}
     for part, holders in wholes.items():
-        # A whole that is a part in turn is paid for in the outermost one.
+        # If the containing session is itself contained in another, only the outermost one pays.
         payers = sorted(holders - wholes.keys())
         paid = Counter(_counts(reply) for payer in payers for reply in held[payer].replies.values())
         copies = set()
@@ -140,7 +146,7 @@ def _counts(reply: ImportedReply) -> tuple[int, int] | None:
 async def _release(store: Store, session: str, held: ImportIndex, seqs: set[int], doubt_ends: bool) -> list[str]:
     async with await Journal.open(store, session) as journal:
         at = journal.state.updated_at
-        # The children of a copied call are in the original.
+        # Children that a copied call spawned belong to the original, so they no longer count as missing here.
         filled = [gap_key(agent.id, MISSING) for agent in journal.state.agents.values() if agent.spawned_by in seqs]
         closed = [key for key in (*filled, *([gap_key(ROOT, FORK_GAP)] if doubt_ends else ())) if key in held.gaps]
         rules = [await correction(journal, seq, NOTHING, at=at) for seq in sorted(seqs)]

@@ -16,7 +16,10 @@ CheckpointKey = tuple[str, str]
 
 
 class Saved(NamedTuple):
-    """`header` is the node of the checkpoint without its values, and of its metadata."""
+    """A stored checkpoint, as ids of nodes in the thread's `Table`.
+
+    `values` has a node for each channel, and `header` one for the rest of the checkpoint and its metadata.
+    """
 
     parent: str | None
     header: int
@@ -41,7 +44,7 @@ class Thread(View):
         self.table = Table()
         self.checkpoints: dict[CheckpointKey, Saved] = {}
         self.dropped: dict[CheckpointKey, Saved] = {}
-        """Pruned or deleted. A delta channel of a later checkpoint may still be built from their writes."""
+        """Pruned or deleted checkpoints, kept because a later one may rebuild a delta channel from their writes."""
         self.latest: dict[str, str] = {}
         self.writes: dict[CheckpointKey, dict[tuple[str, int], Write]] = {}
         self.agents: dict[str, str] = {"": ROOT}

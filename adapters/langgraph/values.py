@@ -1,4 +1,4 @@
-"""A thread's values as numbered nodes, each stored once.
+"""A LangGraph thread's values as numbered nodes, so that what its checkpoints have in common is stored once.
 
     ["value", data]          a string, or a small piece of plain data
     ["text", seq]            the text of a transcript event
@@ -58,7 +58,10 @@ class _Ext:
 
 
 def is_transparent(serde: SerializerProtocol) -> bool:
-    """Any other serializer, such as one that encrypts, sees every value, and none of their text is shown."""
+    """Whether values may be taken apart and stored as readable text.
+
+    Only with the default serializer. Any other, such as one that encrypts, must be given every value.
+    """
     return type(serde) is JsonPlusSerializer
 
 
@@ -81,11 +84,11 @@ class Table:
         self.ids: dict[Any, int] = {}
         self.next = 0
         self.shortcuts: dict[bytes, int] = {}
-        """Whole messages and objects as packed bytes, to know them again without taking them apart."""
+        """Node ids by the packed bytes of a whole message or object, so that a repeat is not taken apart again."""
         self._messages: dict[int, tuple[type[BaseMessage], bytes]] = {}
 
     def extend(self, first: int, nodes: list[Node], texts: dict[int, str]) -> int:
-        """Returns roughly the memory that they take."""
+        """Add nodes numbered from `first`, and return roughly how many bytes of memory they take."""
         size = 150 * len(nodes)
         for id, node in enumerate(nodes, first):
             if node[0] == "text":
@@ -145,7 +148,7 @@ class Table:
 
 
 def _message(kind: type[BaseMessage], fields: dict[str, Any]) -> BaseMessage:
-    """The fields were valid when they were stored, and validating them again would take most of a read's time."""
+    """Build a message without validation, which it passed when stored and which would take most of a read's time."""
     message = kind.__new__(kind)
     message.__setstate__(
         {
@@ -159,7 +162,7 @@ def _message(kind: type[BaseMessage], fields: dict[str, Any]) -> BaseMessage:
 
 
 def _digest(serde: EncryptedSerializer, value: Any) -> bytes:
-    """Ciphertext differs each time, so equal values are known by this. It is never stored."""
+    """A hash of the plaintext, to recognise equal values although their ciphertexts differ. It is never stored."""
     kind, data = serde.serde.dumps_typed(value)
     return sha256(kind.encode() + data).digest()
 
@@ -171,13 +174,17 @@ class Draft:
         self.first = table.next
         self.nodes: list[Node] = []
         self.messages: list[BaseMessage] = []
-        """Those that may be new to the transcript."""
+        """The messages found in the values that may not be in the transcript yet."""
         self._table, self._serde = table, serde
         self._ids: dict[Any, int] = {}
         self._shortcuts: dict[bytes, int] = {}
 
     def finish(self, texts: dict[str, int]) -> dict[str, Any]:
-        """The nodes as an event's data. `texts` are those that the same commit adds to the transcript."""
+        """The nodes as an event's data.
+
+        `texts` has the seq of each text that this commit adds to the transcript. A node that repeats one becomes a
+        reference to it.
+        """
         for text, seq in texts.items():
             if text in self._ids and len(text) >= SHARED_TEXT:
                 self.nodes[self._ids[text] - self.first] = ["text", seq]
@@ -232,7 +239,8 @@ class Draft:
     def _object(self, value: Any) -> int:
         if isinstance(value, BaseMessage):
             self.messages.append(value)
-        if type(value) is dict:  # It may be part of an object, and then holds others that are still packed.
+        # A dict from inside an object may hold `_Ext` wrappers, which the serializer cannot pack.
+        if type(value) is dict:
             value = {key: _repacked(item) for key, item in value.items()}
         kind, data = self._serde.dumps_typed(value)
         if kind == "msgpack" and type(ext := _unpack(data, ext_hook=_Ext, option=_ANY_KEYS)) is _Ext:

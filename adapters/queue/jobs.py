@@ -1,7 +1,7 @@
-"""Procrastinate's queue, in the store's schema and over the store's connections.
+"""The workers' job queue: Procrastinate, in the store's schema and over the store's connections.
 
-A job names a session and lasts until that has nothing more to do. Its priority counts the workers that died under it,
-which also puts an orphan ahead of new work.
+A job names a session and lasts until the session has nothing more to do. The job's priority doubles as a count of the
+workers that died while running it, which also puts a dead worker's job ahead of new ones.
 """
 
 from collections.abc import Iterable
@@ -21,7 +21,8 @@ from rlmlog.stores.postgres.connection import Connection, Connections, Unreachab
 TASK = "run_session"
 ENQUEUE = "rlmlog_enqueue"
 ORDINARY, SUSPECTS = "sessions", "suspects"
-# Deaths after which a session shares its worker with no other suspect, gets no new neighbours, and is set aside.
+# A session may be what kills its workers, so it is isolated in steps. After SUSPECT_DEATHS it shares a worker with no
+# other suspect, after LAST_TRIAL_DEATHS its worker takes no further job, and after FATAL_DEATHS it leaves the queue.
 SUSPECT_DEATHS, LAST_TRIAL_DEATHS, FATAL_DEATHS = 2, 4, 5
 
 _DEFINITIONS = f"""
@@ -33,7 +34,8 @@ CREATE FUNCTION {ENQUEUE}(session text) RETURNS bigint[] LANGUAGE sql SET search
     ]::procrastinate_job_to_defer_v1[]);
 $$;
 """
-# A job that was handed on has more attempts, so a worker that wakes from a pause cannot end or requeue it.
+# Requeuing a job raises its `attempts`. Matching on that stops a stalled worker from ending or requeuing a job that
+# another has taken over.
 _THIS_ATTEMPT = "id = %(id)s AND attempts = %(attempts)s AND status = 'doing'"
 _HELD = f"(SELECT id FROM procrastinate_jobs WHERE {_THIS_ATTEMPT} FOR UPDATE) AS held"
 
@@ -48,7 +50,7 @@ def session_of(job: Job) -> str:
 
 
 class Connector(BaseAsyncConnector):
-    """Procrastinate's own connector needs `search_path` set on each connection, and gives up in a restart."""
+    """Procrastinate's own connector needs `search_path` set on each connection, and fails if the server restarts."""
 
     def __init__(self, database: Connections) -> None:
         self._database = database
@@ -76,7 +78,7 @@ class Connector(BaseAsyncConnector):
 
 
 class Jobs(JobManager):
-    """One worker's view of the queue: what it may take next, and fenced endings for what it took."""
+    """One worker's view of the queue: it limits what the worker takes, and ends only attempts that it still holds."""
 
     def __init__(self, database: Connections) -> None:
         super().__init__(Connector(database))
@@ -115,14 +117,14 @@ class Jobs(JobManager):
         return await self._end(job, call, seconds=seconds, deaths=deaths, queue=queue)
 
     async def acquit(self, job: Job) -> None:
-        """Forget the deaths of a job that this worker is running."""
+        """Reset a running job's count of dead workers, so that it is no longer a suspect."""
         statement = f"UPDATE procrastinate_jobs SET priority = 0, queue_name = '{ORDINARY}' WHERE {_THIS_ATTEMPT}"
         await self.connector.execute_query_async(statement, id=job.id, attempts=job.attempts)
         if (job.id, job.attempts) in self.running:
             self.running[job.id, job.attempts] = job.evolve(priority=0)
 
     async def mislaid(self) -> list[Job]:
-        """Jobs that were given to this worker in an answer that never arrived, or has not arrived yet."""
+        """Jobs assigned to this worker that it is not running, because the server's reply was lost or is late."""
         taken = await self.list_jobs_async(status="doing", worker_id=self.worker_id) if self.worker_id else ()
         return [job for job in taken if (job.id, job.attempts) not in self.running]
 

@@ -1,4 +1,4 @@
-"""ATIF 1.x: a JSON document an agent, with children embedded or in files beside it."""
+"""Imports ATIF 1.x: one JSON document for each agent, with children embedded or in files beside it."""
 
 import os
 from collections.abc import Iterator
@@ -115,12 +115,15 @@ class _Step(Struct):
 
     @property
     def mark(self) -> str:
-        """Tells this step from that of another run without its text, which must stay erasable."""
+        """Tells this step from the same step of another run.
+
+        It ends up in the session's id, which cannot be erased, so it uses at most the length of the text.
+        """
         return self.key if self.timestamp else f"{self.key}-{len(content(self.message).text)}"
 
     @property
     def key(self) -> str:
-        """Stays the same when the text is edited."""
+        """The step's id for a repeated import. It leaves out the text, so that an edited step is not a new one."""
         return digest((self.step_id, moment(self.timestamp), self.source))[:8]
 
 
@@ -148,7 +151,7 @@ class _Document(Struct):
         ]
 
     def session(self) -> str:
-        """A session id may be shared by a whole run, or by every run of a test."""
+        """The id to import this as. ATIF's `session_id` is not unique, so a digest of the opening steps is added."""
         opening = next((count for count, step in enumerate(self.steps, 1) if step.source == "agent"), 1)
         name = session_id(self.session_id or self.trajectory_id or "atif")[:100]
         return f"{name}-{digest((self.trajectory_id, self.marks()[:opening]))[:8]}"
@@ -163,7 +166,11 @@ class _Document(Struct):
 
 
 class Outline(Struct):
-    """`calls` are the key and the usage of each of the root's replies. `export_of` is an rlmlog session."""
+    """What discovery keeps of a document, to group files and to recognise one that was imported before.
+
+    `calls` has the key and usage of each of the root's replies. `export_of` names the rlmlog session that the document
+    was exported from, if any.
+    """
 
     marks: list[object]
     references: list[str | None]
@@ -175,7 +182,10 @@ _DOCUMENT = source_files.decoder(_Document)
 
 
 def _beside(path: str, reference: str | None) -> str | None:
-    """The file that a reference names, if that is in the referring file's folder. A stale path counts by its name."""
+    """The file that a reference names, or None unless it is under the referring file's folder.
+
+    Stored paths go stale when files are moved, so the bare file name is tried as well.
+    """
     folder = os.path.dirname(path)
     for name in (reference, reference.replace("\\", "/").rpartition("/")[2]) if reference else ():
         target = os.path.realpath(os.path.join(folder, name))
@@ -334,7 +344,10 @@ class _Reader:
         return []
 
     def _reconcile(self, agent: SourceAgent, totals: _Totals | None, below: Usage, path: str) -> Usage:
-        """The summary may or may not cover the children, so it is only a check on the steps."""
+        """Check the steps' usage against `final_metrics`, and return what the agent and its descendants spent.
+
+        `final_metrics` may or may not include the children, so it is billed only if no step has any usage.
+        """
         replies = [step for step in agent.steps if isinstance(step, ReplyStep) and step.usage is not None]
         own = total(reply.usage for reply in replies if reply.usage)
         stated, known = totals.buckets() if totals else UNKNOWN, own + below

@@ -1,4 +1,4 @@
-"""Claude Code: a file a session, with children inside it, beside it, or under `<session>/subagents`."""
+"""Imports Claude Code: one file for each session, with children inside it, beside it or in `<session>/subagents`."""
 
 import re
 from collections import defaultdict
@@ -71,7 +71,7 @@ class _Message(Struct, gc=False):
 
 
 class _Outcome(Struct, rename="camel", gc=False):
-    """Every tool has its own shape here, so nothing is assumed of a field until the tool is known."""
+    """A line's `toolUseResult`. Its shape differs from tool to tool, so the fields are checked only when used."""
 
     agent_id: Any = None
     status: Any = None
@@ -135,7 +135,7 @@ def group(found: list[SourceFile]) -> list[Source]:
 
 
 def first_call(source: Source) -> tuple[str, str] | None:
-    """A copied history does not say where it came from. Its first call is the way to find out."""
+    """The id and time of the first model call. A copied session does not name its original, but shares this call."""
     with suppress(OSError, *source_files.UNREADABLE):
         for record in source_files.records(source.files[0].path, None):
             message = record.get("message")
@@ -169,7 +169,8 @@ class _Reader:
         self._path = file.path
         self._holder = self._child(file.id) if file.parent else self.root
         if file.parent:
-            with suppress(ValueError):  # Most builds write no such file, and the parent's lines say the same.
+            # The .meta.json file is optional: most versions write none, and the parent's lines give the same link.
+            with suppress(ValueError):
                 call = source_files.read_document(
                     file.path.removesuffix(".jsonl") + ".meta.json", source_files.OBJECT
                 ).get("toolUseId")
@@ -198,7 +199,8 @@ class _Reader:
             self._user(agent, key, at, line, message, number)
         else:
             agent.steps.append(source_files.note(key, at, line.subtype or kind, raw))
-            if b"<task-notification>" in raw:  # One that was queued, and perhaps never shown to the model.
+            # A notification that was only queued, and perhaps never shown to the model, still says that a child ended.
+            if b"<task-notification>" in raw:
                 self._notified(key, at, raw.decode(errors="replace"))
 
     def _sidechain(self, line: _Line) -> SourceAgent:
@@ -219,7 +221,7 @@ class _Reader:
             reply = known[1]
             reply.parts.append(part)
         else:
-            return  # A side question repeats the history that it was asked about.
+            return  # Another agent's reply: the transcript of a side question repeats the main history.
         if message.model == "<synthetic>":
             reply.model, reply.usage = None, NOTHING
         elif (usage := message.usage) is not None:
@@ -304,7 +306,10 @@ class _Reader:
         return Transcript(list(self._agents.values()))
 
     def _match_children(self) -> None:
-        """A child that no result names is matched by its prompt. The last call decides between equal prompts."""
+        """Pair each child that no tool result names with its spawning call, by the call's id or else by the prompt.
+
+        Among children with equal prompts, pick the one whose last model call has the usage that the parent reports.
+        """
         named = {spawn.child for spawn in self._spawns.values()}
         waiting = defaultdict(list)
         for id, child in self._agents.items():
@@ -329,7 +334,8 @@ class _Reader:
             child.missing = lost
             child.steps.append(child.task(spawn.at, spawn.prompt))
         child = self._agents[spawn.child]
-        if not child.name:  # A later call with the same child resumes it.
+        # Only the first call that names a child spawned it. Later ones resume it.
+        if not child.name:
             child.parent, child.tool_call, child.name = spawn.caller.id, call, spawn.name
         if spawn.last_call and (last := _reported(child, spawn.last_call)):
             last.usage = max(spawn.last_call, last.usage or UNKNOWN, key=lambda usage: usage.output)

@@ -1,4 +1,4 @@
-"""Codex CLI: a rollout file a thread. A child names its parent in its first line."""
+"""Imports Codex CLI: one rollout file for each thread. A child names its parent in its first line."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -91,7 +91,7 @@ def recognise(path: str, record: dict[str, Any]) -> SourceFile | None:
     for field in ("source", "subagent", "thread_spawn"):
         spawn = inner if isinstance(inner := spawn.get(field), dict) else {}
     parent = spawn.get("parent_thread_id") or meta.get("parent_thread_id")
-    # With a `history_base` a fork points at its source and copies nothing.
+    # A fork with a `history_base` refers to its source's history instead of copying it, so it repeats no calls.
     fork_of = None if parent or meta.get("history_base") else meta.get("forked_from_id")
     parent, fork_of, root = (session_id(id) if id else None for id in (parent, fork_of, meta.get("session_id")))
     return SourceFile(NAME, path, session_id(meta["id"]), parent, fork_of, root)
@@ -255,13 +255,14 @@ class _Thread:
         info = msgspec.convert(stated, _Info, strict=False)
         before, self._total = self._total, info.total_token_usage
         if self._total != before and info.last_token_usage.buckets().total_tokens:
-            # A replay keeps nothing of a call but its counters.
+            # A call that is copied into a child or a fork has no id, so its token counters serve as one.
             counters = (*msgspec.structs.astuple(self._total), info.last_token_usage.input_tokens)
             self._pay(key, at, "token_count", info.last_token_usage, "-".join(str(count or 0) for count in counters))
 
     def _pay(self, key: str, at: str, kind: str, counts: _Counts, call: str) -> None:
         unpaired, self._unpaired = self._unpaired, (kind, counts)
-        if unpaired and unpaired[0] != kind and unpaired[1] == counts:  # Recent builds state each call in both ways.
+        # Recent versions report each call twice, as a token_count and as a token_usage_record. Count it once.
+        if unpaired and unpaired[0] != kind and unpaired[1] == counts:
             self._unpaired = None
             return
         if kind != "token_count" and call in self.calls:
@@ -281,7 +282,10 @@ class _Thread:
             self.agent.steps.append(reply)
 
     def _forget_inherited_gaps(self) -> None:
-        """All before a replayed call is the parent's history, and what is unknown there is the parent's."""
+        """All steps so far were copied from the parent, so unknown usage among them is no gap of this thread.
+
+        Gaps for unreadable lines stay, since those are faults of this file.
+        """
         self._unpaid.clear()
         self.agent.gaps = {key: text for key, text in self.agent.gaps.items() if key.startswith("line/")}
 

@@ -1,4 +1,7 @@
-"""nano-rlm: a folder an agent, nested as the agents are. Usage is known only for a whole agent, once it has ended."""
+"""Imports nano-rlm: one folder for each agent, inside its parent's.
+
+It records usage only as one total for each agent, written when that agent ends.
+"""
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
@@ -66,7 +69,7 @@ _LINE = source_files.decoder(_Line)
 
 
 def recognise(path: str, record: dict[str, Any]) -> SourceFile | None:
-    """Either of an agent's two files stands for its folder."""
+    """An agent's folder is recognised by its meta.json or its messages.jsonl, since either may be missing."""
     is_meta = {"session_id", "depth", "start_time"} <= record.keys()
     if not is_meta and not (record.get("type") in ("assistant", "tool_result") and "turn" in record):
         return None

@@ -1,4 +1,4 @@
-"""Prime Agent and pi, format versions 1 to 3: a file an agent, with each child in a `sub-*` folder."""
+"""Imports Prime Agent and pi, formats 1 to 3: one file for each agent, with each child in a `sub-*` folder."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -115,7 +115,7 @@ def read(source: Source) -> Transcript:
 
 
 class _Family:
-    """Who exists, from the folders, the ledger and the files that describe children."""
+    """The session's agents, gathered from the folders, the spawn ledger and the files that describe children."""
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -125,7 +125,8 @@ class _Family:
         for file in source.files:
             self.member(file.details, file.path)
         for path in sorted(source.beside, key=lambda path: path.endswith(prime_agent_home.CHILD_FILE)):
-            with suppress(OSError, ValueError):  # The transcript has all of it but the deletion, as has the ledger.
+            # An unreadable description can be skipped: the transcript and the ledger repeat what it says.
+            with suppress(OSError, ValueError):
                 self._describe(path)
 
     def member(self, line: list[str], named_in: str) -> SourceAgent:
@@ -189,7 +190,8 @@ class _Reader:
         self._leaf: str | None = None
         self._inflated: dict[str, str] = {}
         self._entries = 0
-        # What is older than the header was copied by a fork, and its children are in the original.
+        # Set only by entries no older than the file's header. Older ones were copied by a fork, and the children that
+        # they mention are in the original session.
         self._has_children = False
         self._place = ""
 
@@ -197,7 +199,7 @@ class _Reader:
         agent, at, message = self.agent, moment(entry.timestamp), entry.message or entry
         if entry.id in self._parents:
             return
-        # Opening a file of version 1 gives its entries new ids, so the key cannot rest on those.
+        # Prime Agent gives entries new ids when it opens a version 1 file, so the key is made from time and type.
         key = agent.key(f"{at}/{label(entry.type)}")
         id = entry.id or key
         self._keys[id] = self._keys[self._entries] = key
@@ -230,7 +232,8 @@ class _Reader:
         said, stop = content(message.content), message.stop_reason or ""
         model = model_name("/".join(filter(None, (message.provider, message.model))))
         usage = message.usage.buckets() if message.usage else UNKNOWN
-        # An error before any output is a refusal, which is free. A call that was cut off has zeros too.
+        # Zero tokens are believed only for an error with no output, which is a refused request and free. A call that
+        # was cut off also shows zeros, but its usage is unknown.
         if not usage.total_tokens and (stop != "error" or said != Content() or message.usage is None):
             usage = UNKNOWN
             self.agent.gaps[key] = f"{self._place}: this call has no usage on record"
@@ -246,7 +249,8 @@ class _Reader:
 
     def _attribution(self, target: str, child: Usage, aggregate: Usage) -> None:
         self.attributed.setdefault(target, []).append(child)
-        # A rewritten file has the children's usage inside the message's. The first attribution shows it without.
+        # When Prime Agent rewrites a file, it adds the children's usage to the message that spawned them. The message's
+        # own usage is then the aggregate in its first attribution, less that child's share.
         if self._inflated.pop(target, None) is not None:
             buckets = ("input", "output", "cache_read", "cache_write")
             fresh, output, read, written = (max(getattr(aggregate, one) - getattr(child, one), 0) for one in buckets)
@@ -306,7 +310,10 @@ def _spent(replies: Iterable[ReplyStep]) -> Usage:
 
 
 def _shortfall(readers: list[_Reader]) -> list[str]:
-    """Prime Agent's total is the root's current branch, with what its children reported to those messages."""
+    """A remark on how far Prime Agent's own total falls short of the real one, and why. Empty if it does not.
+
+    Prime Agent counts only the root's current branch, and the usage that children attributed to messages on it.
+    """
     root, children = readers[0], [reader for reader in readers if reader.agent.parent == ROOT]
     branch = root.branch()
     on_branch = _spent(reply for id, reply in root.replies.items() if id in branch)

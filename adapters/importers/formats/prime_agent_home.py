@@ -1,4 +1,7 @@
-"""Prime Agent's and pi's folders. Stored paths go stale when a home is moved, so only their ends are used."""
+"""Finds and groups the files in a Prime Agent or pi home folder.
+
+The paths stored in them go stale when the home is moved, so only their last components are used.
+"""
 
 import re
 from collections import defaultdict
@@ -30,7 +33,7 @@ def _session_in(path: str) -> str:
 
 
 def place(path: str) -> tuple[str, list[str]]:
-    """The root session that a transcript's path implies, and the children from there down to the transcript's own."""
+    """From a transcript's path: its root session's id, and the ids of the children that lead down to it."""
     *folders, _ = _parts(path)
     line: list[str] = []
     while folders and _CHILD_FOLDER.fullmatch(folders[-1]):
