@@ -1,4 +1,4 @@
-"""An agent's whole transcript, compacted parts too, a page at a time."""
+"""Serves the kernel's `history()`: an agent's whole transcript, including compacted parts, a page at a time."""
 
 from contextlib import aclosing
 from typing import Any

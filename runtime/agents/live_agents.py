@@ -1,4 +1,4 @@
-"""The agents that hold something in this process: their kernels, and when they are passivated."""
+"""The agents that have a kernel or a cached context in this process, and when to passivate them."""
 
 import asyncio
 import contextlib
@@ -58,12 +58,13 @@ class LiveAgents:
         return self._place.directory.joinpath(*(level.id for level in self._state.lineage(agent)[1:]))
 
     def arrive(self) -> Rule:
-        """Note a new place, and tell each agent that had a kernel what the move has cost it."""
+        """Record a move to another workspace, and tell each agent that has run a cell that its variables are lost."""
         if self._place.id in (None, self._state.place):
             return
         yield Placed(agent=ROOT, place=self._place.id or "")
         for agent in self._state.agents.values():
-            # Nothing may come between a call and its result; that result will say that the kernel is new.
+            # No message may come between a tool call and its result. An agent with an open call learns of its new
+            # kernel from that result instead.
             if agent.last_cell and not agent.gone and not agent.open_tools:
                 yield Message(agent=agent.id, role="user", body=Body(prompts.MOVED))
 
@@ -94,7 +95,7 @@ class LiveAgents:
         return list(live.turns.values())
 
     async def kernel(self, agent: Agent, live: LiveAgent) -> tuple[Kernel, str]:
-        """The agent's kernel, and what to tell the model if it is a new one. Hold `kernel_in_use`."""
+        """The agent's kernel, and what to tell the model if it is a new one. The caller must hold `kernel_in_use`."""
         if live.kernel is not None:
             return live.kernel, ""
         kernel = await self._start(agent, live)
@@ -132,7 +133,7 @@ class LiveAgents:
         self._changed.set()
 
     async def sweep(self) -> None:
-        """Passivate by idle time and by the cap on kernels, until closing. The root, with its client, stays."""
+        """Until `close`, passivate children that are idle too long or exceed `max_live_kernels`. Never the root."""
         clock, settings = asyncio.get_running_loop().time, self._state.settings
         while True:
             self._changed.clear()
@@ -154,7 +155,7 @@ class LiveAgents:
                 break
             due.setdefault(id, (agents[id], "idle"))
         staying = [id for id in live if id not in due]
-        # Those that have ended go before those that wait for their children.
+        # Over the cap, passivate finished agents before those that wait for children, and the longest idle first.
         idle = sorted((agents[id].working, self._idle_since[id], id) for id in staying if id in self._idle_since)
         for *_, id in idle[: max(len(staying) - settings.max_live_kernels, 0)]:
             due[id] = (agents[id], "kernel cap")

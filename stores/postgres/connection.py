@@ -52,7 +52,8 @@ class Connections:
         else:
             raise InvalidInput("a PostgreSQL store takes a URL or a psycopg_pool.AsyncConnectionPool")
         self.schema = url.check_schema(url.DEFAULT_SCHEMA if schema is None else schema)
-        # psycopg_pool would turn a wrong password into a timeout, and back off for long after a restart.
+        # A small pool of our own: psycopg_pool would report a wrong password as a timeout, and be slow to reconnect
+        # after a server restart.
         self._idle: list[Connection] = []
         self._places = PerLoop(lambda: asyncio.Semaphore(POOL_SIZE))
         self._reached = self.closed = False
@@ -64,11 +65,11 @@ class Connections:
         return f"db-{zlib.crc32(repr([*address, self.schema]).encode()):08x}"
 
     def qualified(self, statement: str) -> str:
-        """Statements write `@.` for the store's schema."""
+        """Replace each `@.` in the statement with the store's schema."""
         return statement.replace("@.", f'"{self.schema}".')
 
     async def query(self, statement: str, *arguments: Any) -> Rows:
-        """The statement must be safe to repeat."""
+        """Run one statement. It must be safe to repeat, since it is retried if the connection is lost."""
         return await self.run(lambda connection: self.execute(connection, statement, *arguments))
 
     async def execute(self, connection: Connection, statement: str, *arguments: Any) -> Rows:
@@ -92,7 +93,10 @@ class Connections:
         return await self.patiently(attempt)
 
     async def patiently(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        """Ride out a restart. A server that was never reached is more likely a mistake, and is reported at once."""
+        """Retry through a server restart, a deadlock or a serialization failure, for up to `patience` seconds.
+
+        A server that was never reached probably has a wrong address or password, so that is reported at once.
+        """
         now = asyncio.get_running_loop().time
         deadline, pause = None, 0.001
         while True:
@@ -176,7 +180,7 @@ class Connections:
                 else:
                     broken = connection.broken
                     await connection.close()
-                    if broken:  # The idle ones are older still.
+                    if broken:  # What broke it, such as a restart, has probably broken the idle ones too.
                         await self._drop_idle()
 
     @contextlib.asynccontextmanager
@@ -206,7 +210,10 @@ class Connections:
 
 @contextlib.contextmanager
 def keeping_cancellation() -> Iterator[None]:
-    """psycopg raises its own error if a query fails while it is being cancelled, and that would be retried."""
+    """Keep a cancellation from turning into a database error, which the caller would retry.
+
+    psycopg raises its own error instead of `CancelledError` if a query fails while it is being cancelled.
+    """
     task = asyncio.current_task()
     before = task.cancelling() if task else 0
     try:

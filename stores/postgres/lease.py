@@ -1,8 +1,8 @@
-"""Showing the server that this process is alive, with one connection for all of its writers.
+"""The lease that tells the server that this process is alive. All of its writers share one, on one connection.
 
-The sign is an advisory lock in an open transaction. The server drops it at once when the process dies, and after the
-lease when the process is paused or cut off and its pings stop. Unlike a session's lock, it works through a
-transaction pooler. The transaction has no snapshot and no id, so it holds back no vacuum.
+The lease is an advisory lock in an open transaction. The server drops it at once when the process dies, and after a
+timeout when the process is paused or cut off and its pings stop. Unlike a session-level lock, it works through a
+transaction pooler. The transaction has no MVCC snapshot and no id, so it does not hold back VACUUM.
 """
 
 import asyncio
@@ -32,7 +32,7 @@ class Lease:
         self._outcome: int | StoreError = 0
 
     async def show(self) -> int:
-        """The lock's id, once it is held. It is kept for as long as it is wanted."""
+        """Take the lease if it is not held, and return its lock's id. It is renewed while `wanted()` is true."""
         if self._task is None or self._task.done():
             self._settled = asyncio.Event()  # The last one may belong to an event loop that has ended.
             self._task = asyncio.create_task(self._keep(random_id()))
@@ -70,7 +70,7 @@ class Lease:
     async def _lock(self, owner: int) -> Connection:
         connection = await self._database.connect()
         try:
-            # Shared, because the server may not have noticed yet that our last connection is gone.
+            # A shared lock, because after a reconnect the server may still hold it for our previous connection.
             await self._database.execute(
                 connection,
                 f"""BEGIN ISOLATION LEVEL READ COMMITTED;

@@ -1,7 +1,7 @@
-"""Waking a store's followers, with one listening connection for them all.
+"""Wakes the readers that follow a session when it grows, with one LISTEN connection for them all.
 
-A follower shows its interest with a shared advisory lock, which a read-only role may take, and writers notify only
-where they find one. A notification is a hint: followers also look for themselves now and then.
+NOTIFY slows commits, so writers send it only for a session on which a follower holds a shared advisory lock. Even a
+read-only role may take one. A notification is only a hint: followers also poll.
 """
 
 import asyncio
@@ -66,14 +66,16 @@ class Notifications:
 
     async def _serve(self, connection: Connection) -> None:
         execute = self._database.execute
-        # A pooler gives itself away by making up a process id. Neither it nor a standby delivers notifications.
+        # Neither a pooler nor a standby delivers notifications, so followers must poll there. A pooler is recognised by
+        # the process id that it reports on connecting, which is not the backend's.
         [(pid, standby)] = await execute(connection, "SELECT pg_backend_pid(), pg_is_in_recovery()")
         if standby or pid != connection.info.backend_pid:
             self._can_listen = False
             return
         await execute(connection, "LISTEN rlmlog")
         try:
-            # Starting afresh now and then sheds the locks of sessions that no one follows any more.
+            # Locks are never released one by one. When too many are for sessions that no one follows any more, leave
+            # the loop, so that reconnecting drops them.
             while len(self._announced) <= 2 * len(self._followers) + 64:
                 self._newcomer.clear()
                 for session in self._followers.keys() - self._announced:
@@ -88,7 +90,7 @@ class Notifications:
                 self._wake(session)
 
     async def _relay_until_newcomer(self, connection: Connection) -> bool:
-        """False if none came for a while."""
+        """Pass notifications on until a new session is followed (True), or for 30 seconds (False)."""
 
         async def relay() -> None:
             async for notification in connection.notifies():

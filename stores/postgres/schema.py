@@ -1,7 +1,8 @@
-"""The tables, and the functions that make each change one statement.
+"""The tables, and the SQL functions that let each change be a single statement.
 
-A session's row names its writer twice. `token` fences: every change locks the row and compares it. `owner` is the
-advisory lock that the writer's process holds while it lives, and says only whether the session may be taken.
+A session's row identifies its writer in two ways. `token` is the fencing token: every change locks the row and compares
+it, so a displaced writer can change nothing. `owner` is the id of the advisory lock behind the writer's lease (see
+lease.py), and only decides whether another process may take the session.
 """
 
 LAYOUT = 1
@@ -9,7 +10,7 @@ RESTART_GRACE_SECONDS = 5
 FOLLOW_BUCKETS = 1024
 
 # Lines are bytea, so that neither the database's encoding nor a JSON type can change a byte. No statistics are kept
-# on columns with text in them, because a sample would outlive an erasure.
+# on columns with text in them, because the planner's samples would keep text that was later erased.
 DEFINITIONS = f"""
 CREATE TABLE @.rlmlog_layout (version integer PRIMARY KEY);
 INSERT INTO @.rlmlog_layout VALUES ({LAYOUT});

@@ -17,7 +17,7 @@ _STILL_VISIBLE = """
 
 
 async def vacuum(database: Connections) -> None:
-    """The erasure stands whatever happens here, so what cannot be done is reported and not raised."""
+    """Rewrite the tables without their old rows. The erasure is already committed, so a failure only logs a warning."""
     try:
         obstacle = None if await _outlast_readers(database) else "an older transaction is still open"
         for table in _TABLES:
@@ -25,7 +25,7 @@ async def vacuum(database: Connections) -> None:
             if size > LARGEST_REWRITE:
                 obstacle = f"{table} is too large to rewrite while in use"
             else:
-                # CLUSTER rewrites as VACUUM FULL does, and may share a transaction with its timeout.
+                # CLUSTER rewrites a table as VACUUM FULL does, but can run in a transaction, which SET LOCAL needs.
                 await database.query(
                     f"SET LOCAL lock_timeout = '{_WAIT_SECONDS}s'; CLUSTER @.{table} USING {table}_pkey"
                 )
@@ -41,7 +41,7 @@ async def vacuum(database: Connections) -> None:
 
 
 async def _outlast_readers(database: Connections) -> bool:
-    """A rewrite keeps every version that some open transaction can still see."""
+    """Wait for older transactions to end, since a rewrite keeps the rows that they can see. False on a timeout."""
     [(now,)] = await database.query("SELECT pg_current_xact_id()::xid::text")
     for _ in range(_WAIT_SECONDS * 20):
         if not await database.query(_STILL_VISIBLE, now):
