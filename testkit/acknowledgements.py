@@ -1,4 +1,4 @@
-"""What a process was told before it died, and whether its store still bears that out."""
+"""Records what a process was told is durable, and checks after a crash that the store still has it."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -21,7 +21,7 @@ from rlmlog.testkit.violations import Violation
 _SNAPSHOT_EVENTS = 25
 
 Claim: TypeAlias = tuple[object, ...]
-"""Something that a process was told is on the log: what kind of thing, and then which."""
+"""Something that a process was told is on the log: a kind (event, hash, call or message), then what identifies it."""
 Acknowledge: TypeAlias = Callable[[Iterable[Claim]], None]
 
 
@@ -35,7 +35,7 @@ def frequent_snapshots() -> Iterator[None]:
 
 
 def watch(journal: Journal, acknowledge: Acknowledge) -> None:
-    """A writer acts on all that it finds in the log, and on each event that it announces."""
+    """Claim as durable the log that the journal found on opening, and each event that it announces from now on."""
     if journal.durable == journal.state.seq > 0:
         acknowledge([("hash", journal.state.seq, journal.state.head)])
     journal.listeners.insert(0, lambda events: acknowledge(map(_shown, events)))
@@ -69,11 +69,14 @@ async def read_back(store: Store, session: str, claims: set[Claim]) -> History:
 
 
 async def recover_twice(store: Store, session: str, folded: State, clock: Clock = SYSTEM_CLOCK) -> None:
-    """`folded` is the fold of every event, which a writer that starts from a snapshot must arrive at too."""
+    """Check that a second recovery adds nothing, and that loading from a snapshot gives the same state as `folded`.
+
+    `folded` is the fold of the whole log.
+    """
 
     async def recover(expected: State | None) -> int:
         journal = await Journal.open(store, session, clock=clock)
-        # Not closed in full: it saves no cache, like a process that dies again.
+        # Close only the writer, not the journal, so that no cache is saved, as if the process had died again.
         async with journal.writer:
             if expected:
                 _require_same(expected, journal.state)

@@ -49,7 +49,7 @@ def _in_a_loop(test: Callable[[Any, Opener], Coroutine[Any, Any, None]]) -> Call
 
 
 def _lines(first: int, count: int, text: str = "text") -> list[bytes]:
-    """Lines of the real form, for tests below the level at which the chain is checked."""
+    """Well-formed lines that are not chained to each other, for tests that use the store without checking hashes."""
     tail = lines.encode_tail(Body(text), lambda: "0" * 32)
     heads = (lines.encode_head(Custom(seq=seq, agent=ROOT, kind="test")) for seq in range(first, first + count))
     return [lines.seal(lines.GENESIS, head, tail, more=False, synced=first - 1)[0] for head in heads]
@@ -69,7 +69,10 @@ async def _append(writer: Writer, first: int, written: list[bytes]) -> None:
 
 
 class _CancelledAt:
-    """Awaits a coroutine, and cancels its own task when that suspends for the given time."""
+    """Awaits a coroutine, and cancels the running task at the coroutine's nth suspension, counted from 0.
+
+    `reached` stays false if the coroutine finished before that.
+    """
 
     def __init__(self, suspension: int, coroutine: Coroutine[Any, Any, None]) -> None:
         self._suspension, self._coroutine, self.reached = suspension, coroutine, False
@@ -95,7 +98,7 @@ class StoreConformance:
 
     @pytest.fixture
     def new_store(self) -> Opener:
-        """A function that opens a new `Store` object. All of one test's share the same data, which starts empty."""
+        """A function that opens a new `Store` object. Within a test, all open the same data, which starts empty."""
         pytest.fail("give your subclass a new_store fixture that returns a function which opens your store")
 
     @_in_a_loop
@@ -217,7 +220,7 @@ class StoreConformance:
     @_in_a_loop
     async def test_an_append_cancelled_at_any_await_is_whole_or_absent(self, new_store: Opener) -> None:
         store, other = new_store(), new_store()
-        # A store may take another path when it has several writers.
+        # The second round has another session open, since a store may append differently with several writers.
         for bystanders in range(2):
             for suspension in range(_MOST_AWAITS):
                 name, first, batch = f"s{bystanders}-{suspension}", _lines(1, 1), _lines(2, 30)

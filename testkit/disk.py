@@ -20,7 +20,7 @@ class Killed(BaseException):
 
 
 class SimulatedDisk(Disk):
-    """A `rough` disk makes short writes, and takes time, so that commits queue behind a write in progress."""
+    """A `Disk` in memory. If `rough`, writes may be short or slow, so that commits queue behind one in progress."""
 
     def __init__(self, volume: Volume, dice: Random, crash: Crash | None = None, *, rough: bool = False) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class SimulatedDisk(Disk):
         self._locks: dict[int, int] = {}
 
     def _operate(self, torn: Callable[[], object] = lambda: None) -> None:
-        """Counts a call. If a fault is due, `torn` does the part of it that comes first."""
+        """Count a disk operation, and crash or fail it if the plan says so. `torn` first applies a part of it."""
         if self.dead:
             raise Killed
         crash, number = self.crash, self.operations

@@ -1,4 +1,4 @@
-"""Many seeds, simulated or with real kills, on one core or several."""
+"""Runs crash tests for a range of seeds, simulated or with real kills, on one core or several."""
 
 import multiprocessing
 import os
@@ -27,7 +27,7 @@ class Run(NamedTuple):
 def fuzz(
     seeds: range, *, opener: Opener | None = None, invariants: Sequence[Invariant] = (), jobs: int = 1
 ) -> Iterator[Run]:
-    """One run a seed, in order: real kills on the store that `opener` opens, or else simulated crashes."""
+    """One run for each seed, in order: real kills on the store that `opener` opens, or else simulated crashes."""
     if opener:
         check_usable(opener)
     run = partial(_run, opener, invariants)
@@ -48,7 +48,7 @@ def fuzz(
 
 
 def _become_worker() -> None:
-    """It sits out Ctrl-C, to finish its run and remove its session, but never outlives its parent."""
+    """Make a pool worker ignore Ctrl-C, so that it can finish its run and clean up, but exit if its parent dies."""
 
     def exit_with_parent() -> None:
         if parent := multiprocessing.parent_process():

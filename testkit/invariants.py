@@ -1,4 +1,8 @@
-"""What must hold at every point of a log. The books here are kept from the events alone, and set against the folds."""
+"""What must hold at every point of a log.
+
+The auditor keeps its own records from the raw events and compares them with the production folds, so that a fault in a
+fold cannot hide itself.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, NoReturn
@@ -24,7 +28,7 @@ class History(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """`history` is the log as it was last read back."""
+    """The result of one crash test. `history` is the log as it was last read back."""
 
     crashes: int
     violation: Violation | None
@@ -51,7 +55,7 @@ def audit(events: Sequence[Event]) -> None:
 
 
 class _Books:
-    """One agent's."""
+    """The auditor's own record of one agent: its spend, status, mail and context."""
 
     def __init__(self, id: str, parent: "_Books | None") -> None:
         self.id, self.parent = id, parent
@@ -59,7 +63,7 @@ class _Books:
         self.calls: dict[int, Amount] = {}
         self.own = self.total = Amount()
         self.agreed: tuple[Usage, Usage] | None = None
-        """The tree's own and total figures, once they are known to equal those above."""
+        """The folded tree's (own, total) when they last matched these books, to skip comparing them again."""
         self.working, self.cancelled, self.deleted = True, False, False
         self.unread: set[int] = set()
         self.open_tools: dict[str, bool] = {}

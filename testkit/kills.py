@@ -1,4 +1,4 @@
-"""Kills real writer processes with SIGKILL, on any store, and checks what they had been told."""
+"""Kills real writer processes with SIGKILL, on any store, and checks that no acknowledged write is lost."""
 
 import asyncio
 import contextlib
@@ -31,7 +31,7 @@ _LOCK_SECONDS = 10
 
 
 def check_usable(opener: Opener) -> None:
-    """Raises if the store cannot be written at all, which is a fault of its setup and no violation."""
+    """Raise if the store cannot be written at all, so that a faulty setup is not reported as a violation."""
 
     async def probe() -> None:
         try:
@@ -61,7 +61,7 @@ def kill_writers(opener: Opener, seed: int, invariants: Sequence[Invariant] = ()
         while kills < planned:
             _kill_one(opener, session, dice, claims)
             kills += 1
-            # Otherwise the recovery is left to the next writer, which may be killed in it.
+            # Often leave recovery to the next writer, so that some kills land in the middle of it.
             recover = kills == planned or dice.random() < 0.3
             history = asyncio.run(_examine(opener, session, claims, recover=recover))
             if history.events:
@@ -97,7 +97,8 @@ def _kill_one(opener: Opener, session: str, dice: Random, claims: set[Claim]) ->
         with sender:
             writer.start()
         try:
-            # The first word comes before the store is opened.
+            # The writer's first message comes before it opens the store, so waiting for only one kills it while it
+            # opens.
             for _ in range(dice.choice((1, dice.randint(2, 10), dice.randint(2, 60)))):
                 hear()
             time.sleep(dice.random() * dice.choice((0.001, 0.005, 0.02)))

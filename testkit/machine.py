@@ -24,7 +24,7 @@ from rlmlog.testkit.virtual_time import SeededClock, VirtualLoop
 from rlmlog.testkit.volume import Volume
 
 # isort: split
-# After `strategies`, which names the extra if Hypothesis is missing.
+# Imported after `strategies`, whose error says which extra to install if Hypothesis is missing.
 from hypothesis import stateful
 from hypothesis import strategies as st
 
@@ -56,7 +56,7 @@ class SessionMachine(stateful.RuleBasedStateMachine):
         self.loop.run_until_complete(self._open())
 
     async def _open(self) -> int:
-        """Start a new process, and give the seq at which it found the log."""
+        """Open the session as a new process would, and return the log's last seq before recovery."""
         self._disk = SimulatedDisk(self._volume, self._dice, rough=True)
         store = store_on(self._disk)
         found = len((await self._read_back()).events)

@@ -11,7 +11,7 @@ _STOPPED = ("failed", "cancelled")
 
 @dataclass(eq=False)
 class Call:
-    """`caused` are the calls of children's runs that this message started."""
+    """A model call. `caused` has the calls of the children's runs that are billed to this one."""
 
     amount: Amount
     caused: list["Call"] = field(default_factory=list)
@@ -23,7 +23,7 @@ class Call:
 
 @dataclass(eq=False)
 class NaiveEntry:
-    """A turn of a context or an inbox. The real one's text ends with `text`, and holds `label`."""
+    """An expected entry of a context or an inbox. The real turn's text must contain `label` and end with `text`."""
 
     role: str
     text: str

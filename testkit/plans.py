@@ -1,4 +1,4 @@
-"""All that decides a simulated history, and how to make a failing one smaller."""
+"""Plans, each of which fully determines a simulated history, and how to shrink one that fails."""
 
 from collections.abc import Callable, Iterator
 from random import Random
@@ -15,7 +15,7 @@ _Count = Annotated[int, Meta(ge=0, le=10_000)]
 
 
 class Crash(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """The process dies in its disk operation number `at`, alone or with the machine's `power`.
+    """The process dies during its disk operation number `at`. With `power`, unsynced writes may be lost too.
 
     Before that, `error_lasts` operations from number `error_at` fail with `error`.
     """
@@ -28,10 +28,11 @@ class Crash(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True)
 
 
 class Plan(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """One process for each crash, then one that runs to the end. `size` is the work that each gets at a time.
+    """A simulation: one process for each crash, then one that runs to the end.
 
-    The workload is agents that rlmlog runs, or calls to `Session`. With `mishaps`, providers and kernels fail
-    and an operator interferes.
+    The workload is agents that rlmlog runs (`run`), or calls to `Session` (`embedded`). `size` is the work in each
+    round of it: how many model calls may use tools, or how many batches of `Session` calls are made. With `mishaps`,
+    providers and kernels fail and an operator interferes.
     """
 
     seed: int
@@ -65,7 +66,7 @@ def plan_for(seed: int) -> Plan:
 
 
 def _crash(dice: Random) -> Crash:
-    # Recovery is a process's first dozen operations or so.
+    # Favour early crashes: a process spends its first dozen disk operations or so on recovery.
     at = dice.randint(0, dice.choice((14, 14, 40, 100)))
     crash = Crash(at, power=dice.random() < 0.6)
     if dice.random() < 0.25:

@@ -1,4 +1,4 @@
-"""One simulated process, and the clock outside it that outlasts its death."""
+"""One simulated process, and what outlasts its death: the disk, the provider's bill and what it acknowledged."""
 
 import asyncio
 from collections.abc import Iterable
@@ -32,7 +32,11 @@ class Outside:
 
 
 class Process:
-    """Its dice depend on its place in the plan alone, so nothing that a dead process still does can sway the next."""
+    """One life of the program, from its start to a crash or an exit.
+
+    Its random numbers are seeded by the plan and its own number alone, so that the leftover tasks of a dead process
+    cannot affect the next.
+    """
 
     def __init__(self, plan: Plan, number: int, crash: Crash | None, outside: Outside) -> None:
         self.plan, self.outside, self.is_last = plan, outside, crash is None

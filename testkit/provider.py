@@ -26,7 +26,7 @@ _MOST_CALLS_TO_WIND_DOWN = 2000
 
 
 class SimulatedProvider:
-    """It calls tools and fails only while it has `fuel`, so every session should end."""
+    """Each call burns one unit of `fuel`. Without any it gives only final answers, so every session should end."""
 
     def __init__(self, process: Process) -> None:
         self._process, self._dice, self.fuel = process, process.dice, process.plan.size

@@ -56,7 +56,8 @@ class _Simulation:
         process = Process(self._plan, number, crash, self._outside)
 
         def on_unhandled(loop: object, context: dict[str, Any]) -> None:
-            # Only from callbacks: when a task's lost error is reported depends on the garbage collector.
+            # Count only errors in callbacks. A task's unretrieved error is reported when it is garbage collected, which
+            # would make the outcome vary between runs of one plan.
             if "handle" in context and not isinstance(context["exception"], Killed):
                 process.end(context["exception"])
 
@@ -98,7 +99,7 @@ class _Simulation:
         await recover_twice(store, SESSION, history.state, SeededClock(dice))
 
     def _check_bill(self, history: History) -> None:
-        """Each attempt that the provider charged for is on the log once, or stands there as unknown."""
+        """Each attempt that the provider charged for must be on the log once, with its usage or an unknown one."""
         if unended := [*history.state.calls, *history.state.mcp_calls]:
             raise Violation("accounts", f"the call at event {unended[0]} never ends")
         charges, unknown = dict(self._outside.charges), 0

@@ -29,7 +29,7 @@ Action = Literal[
     "passivate",
     "hydrate",
 ]
-# Those that build a tree come more often than those that tear it down.
+# Some actions are repeated, so that random steps build a tree more often than they tear it down.
 ACTIONS: tuple[Action, ...] = (*get_args(Action), "spawn", "spawn", "spawn", "say", "say", "send", "send", "receive")
 
 AWKWARD_TEXTS = (
@@ -45,9 +45,10 @@ AWKWARD_TEXTS = (
 
 
 class Step(Struct, frozen=True, omit_defaults=True):
-    """`agent` counts through the agents in the order of their spawns, and wraps around.
+    """One call to `Session`. `agent` is an index into the agents in spawn order, modulo their number.
 
-    `other` is a message's receiver, counted the same way, or a child's name, or how many entries a compaction keeps.
+    `other` depends on the action: it picks a message's receiver in the same way, a child's name, or how many entries a
+    compaction keeps.
     """
 
     action: Action

@@ -1,4 +1,4 @@
-"""What it is for a check to fail."""
+"""The invariants by name, and the error that is raised when one is broken."""
 
 import traceback
 from pathlib import Path

@@ -31,13 +31,14 @@ class _Clock(selectors.SelectSelector):
 
 
 class VirtualLoop(asyncio.SelectorEventLoop):
-    """For code that uses no thread, socket or process."""
+    """An event loop that skips ahead instead of sleeping. Only for code that uses no thread, socket or process."""
 
     def __init__(self, now: float = 0) -> None:
         self._clock = _Clock()
         self._clock.now = now
         super().__init__(self._clock)
-        self.set_exception_handler(lambda loop, context: None)  # A dead process's tasks all fail, unheard.
+        # A killed process's tasks all fail, which is expected and not worth logging.
+        self.set_exception_handler(lambda loop, context: None)
 
     def time(self) -> float:
         return self._clock.now
@@ -54,9 +55,10 @@ class VirtualLoop(asyncio.SelectorEventLoop):
 
 
 def run_apart(work: Coroutine[object, object, None], now: float) -> float:
-    """Run it in a loop of its own, and return the time at which it ended.
+    """Run `work` in a new loop that starts at time `now`, and return the time at which it ended.
 
-    The tasks that it leaves unwind in no fixed order, so neither their time nor their timers may reach the next.
+    Leftover tasks are cancelled in no fixed order. A shared loop would carry their timers, and the time that they take,
+    into the next run and make it vary.
     """
     with contextlib.closing(VirtualLoop(now)) as loop:
         try:
@@ -67,7 +69,7 @@ def run_apart(work: Coroutine[object, object, None], now: float) -> float:
 
 
 class SeededClock(Clock):
-    """Each has a wall clock that is off by its own amount, so time can go backward from one process to the next."""
+    """A `Clock` driven by a seed. Each has its own random skew, so time can go backward between processes."""
 
     def __init__(self, dice: Random) -> None:
         self._dice, self._skew = dice, dice.uniform(-60, 60)

@@ -7,7 +7,7 @@ _BLOCK_SIZES = (16, 128, 512, 4096)
 
 
 class File:
-    """`data` is what processes see and `durable` what the medium holds. `unsynced` are the ranges written since."""
+    """`data` is what processes see, `durable` what is on the medium, and `unsynced` the ranges written since a sync."""
 
     def __init__(self, inode: int) -> None:
         self.inode, self.version = inode, 0
@@ -69,7 +69,7 @@ class Directory:
         self.durable = dict(self.entries)
 
     def lose_power(self, dice: Random) -> None:
-        """Each name that changed since the last sync is found as it was or as it is."""
+        """Each entry that changed since the last sync keeps either its old or its new state, at random."""
         names = {**self.durable, **self.entries}
         found = {name: dice.choice((self.durable, self.entries)).get(name) for name in names}
         self.entries = {name: node for name, node in found.items() if node}
@@ -88,7 +88,7 @@ class Volume:
         return self.inodes
 
     def copy(self) -> "Volume":
-        """What processes see now, to examine without syncing or repairing the original."""
+        """A copy of the files as processes see them now, to examine without syncing or repairing the original."""
         copy = Volume()
         copy.root, copy.inodes = _copy_directory(self.root), self.inodes
         return copy

@@ -1,4 +1,4 @@
-"""What a process does with its session, from opening it to closing it."""
+"""The workloads of a crash test: what a process does with its session, from opening it to closing it."""
 
 import asyncio
 import contextlib
