@@ -4,9 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rlmlog import blocking as blocking
+    from rlmlog import errors as errors
+    from rlmlog import plugins as plugins
+    from rlmlog.adapters.operations.copying import copy as copy
+    from rlmlog.adapters.operations.copying import copy_all as copy_all
+    from rlmlog.adapters.operations.exporting import export as export
+    from rlmlog.adapters.operations.importing import import_transcripts as import_transcripts
+    from rlmlog.adapters.operations.redacting import redact as redact
+    from rlmlog.adapters.operations.removing import remove as remove
+    from rlmlog.adapters.operations.requests import request as request
     from rlmlog.adapters.operations.running import resume as resume
     from rlmlog.adapters.operations.running import run as run
-    from rlmlog.core import errors as errors
+    from rlmlog.adapters.operations.spend import usage as usage
+    from rlmlog.adapters.operations.submitting import submit as submit
     from rlmlog.core.errors import RlmlogError as RlmlogError
     from rlmlog.core.events import Event as Event
     from rlmlog.core.events import ToolCall as ToolCall
@@ -15,13 +26,11 @@ if TYPE_CHECKING:
     from rlmlog.core.ports.store import Writer as Writer
     from rlmlog.core.usage import Usage as Usage
     from rlmlog.projections.state import State as State
-    from rlmlog.runtime.audit.copying import copy as copy
     from rlmlog.runtime.audit.copying import fork as fork
     from rlmlog.runtime.audit.verification import verify as verify
     from rlmlog.runtime.log.reading import events as events
     from rlmlog.runtime.log.replay import replay as replay
     from rlmlog.runtime.log.summaries import sessions as sessions
-    from rlmlog.runtime.session import blocking as blocking
     from rlmlog.runtime.session.projection import Projection as Projection
     from rlmlog.runtime.session.session import Session as Session
     from rlmlog.stores import open_store as open_store
@@ -38,17 +47,25 @@ _HOMES = {
     "Turn": "core.ports.provider",
     "Usage": "core.usage",
     "Writer": "core.ports.store",
-    "copy": "runtime.audit.copying",
-    "fork": "runtime.audit.copying",
+    "copy": "adapters.operations.copying",
+    "copy_all": "adapters.operations.copying",
     "events": "runtime.log.reading",
+    "export": "adapters.operations.exporting",
+    "fork": "runtime.audit.copying",
+    "import_transcripts": "adapters.operations.importing",
     "open_store": "stores",
+    "redact": "adapters.operations.redacting",
+    "remove": "adapters.operations.removing",
     "replay": "runtime.log.replay",
+    "request": "adapters.operations.requests",
     "resume": "adapters.operations.running",
     "run": "adapters.operations.running",
     "sessions": "runtime.log.summaries",
+    "submit": "adapters.operations.submitting",
+    "usage": "adapters.operations.spend",
     "verify": "runtime.audit.verification",
 }
-_MODULES = {"blocking": "runtime.session.blocking", "errors": "core.errors"}
+_MODULES = ("blocking", "errors", "plugins")
 
 if not TYPE_CHECKING:
     __all__ = [*_HOMES, *_MODULES]
@@ -58,7 +75,8 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         if name in _MODULES:
-            return import_module(f"rlmlog.{_MODULES[name]}")
+            return import_module(f"rlmlog.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'rlmlog' has no attribute {name!r}")
-        return getattr(import_module(f"rlmlog.{_HOMES[name]}"), name)
+        globals()[name] = value = getattr(import_module(f"rlmlog.{_HOMES[name]}"), name)
+        return value

@@ -1,0 +1,54 @@
+"""The library for code that is not async: the functions of `rlmlog`, with the same arguments and no `await`."""
+
+import os
+from collections.abc import Callable, Iterator
+
+import rlmlog
+from rlmlog.adapters.operations.copying import Copied
+from rlmlog.runtime.session.blocking import Session, Store, blocking_call, blocking_function, blocking_iterator
+
+__all__ = [
+    "Session",
+    "Store",
+    "copy",
+    "copy_all",
+    "events",
+    "export",
+    "fork",
+    "import_transcripts",
+    "open_store",
+    "redact",
+    "remove",
+    "replay",
+    "request",
+    "resume",
+    "run",
+    "sessions",
+    "submit",
+    "usage",
+    "verify",
+]
+
+
+def open_store(location: str | os.PathLike[str]) -> Store:
+    return Store(rlmlog.open_store(location))
+
+
+copy_all: Callable[..., Iterator[Copied]] = blocking_iterator(rlmlog.copy_all)
+events = blocking_iterator(rlmlog.events)
+
+export = blocking_call(rlmlog.export)
+fork = blocking_call(rlmlog.fork)
+import_transcripts = blocking_call(rlmlog.import_transcripts)
+redact = blocking_call(rlmlog.redact)
+remove = blocking_call(rlmlog.remove)
+replay = blocking_call(rlmlog.replay)
+request = blocking_call(rlmlog.request)
+sessions = blocking_call(rlmlog.sessions)
+usage = blocking_call(rlmlog.usage)
+verify = blocking_call(rlmlog.verify)
+
+copy = blocking_function(rlmlog.copy)
+resume = blocking_function(rlmlog.resume)
+run = blocking_function(rlmlog.run)
+submit = blocking_function(rlmlog.submit)

@@ -1,8 +1,19 @@
 """Every error that rlmlog raises on purpose. Each message names the cause and the next step."""
 
+from typing import Any, Literal
+
+FailureCause = Literal["withheld", "cut_off", "overflow", "refused"]
+"""Why a run failed: the provider withheld a reply, replies kept hitting the output limit, the context could not be
+made to fit, or the provider refused the request."""
+Limit = Literal["max_total_tokens", "max_cost_usd"]
+
 
 class RlmlogError(Exception):
     """The base of all expected errors."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickling would call `__init__` with the finished message, which is not what subclasses take."""
+        return type(self).__new__, (type(self), *self.args), vars(self)
 
 
 class InvalidInput(RlmlogError, ValueError):
@@ -18,6 +29,10 @@ class MissingExtra(RlmlogError, ImportError):
 
     def __init__(self, extra: str) -> None:
         super().__init__(f"this needs the {extra!r} extra: run pip install '.[{extra}]' in an rlmlog checkout")
+
+
+class PluginError(RlmlogError):
+    """An installed store, provider or importer cannot be loaded, or broke its contract."""
 
 
 class Refused(RlmlogError):
@@ -94,17 +109,36 @@ class DamagedLog(StoreError):
         super().__init__(f"session {session} is damaged at event {seq}{place and f' ({place})'}: {reason}.\n{remedy}")
 
 
-class RunFailed(RlmlogError):
-    """The root agent failed or was cancelled."""
+class HeadMissing(StoreError):
+    """The log no longer holds a hash that was noted earlier."""
 
-    def __init__(self, session: str, reason: str) -> None:
-        self.session, self.reason = session, reason
+
+class TextRemains(StoreError):
+    """A redaction erased all that it could, and the text still stands somewhere. `redaction` says where."""
+
+    def __init__(self, message: str, redaction: Any) -> None:
+        self.redaction = redaction
+        super().__init__(message)
+
+
+class RequestRedacted(RlmlogError):
+    """Text that the request held was erased, so it cannot be rebuilt. The log is sound."""
+
+
+class RunFailed(RlmlogError):
+    """The root agent failed or was cancelled. `cause` is a `FailureCause`, if one is on record."""
+
+    def __init__(self, session: str, reason: str, cause: str | None = None) -> None:
+        self.session, self.reason, self.cause = session, reason, cause
         super().__init__(f"session {session} failed: {reason}")
 
 
 class RunPaused(RlmlogError):
-    """A budget, a quota or an outage stopped the session. Resuming it loses nothing."""
+    """A budget, a quota or an outage stopped the session. Resuming it loses nothing.
 
-    def __init__(self, session: str, cause: str, reason: str) -> None:
-        self.session, self.cause, self.reason = session, cause, reason
+    Where `cause` is "budget", `limit` names the setting that was reached.
+    """
+
+    def __init__(self, session: str, cause: str, reason: str, limit: Limit | None = None) -> None:
+        self.session, self.cause, self.reason, self.limit = session, cause, reason, limit
         super().__init__(f"session {session} is paused: {reason}")

@@ -81,7 +81,7 @@ def system_prompt(state: RuleState, agent: Agent, directory: str, tools: Sequenc
 
 
 def _append(state: RuleState, agent: Agent, at_limit: bool) -> str | None:
-    """Only an unset append falls back: an empty one is a choice."""
+    """A tier whose text is unset takes that of the tier above. An empty text means that it gets none."""
     settings = state.settings
     tiers = [
         settings.leaf_append_to_system_prompt if agent.parent and at_limit else None,

@@ -1,70 +1,100 @@
-"""The settings that a session records. Endpoints and keys are not among them."""
+"""The settings that a session records. Endpoints and keys are not among them.
+
+`Settings` is their one model. Flags, variables, the file and keywords all take their types and their help from it.
+"""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, fields
 from decimal import Decimal
-from typing import Annotated, Any, Literal
+from enum import Enum, auto
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
-from msgspec import Meta, Struct
 
 from rlmlog.core.errors import BadSettings
 from rlmlog.core.events import Capability
 from rlmlog.core.text import check_label
+from rlmlog.core.validation import Number, StrictKeys, validate
 
 MAX_NESTED_AGENTS = 256
-
-Count = Annotated[int, Meta(ge=0, le=10**15)]
-Positive = Annotated[int, Meta(ge=1, le=10**15)]
-Seconds = Annotated[float, Meta(gt=0, le=10**9)]
+CALLERS_PROVIDER = "provider="
+"""Stands in `addresses` for a model whose requests went to an object that the caller passed."""
 
 
-class ModelSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+class Spelling(Enum):
+    """In `Annotated`: how a setting is written, where its type does not say."""
+
+    PROSE = auto()
+    """Taken as it is, even if it is empty or has spaces at its ends."""
+    PATH = auto()
+    """Relative to the file in which it is written."""
+    NAMES = auto()
+    """A table that may also be given as a list of its keys."""
+
+
+Count = Annotated[int, Number(ge=0, le=10**15)]
+Positive = Annotated[int, Number(ge=1, le=10**15)]
+Seconds = Annotated[float, Number(gt=0, le=10**9)]
+Dollars = Annotated[Decimal, Number(ge=0, lt=10**9)]
+Prose = Annotated[str, Spelling.PROSE]
+PathText = Annotated[str, Spelling.PATH]
+
+
+def setting(default: Any, description: str) -> Any:
+    """A field that users can set. Its description is the help of its flag."""
+    metadata = {"description": description}
+    return (
+        field(default_factory=dict, metadata=metadata) if default == {} else field(default=default, metadata=metadata)
+    )
+
+
+@dataclass(frozen=True)
+class ModelSpec(StrictKeys):
     """What the price table does not know of a model, or has wrong. Prices are in dollars a million tokens."""
 
     context_window: Positive | None = None
     max_output_tokens: Positive | None = None
-    input_price: Decimal | None = None
-    output_price: Decimal | None = None
-    cache_read_price: Decimal | None = None
-    cache_write_price: Decimal | None = None
-    extra_body: dict[str, Any] = {}
-
-    def __post_init__(self) -> None:
-        _check_money(self.input_price, self.output_price, self.cache_read_price, self.cache_write_price)
+    input_price: Dollars | None = None
+    output_price: Dollars | None = None
+    cache_read_price: Dollars | None = None
+    cache_write_price: Dollars | None = None
+    extra_body: dict[str, Any] = field(default_factory=dict)
 
 
-class Settings(Struct, frozen=True, kw_only=True):
+@dataclass(frozen=True, kw_only=True)
+class Settings(StrictKeys):
     """A limit of None is no limit. `RUN_DEFAULTS` has the limits of sessions that rlmlog runs."""
 
-    model: str | None = None
-    models: dict[str, ModelSpec] = {}
-    max_depth: Annotated[int, Meta(ge=0, le=MAX_NESTED_AGENTS)] | None = None
-    append_to_system_prompt: str | None = None
-    subagent_append_to_system_prompt: str | None = None
-    leaf_append_to_system_prompt: str | None = None
-    skills: tuple[str, ...] = ()
-    disabled_skills: tuple[str, ...] = ()
-    skill_mode: Literal["on", "off"] = "on"
-    child_capabilities: tuple[Capability, ...] | None = None
-    child_models: tuple[str, ...] | None = None
-    max_agents: Positive | None = None
-    max_spawns: Count | None = None
-    max_concurrent_calls: Positive = 8
-    max_total_tokens: Count | None = None
-    max_cost_usd: Decimal | None = None
-    compact_at_tokens: Positive | None = None
-    idle_seconds: Annotated[float, Meta(ge=0, le=10**9)] = 600
-    max_live_kernels: Positive = 16
-    max_retries: Count = 5
-    stall_seconds: Seconds = 300
-    cell_timeout_seconds: Seconds = 300
-    cwd: str | None = None
-    addresses: dict[str, str] = {}
+    model: str | None = setting(None, "provider/id: openai/... for any Chat Completions server, or anthropic/...")
+    models: Annotated[dict[str, ModelSpec], Spelling.NAMES] = setting({}, "Further models that children may ask for.")
+    max_depth: Annotated[int, Number(ge=0, le=MAX_NESTED_AGENTS)] | None = setting(None, "Levels of children.")
+    append_to_system_prompt: Prose | None = setting(None, "For the root, and for other tiers without their own.")
+    subagent_append_to_system_prompt: Prose | None = setting(None, "For children.")
+    leaf_append_to_system_prompt: Prose | None = setting(None, "For children at the depth limit.")
+    skills: tuple[PathText, ...] = setting((), "NAME/SKILL.md folders, in every request.")
+    disabled_skills: tuple[str, ...] = setting((), "Skills to leave out, by name.")
+    skill_mode: Literal["on", "off"] = setting("on", "on or off.")
+    child_capabilities: tuple[Capability, ...] | None = setting(
+        None, "What children keep of spawn, message, model_call, llm_query. [all]"
+    )
+    child_models: tuple[str, ...] | None = setting(None, "The models that children may use. [all]")
+    max_agents: Positive | None = setting(None, "Unfinished agents at once.")
+    max_spawns: Count | None = setting(None, "Spawns in all.")
+    max_concurrent_calls: Positive = setting(8, "Model calls in flight.")
+    max_total_tokens: Count | None = setting(None, "Uncached input plus output, for the whole tree.")
+    max_cost_usd: Dollars | None = setting(None, "Dollars for the whole tree.")
+    compact_at_tokens: Positive | None = setting(None, "Context size that starts a compaction. [from the window]")
+    idle_seconds: Annotated[float, Number(ge=0, le=10**9)] = setting(600, "Idle time before a child is passivated.")
+    max_live_kernels: Positive = setting(16, "Kernels before idle children are passivated.")
+    max_retries: Count = setting(5, "Retries of a model call before the session pauses.")
+    stall_seconds: Seconds = setting(300, "Longest wait for content from a model.")
+    cell_timeout_seconds: Seconds = setting(300, "Longest run of a cell.")
+    cwd: PathText | None = setting(None, "Where cells run. [here]")
+    addresses: dict[str, str] = field(default_factory=dict)
     """Where each model's requests went. Noted only to compare on resume."""
 
     def __post_init__(self) -> None:
-        _check_money(self.max_cost_usd)
         for model in self.catalogue:
             check_label(model, "a model")
 
@@ -73,16 +103,12 @@ class Settings(Struct, frozen=True, kw_only=True):
         return list(dict.fromkeys([*([self.model] if self.model is not None else []), *self.models]))
 
 
+S = TypeVar("S", bound=Settings)
+RECORDED_KEYS = tuple(one.name for one in fields(Settings))
 RUN_DEFAULTS: dict[str, Any] = {"max_depth": 1, "max_agents": 100, "max_spawns": 1000, "max_total_tokens": 2_000_000}
 
 
-def _check_money(*amounts: Decimal | None) -> None:
-    for amount in amounts:
-        if amount is not None and not (amount.is_finite() and 0 <= amount < 10**9):
-            raise ValueError(f"{amount} is not an amount of dollars")
-
-
-def refuse_unknown(given: Mapping[str, Any], known: tuple[str, ...], source: str = "") -> None:
+def refuse_unknown(given: Mapping[str, Any], known: Collection[str], source: str = "") -> None:
     for key in given.keys() - set(known):
         close = difflib.get_close_matches(key.lower().replace("-", "_"), known, n=1)
         hint = f"did you mean {close[0]}?" if close else "docs/settings.md lists them"
@@ -104,26 +130,34 @@ def model_table(models: Any) -> Any:
 
 
 def as_data(settings: Settings) -> dict[str, Any]:
+    """As the log records them. A model's table has only the keys that were given."""
     data: dict[str, Any] = msgspec.to_builtins(settings)
+    for model, spec in data["models"].items():
+        data["models"][model] = {key: value for key, value in spec.items() if value not in (None, {})}
     return data
 
 
+def checked(model: type[S], values: Mapping[str, Any]) -> S:
+    try:
+        return validate(model, msgspec.to_builtins(values), quotable=RECORDED_KEYS)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise BadSettings(f"bad setting {error}") from None
+
+
 def changed(settings: Settings, given: Mapping[str, Any]) -> Settings:
-    """The settings with the given values laid over them. Numbers may be given as text."""
+    """The settings with a user's values laid over them."""
     if not given:
         return settings
-    refuse_unknown(given, Settings.__struct_fields__)
+    refuse_unknown(given, RECORDED_KEYS)
     values = {**as_data(settings), **given}
-    values["models"] = model_table(values["models"])
-    try:
-        return msgspec.convert(msgspec.to_builtins(values), Settings, strict=False)
-    except (msgspec.ValidationError, TypeError, ValueError) as error:
-        problem, _, place = str(error).partition(" - at `$.")
-        key = place.rstrip("`")
-        shown = f" = {given[key]!r:.60}" if key in given else ""
-        raise BadSettings(f"bad setting {key}{shown}: {problem}" if key else f"bad setting: {problem}") from None
+    return checked(Settings, {**values, "models": model_table(values["models"])})
+
+
+def with_recorded(settings: Settings, recorded: Mapping[str, Any]) -> Settings:
+    """The same for values from the log, which were checked when they were given. A later release's keys are ignored."""
+    return msgspec.convert({**as_data(settings), **recorded}, Settings) if recorded else settings
 
 
 def difference(old: Settings, new: Settings) -> dict[str, Any]:
     data = as_data(new)
-    return {key: data[key] for key in Settings.__struct_fields__ if getattr(old, key) != getattr(new, key)}
+    return {key: data[key] for key in RECORDED_KEYS if getattr(old, key) != getattr(new, key)}

@@ -1,4 +1,4 @@
-"""What the rules may know. The projections keep it up to date.
+"""The part of a session's state that rules decide on. The projections keep it up to date.
 
 No message text is held here, only the seqs of the events that have it, so memory does not follow the log's bytes.
 """

@@ -24,7 +24,7 @@ def check_session_id(session: str) -> str:
     if not is_session_id(session):
         raise InvalidInput(
             f"{session!r:.140} is not a session id: use 1 to 128 of A-Z a-z 0-9 _ . @ + = : - "
-            "and start with a letter or digit"
+            "and start with a letter, a digit or _"
         )
     return session
 

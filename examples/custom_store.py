@@ -12,7 +12,7 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from pathlib import Path
 
 from rlmlog import Session, Store, Usage, Writer, replay
-from rlmlog.core.errors import Displaced, SessionLocked
+from rlmlog.errors import Displaced, SessionLocked
 
 BATCH_LINES = 1000
 
@@ -21,7 +21,7 @@ class SegmentStore(Store):
     """`DIR/<session>/<first seq>.lines` holds one append."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
+        self.path = Path(path).absolute()
         self.writers: set[Writer] = set()
 
     async def writer(self, session: str) -> Writer:
@@ -48,6 +48,10 @@ class SegmentStore(Store):
 
     async def sessions(self) -> dict[str, bytes | None]:
         return {first.parent.name: None for first in self.path.glob("*/1.lines")}
+
+    def directory(self, session: str) -> Path:
+        """For the agents' own files."""
+        return self.path / session / "files"
 
     async def close(self) -> None:
         for writer in list(self.writers):

@@ -1,9 +1,9 @@
 """All projections in one pass. The live path, replay, the importers and the simulator share it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn, cast
 
-from rlmlog.core.events import EVENT_TYPES, Event, Unknown
+from rlmlog.core.events import EVENT_TYPES, Body, Event, Unknown
 from rlmlog.projections import calls, context_tree, inbox, registry, residency, session, transcript
 from rlmlog.projections.state import State
 
@@ -43,3 +43,22 @@ def fold(state: State, events: Sequence[Event]) -> None:
     except (LookupError, ValueError, ArithmeticError, AttributeError) as cause:
         raise BrokenRule(event, cause) from cause
     state.seq, state.updated_at = event.seq, event.at
+
+
+class _WithheldBody:
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError("a fold reads its body, which replay will not have: set body_is_folded in its traits")
+
+
+_WITHHELD = cast(Body, _WithheldBody())
+
+
+def fold_new(state: State, event: Event) -> None:
+    """Fold an event that is being written, from no more than replay will decode of it, so that both agree."""
+    body = event.body
+    if not event.traits.body_is_folded:
+        event.body = _WITHHELD
+    try:
+        fold(state, (event,))
+    finally:
+        event.body = body

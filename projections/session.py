@@ -25,9 +25,7 @@ def started(state: State, event: SessionStarted) -> None:
 
 
 def configured(state: State, event: SessionStarted | Configured) -> None:
-    # A later release may record settings that this one does not have.
-    known = {key: value for key, value in (event.body.data or {}).items() if key in state.settings.__struct_fields__}
-    state.settings = settings.changed(state.settings, known)
+    state.settings = settings.with_recorded(state.settings, event.body.data or {})
     state.root.model = state.settings.model
 
 

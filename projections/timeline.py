@@ -1,12 +1,11 @@
 """A whole session in memory, verified, with the links between its events that every export needs."""
 
 from collections import defaultdict
-from contextlib import aclosing, suppress
 from datetime import UTC, datetime, timedelta
 
 import msgspec
 
-from rlmlog.core.errors import DamagedLog, InvalidInput, StoreError
+from rlmlog.core.errors import DamagedLog
 from rlmlog.core.events import (
     CellStarted,
     Event,
@@ -18,17 +17,12 @@ from rlmlog.core.events import (
     ToolCall,
     ToolResult,
 )
-from rlmlog.core.ports.store import Store
-from rlmlog.core.text import map_strings, plain, valid_unicode
 from rlmlog.core.usage import NOTHING, Usage
 from rlmlog.projections.fold import fold
 from rlmlog.projections.state import State
 from rlmlog.projections.transcript import as_turn, text_of
-from rlmlog.runtime.audit.verification import verify
-from rlmlog.runtime.log import reading
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_encode = msgspec.json.Encoder(decimal_format="number").encode
 
 
 class ToolUse(msgspec.Struct):
@@ -97,46 +91,6 @@ class Timeline:
         return event.seq < self.state.forked_at
 
 
-async def read_timeline(store: Store, session: str) -> Timeline:
-    """The events that verify. Raises `DamagedLog` only if there are none."""
-    damage = state = None
-    try:
-        state = (await verify(store, session)).state
-        last = state.seq
-    except DamagedLog as found:
-        damage, last = found, found.seq - 1
-    events: list[Event] = []
-    with suppress(DamagedLog):
-        async with aclosing(reading.events(store, session, limit=max(last, 1))) as stored:
-            async for event in stored:
-                events.append(event)
-    del events[last:]
-    if damage and not events:
-        raise damage
-    if state and (not events or events[-1].hash != state.head):
-        raise StoreError(f"session {session} did not read back as it verified: run rlmlog verify {session}")
-    timeline = Timeline(session, events, damage)
-    timeline.state.tail = state.tail if state else None
-    return timeline
-
-
-def arguments_of(call: ToolCall) -> dict[str, object] | None:
-    """None where the model wrote something other than a JSON object."""
-    try:
-        arguments: dict[str, object] = plain(msgspec.json.decode(valid_unicode(call.arguments), type=dict))
-    except (msgspec.DecodeError, RecursionError, InvalidInput):
-        return None
-    return arguments
-
-
 def microseconds(event: Event) -> int:
     """Since 1970."""
     return (datetime.fromisoformat(event.at) - _EPOCH) // timedelta(microseconds=1)
-
-
-def as_json(data: object) -> bytes:
-    """A decimal keeps all its digits, and a lone surrogate is replaced."""
-    try:
-        return _encode(data)
-    except UnicodeEncodeError:
-        return _encode(map_strings(data, valid_unicode))

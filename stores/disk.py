@@ -1,7 +1,5 @@
 """The file system as the stores use it. The crash simulator replaces this class and nothing else."""
 
-import asyncio
-import concurrent.futures.thread  # It cannot be imported once the interpreter is exiting.
 import contextlib
 import errno
 import fcntl
@@ -13,28 +11,26 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
-from rlmlog.core.errors import StoreError
+from rlmlog.core.errors import InvalidInput, StoreError
+from rlmlog.stores.threads import SharedThreads, in_thread
 
 T = TypeVar("T")
 
 # A hop to a thread and back costs about 80 microseconds, half of a fast disk's fsync. So a lone job runs on the event
 # loop as long as such jobs have been taking less than this, and in a thread otherwise.
 _QUICK_SECONDS = 0.001
-_THREADS = 32
+QUICK_BYTES = 256 * 1024
+"""More than this is never read or written on the event loop in one step."""
+QUICK_SESSIONS = 256
+"""More than this many are never listed on the event loop."""
 
 
 _locked: set[int] = set()
 """The directories that this process has taken a lock on, by descriptor."""
 
 
-@functools.cache
-def _threads() -> concurrent.futures.ThreadPoolExecutor:
-    return concurrent.futures.ThreadPoolExecutor(_THREADS, "rlmlog-disk")
-
-
-def _start_afresh() -> None:
-    """A forked child has none of its parent's threads, and its descriptors would keep the parent's locks alive."""
-    _threads.cache_clear()
+def _drop_inherited_locks() -> None:
+    """A forked child inherits its parent's descriptors, which would keep the locks alive after the parent died."""
     while _locked:
         with contextlib.suppress(OSError):
             unlocked = os.open(os.curdir, os.O_RDONLY, dir_fd=(fd := _locked.pop()))
@@ -42,7 +38,7 @@ def _start_afresh() -> None:
             os.close(unlocked)
 
 
-os.register_at_fork(after_in_child=_start_afresh)
+os.register_at_fork(after_in_child=_drop_inherited_locks)
 
 
 def _flush_to_medium(fd: int) -> None:
@@ -68,24 +64,16 @@ class Disk:
 
     def __init__(self) -> None:
         self._usual_seconds = 0.0
+        self._shared_threads = SharedThreads()
 
-    async def run(self, job: Callable[[], T], *, alone: bool = False) -> T:
-        """Run blocking work. If the caller is cancelled, the job has ended or never begun by the time that it knows."""
-        if alone and self.is_quick():
-            return self.timed(job)
-        try:
-            running = _threads().submit(self.timed, job) if alone else _threads().submit(job)
-        except RuntimeError as refusal:
-            # Once the main thread has ended, pools take no work, but other threads and exit handlers may still write.
-            if "shutdown" not in str(refusal):
-                raise
-            return job()
-        try:
-            return await asyncio.wrap_future(running)
-        except asyncio.CancelledError:
-            if not running.cancel():
-                concurrent.futures.wait([running])
-            raise
+    async def run(self, job: Callable[[], T], *, small: bool = False, alone: bool = False) -> T:
+        """Run blocking work in a thread.
+
+        On a quick disk, `small` jobs share threads, and one that is also `alone`, with none waiting, needs no thread.
+        """
+        if not (small and self.is_quick()):
+            return await in_thread(functools.partial(self.timed, job) if small and alone else job)
+        return self.timed(job) if alone else await self._shared_threads.run(job)
 
     def is_quick(self) -> bool:
         return self._usual_seconds < _QUICK_SECONDS
@@ -232,3 +220,16 @@ def failure(action: str, path: str, error: OSError) -> StoreError:
         errno.EMFILE: "close some sessions, or raise ulimit -n",
     }.get(error.errno or 0, "check the path and the disk, and try again")
     return StoreError(f"cannot {action} {path} ({error.strerror or error}): {next_step}")
+
+
+def store_path(path: str) -> str:
+    """The absolute path that follows the colon of a file store's location."""
+    if not path or path.startswith("//"):
+        raise InvalidInput("a store needs a path right after its colon, as in jsonl:sessions or sqlite:/data/agents.db")
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def check_path(path: object, what: str) -> str:
+    if isinstance(path, str | os.PathLike) and isinstance(text := os.fspath(path), str) and "\0" not in text:
+        return text
+    raise InvalidInput(f"{what} must be a path, as a str or a Path without NUL, not this {type(path).__name__}")

@@ -1,5 +1,6 @@
 """A store that lasts as long as the object."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Mapping, Sequence
 
 from rlmlog.core.errors import Displaced, SessionLocked
@@ -9,6 +10,8 @@ _BATCH_LINES = 1000
 
 
 class MemoryStore(Store):
+    in_memory = True
+
     def __init__(self) -> None:
         self.logs: dict[str, list[bytes]] = {}
         self.snapshots: dict[str, bytes] = {}
@@ -26,6 +29,7 @@ class MemoryStore(Store):
         end = len(log)
         for index in range(start - 1, end, _BATCH_LINES):
             yield log[index : min(index + _BATCH_LINES, end)]
+            await asyncio.sleep(0)
 
     async def sessions(self) -> dict[str, bytes | None]:
         return {session: self.summaries.get(session) for session in self.logs}
@@ -75,3 +79,7 @@ class _MemoryWriter(Writer):
     async def close(self) -> None:
         if self._store.writers.get(self._session) is self:
             del self._store.writers[self._session]
+
+
+def open_location(_: str) -> MemoryStore:
+    return MemoryStore()

@@ -10,7 +10,7 @@ from rlmlog.core.ports.store import Store
 from rlmlog.core.rules import recovery
 from rlmlog.projections.fold import fold
 from rlmlog.projections.state import State
-from rlmlog.runtime.log import journal as journal_module
+from rlmlog.runtime.log import snapshots
 from rlmlog.runtime.log.clock import SYSTEM_CLOCK, Clock
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.log.reading import Scan
@@ -27,11 +27,11 @@ Acknowledge: TypeAlias = Callable[[Iterable[Claim]], None]
 
 @contextlib.contextmanager
 def frequent_snapshots() -> Iterator[None]:
-    usual, journal_module.SNAPSHOT_EVENTS = journal_module.SNAPSHOT_EVENTS, _SNAPSHOT_EVENTS
+    usual, snapshots.SNAPSHOT_EVENTS = snapshots.SNAPSHOT_EVENTS, _SNAPSHOT_EVENTS
     try:
         yield
     finally:
-        journal_module.SNAPSHOT_EVENTS = usual
+        snapshots.SNAPSHOT_EVENTS = usual
 
 
 def watch(journal: Journal, acknowledge: Acknowledge) -> None:

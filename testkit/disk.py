@@ -57,7 +57,7 @@ class SimulatedDisk(Disk):
     def timed(self, job: Callable[[], T]) -> T:
         return job()
 
-    async def run(self, job: Callable[[], T], *, alone: bool = False) -> T:
+    async def run(self, job: Callable[[], T], *, small: bool = False, alone: bool = False) -> T:
         if self.is_quick():
             return job()
         await asyncio.sleep(self._dice.choice((0, 0.01, 0.3)))

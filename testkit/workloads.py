@@ -22,7 +22,7 @@ from rlmlog.testkit.steps import Step, perform, random_step, takes_key
 from rlmlog.testkit.violations import Violation
 
 _MODEL = "simulated/model"
-_PLACE = Workspace(Path("/agents"))
+_WORKSPACE = Workspace(Path("/agents"))
 
 
 async def make_calls(session: Session, dice: Random, acknowledge: Acknowledge) -> None:
@@ -53,7 +53,7 @@ async def run_agents(process: Process) -> None:
         if not state.seq:
             skills = SkillsCompiled(agent=ROOT, body=Body("Be brief."))
             await journal.commit(journal.begin("run", _settings(process.dice)), [skills], _task(state))
-        async with Supervisor(journal, SimulatedProvider(process), kernels, _PLACE, toolbox) as supervisor:
+        async with Supervisor(journal, SimulatedProvider(process), kernels, _WORKSPACE, toolbox) as supervisor:
             if not any(map(lifecycle.needs_turn, state.agents.values())):
                 _require_rest(state)
                 if not process.is_last:

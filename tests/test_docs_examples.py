@@ -28,12 +28,26 @@ async def run_page(page, **names):
         result = eval(compile(block, page, "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), scope)
         if inspect.isawaitable(result):
             await result
+    return scope
 
 
 @pytest.mark.anyio
 async def test_the_api_references_examples_run(capsys):
     await run_page("api.md")
     assert "already have a child" in capsys.readouterr().out
+
+
+@pytest.mark.anyio
+async def test_the_plugin_pages_examples_run():
+    assert (await run_page("plugins.md"))["answer"].state.tree.total.input == 3
+
+
+def test_every_source_path_in_the_docs_exists():
+    folders = "core|projections|stores|runtime|testkit|adapters|tests|benchmarks|examples"
+    pages = (page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    paths = {path for page in pages for path in re.findall(rf"`((?:{folders})/[\w/.-]*)", page)}
+    assert paths
+    assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
 def test_the_api_reference_names_every_call():

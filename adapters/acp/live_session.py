@@ -11,6 +11,8 @@ from rlmlog.adapters.acp import contract
 from rlmlog.adapters.acp.updates import Update, UpdateStream, usage_update
 from rlmlog.adapters.config.sources import Config
 from rlmlog.adapters.operations import running
+from rlmlog.adapters.operations.removing import remove
+from rlmlog.adapters.operations.run_setup import RunSetup, supervising
 from rlmlog.core.errors import NotAllowed, RunFailed, RunPaused, StoreError
 from rlmlog.core.events import ROOT, Event, Metered
 from rlmlog.core.ports.store import Store
@@ -21,11 +23,11 @@ from rlmlog.runtime.log.journal import Journal
 
 Send = Callable[[str, Update], Awaitable[None]]
 
-# A failure's cause is on record only in its words.
-_FAILURES: dict[str, tuple[schema.StopReason, str]] = {
-    "withheld its reply (": ("refusal", "refusal"),
-    "replies in a row were cut off": ("max_tokens", "token_budget"),
+_FAILURES: dict[str | None, tuple[schema.StopReason, str]] = {
+    "withheld": ("refusal", "refusal"),
+    "cut_off": ("max_tokens", "token_budget"),
 }
+"""For the causes of failure that the protocol has a stop reason for: that reason, and the contract's name for it."""
 
 
 class Stop(NamedTuple):
@@ -81,7 +83,7 @@ class LiveSession:
             tasks = [pump, *filter(None, [self._turn])]
             for task in tasks:
                 task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await asyncio.wait(tasks)
 
     async def prompt(self, text: str, abandoned: Callable[[], None]) -> Stop:
         """Run until the whole tree is at rest. `abandoned` is called if the caller stops waiting."""
@@ -176,51 +178,47 @@ def _stop(failure: Exception | None) -> Stop:
     """Raises a failure for which the protocol has no stop reason."""
     if failure is None:
         return Stop("end_turn", "done")
-    if isinstance(failure, RunPaused) and failure.cause == "budget":
-        limit = "max_cost_usd" if "max_cost_usd" in failure.reason else "max_total_tokens"
-        return Stop("max_tokens", limit, failure.reason)
-    if isinstance(failure, RunFailed):
-        for words, (reason, cause) in _FAILURES.items():
-            if words in failure.reason:
-                return Stop(reason, cause, failure.reason)
+    if isinstance(failure, RunPaused) and failure.limit:
+        return Stop("max_tokens", failure.limit, failure.reason)
+    if isinstance(failure, RunFailed) and failure.cause in _FAILURES:
+        return Stop(*_FAILURES[failure.cause], failure.reason)
     raise failure
 
 
 @contextlib.asynccontextmanager
 async def created(store: Store, session: str, config: Config, send: Send) -> AsyncIterator[LiveSession]:
     """A new session. If it cannot start, nothing of it remains."""
-    plan = running.RunSetup(config, None)
-    plan.connect()
+    setup = RunSetup(config, None)
+    setup.connect()
     unstarted = False
     try:
         async with await Journal.open(store, session) as journal:
             if journal.state.seq:
                 raise NotAllowed(f"session {session} exists: open it with session/load, or pick another session_id")
             unstarted = True
-            await journal.commit(plan.record(journal))
-            async with _running(journal, plan, send, replay=False) as live:
+            await journal.commit(setup.record(journal))
+            async with _running(journal, setup, send, replay=False) as live:
                 unstarted = False
                 yield live
     finally:
         if unstarted:
             with contextlib.suppress(StoreError):
-                async with await store.writer(session) as writer:
-                    await writer.remove()
+                await remove(store, session)
 
 
 @contextlib.asynccontextmanager
 async def loaded(store: Store, session: str, config: Config, send: Send, *, replay: bool) -> AsyncIterator[LiveSession]:
     async with await running.open_run(store, session) as journal:
-        plan = running.RunSetup(config, journal.state)
-        plan.connect()
-        await journal.commit(plan.record(journal))
-        async with _running(journal, plan, send, replay=replay) as live:
+        setup = RunSetup(config, journal.state)
+        setup.connect()
+        await journal.commit(setup.record(journal))
+        async with _running(journal, setup, send, replay=replay) as live:
             yield live
 
 
 @contextlib.asynccontextmanager
-async def _running(journal: Journal, plan: running.RunSetup, send: Send, *, replay: bool) -> AsyncIterator[LiveSession]:
-    async with running.supervising(journal, plan) as supervisor:
+async def _running(journal: Journal, setup: RunSetup, send: Send, *, replay: bool) -> AsyncIterator[LiveSession]:
+    async with supervising(journal, setup) as supervisor:
         live = LiveSession(journal, supervisor, send)
         async with live.attached(replay=replay):
             yield live

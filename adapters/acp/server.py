@@ -14,11 +14,13 @@ from rlmlog.adapters.acp.live_session import LiveSession
 from rlmlog.adapters.acp.updates import Update
 from rlmlog.adapters.config.sources import Config
 from rlmlog.adapters.operations.running import new_session_id
+from rlmlog.adapters.task_groups import concurrently
 from rlmlog.core import errors
 from rlmlog.core.ports.store import Closing, Store
 from rlmlog.core.text import check_session_id, valid_unicode
 from rlmlog.runtime.log.replay import replay
 from rlmlog.runtime.log.summaries import sessions
+from rlmlog.stores.threads import until_done
 
 PAGE = 100
 _UNSUPPORTED = {
@@ -80,7 +82,9 @@ class _Held:
 
     async def close(self) -> None:
         self.release()
-        await asyncio.shield(self.task)
+        await until_done(self.task)
+        if not self.task.cancelled():
+            self.task.result()
 
 
 class AcpServer(Closing):
@@ -171,10 +175,7 @@ class AcpServer(Closing):
         return schema.ListSessionsResponse(sessions=found)
 
     async def close(self) -> None:
-        closed = await asyncio.gather(*(held.close() for held in list(self._held.values())), return_exceptions=True)
-        for error in closed:
-            if isinstance(error, Exception):
-                raise error
+        await concurrently(*(held.close for held in self._held.values()))
 
     def _configure(self, request: dict[str, Any]) -> tuple[Config, str | None]:
         """The SDK puts the keys of `_meta` among the request's own."""

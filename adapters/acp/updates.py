@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 
 from acp import schema
 
-from rlmlog.adapters.cli.terminal import one_line
 from rlmlog.adapters.presentation.event_words import source_of
+from rlmlog.adapters.presentation.plain_text import one_line
 from rlmlog.core import events
 from rlmlog.core.events import ROOT, Event
 from rlmlog.core.state import WORKING, RuleState

@@ -21,9 +21,7 @@ session_argument = click.argument("session", required=False)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-def store_location(given: str | None) -> str:
-    if given is not None:
-        return given
+def _default_store() -> str:
     from rlmlog.adapters.config.locations import default_store
 
     return default_store()
@@ -40,12 +38,13 @@ def store_command(name: str) -> Callable[[Callable[..., Coroutine[Any, Any, None
         @click.option(
             "--store",
             metavar="STORE",
-            help="jsonl:DIR, sqlite:FILE, postgresql://... or memory:. Default: RLMLOG_STORE, or your data directory.",
+            help="jsonl:DIR, sqlite:FILE, postgresql://..., memory: or a plug-in's. "
+            "Default: RLMLOG_STORE, or your data directory.",
         )
         @functools.wraps(body)
         def command(store: str | None, **arguments: Any) -> None:
             async def run() -> None:
-                async with open_store(store_location(store)) as opened:
+                async with open_store(_default_store() if store is None else store) as opened:
                     if "session" in inspect.signature(body).parameters:
                         arguments["session"] = await find_session(opened, arguments["session"])
                     await body(opened, **arguments)

@@ -24,7 +24,6 @@ from rlmlog.runtime.log import reading
 from rlmlog.runtime.log.clock import SYSTEM_CLOCK
 from rlmlog.runtime.log.replay import replay
 from rlmlog.stores import open_store
-from rlmlog.stores.memory import MemoryStore
 
 _TASK = "How many primes are there below 30,000? Split the work."
 _COUNT = "sum(all(n % d for d in range(2, int(n**0.5) + 1)) for n in range({}, {}))"
@@ -64,7 +63,7 @@ async def demo(store: Store) -> None:
     given = click.get_current_context().params["store"]
     with tempfile.TemporaryDirectory() as scratch:
         # Two processes cannot share a store that is in memory.
-        location = scratch if isinstance(store, MemoryStore) else given or default_store()
+        location = scratch if store.in_memory else given or default_store()
         async with open_store(location) as shared:
             session = await _play(shared, location)
     if location != scratch:

@@ -1,18 +1,19 @@
 """`fork`, `copy`, `redact` and `rm`."""
 
+import contextlib
 import sys
-from pathlib import Path
 
 import click
 
 from rlmlog.adapters.cli.common import at_option, interruptible, json_option, session_argument, store_command
 from rlmlog.adapters.cli.terminal import say, show, show_json
-from rlmlog.adapters.operations import agent_files
-from rlmlog.adapters.presentation.event_words import counted
-from rlmlog.core.errors import DamagedLog, InvalidInput, StoreError
+from rlmlog.adapters.operations.copying import Copied, copy_all
+from rlmlog.adapters.operations.copying import copy as copy_session
+from rlmlog.adapters.operations.removing import remove
+from rlmlog.adapters.presentation.amounts import counted, first_few
+from rlmlog.core.errors import InvalidInput, TextRemains
 from rlmlog.core.ports.store import Store
-from rlmlog.runtime.audit import copying, redaction
-from rlmlog.runtime.audit.shared_spend import relatives
+from rlmlog.runtime.audit import copying
 from rlmlog.runtime.log.clock import SYSTEM_CLOCK
 from rlmlog.runtime.log.replay import Point
 from rlmlog.runtime.log.summaries import find_session
@@ -58,29 +59,27 @@ async def copy(
         raise click.UsageError("say where to: --to STORE. To branch within a store, use rlmlog fork")
     if everything and (reference or name):
         raise click.UsageError("--all takes no SESSION and no --as")
-    chosen = sorted(await store.sessions()) if everything else [await find_session(store, reference)]
-    target = store if to is None else open_store(to)
-    copies = []
-    try:
-        for session in chosen:
-            try:
-                state = await copying.copy(store, session, target, name or session, salvage=salvage)
-            except (DamagedLog, InvalidInput) as error:
-                if not everything:
-                    raise
-                say(f"rlmlog: {session} was not copied: {error}")
-                continue
-            agent_files.copy_files(store, session, target, name or session)
-            copies.append({"session": name or session, "events": state.seq, "head": state.head})
-            if not as_json:
-                show(f"{name or session}: {state.seq:,} events, head {state.head}")
-    finally:
-        if target is not store:
-            await target.close()
+    async with contextlib.nullcontext(store) if to is None else open_store(to) as target:
+        if everything:
+            copies = [_show_copy(one, as_json) async for one in copy_all(store, target, salvage=salvage)]
+        else:
+            session = await find_session(store, reference)
+            state = await copy_session(store, session, target, name or None, salvage=salvage)
+            copies = [_show_copy(Copied(name or session, state), as_json)]
     if as_json:
-        show_json(copies if everything else copies[0])
-    if len(copies) < len(chosen):
+        show_json(list(filter(None, copies)) if everything else copies[0])
+    if not all(copies):
         raise click.exceptions.Exit(1)
+
+
+def _show_copy(copied: Copied, as_json: bool) -> dict[str, object] | None:
+    """Returns its JSON row, if it was copied."""
+    if (state := copied.state) is None:
+        say(f"rlmlog: {copied.session} was not copied: {copied.error}")
+        return None
+    if not as_json:
+        show(f"{copied.session}: {state.seq:,} events, head {state.head}")
+    return {"session": copied.session, "events": state.seq, "head": state.head}
 
 
 @store_command("redact")
@@ -93,45 +92,28 @@ async def redact(
     store: Store, session: str, texts: tuple[str, ...], seqs: tuple[int, ...], dry_run: bool, as_json: bool
 ) -> None:
     """Erase text from a session's log, caches and saved variables, for good. Hashes and totals stay as they were."""
+    from rlmlog.adapters.operations import redacting
+
     with interruptible():
         wanted = [sys.stdin.read().strip("\ufeff\r\n") if text == "-" else text for text in texts]
-    left: list[Path] = []
-    found = await redaction.redact(
-        store,
-        session,
-        texts=wanted,
-        seqs=seqs,
-        dry_run=dry_run,
-        purge=lambda found: left.extend(agent_files.purge_snapshots(store, session, found)),
-    )
+    remains = None
+    try:
+        found = await redacting.redact(store, session, text=wanted, seq=seqs, dry_run=dry_run)
+    except TextRemains as error:
+        found, remains = error.redaction, error
     if as_json:
         show_json({"session": session, "events": found.events, "requests": found.requests, "dry_run": dry_run})
     elif found.events:
         verb = "Would erase" if dry_run else "Erased"
-        show(f"{verb} text in {counted(len(found.events), 'event')} of {session}: {_some(found.events)}.")
+        show(f"{verb} text in {counted(len(found.events), 'event')} of {session}: {first_few(found.events)}.")
     if found.events and not dry_run:
         say("Copies, exports and imported source files are separate: erase it there too.")
-        if others := await relatives(store, session):
-            say(f"So are these sessions of this store, which share its history: {', '.join(others)}")
-    remains = {
-        "the text stays in the ids, models or keys of these events, which only rlmlog rm removes": found.in_facts,
-        "the text stays as a number or in base64 in these events, so erase each with --seq": found.in_data,
-    }
-    problems = [f"{problem}: {_some(places)}" for problem, places in remains.items() if places]
-    if any(text in session for text in wanted):
-        problems.append("the text stays in the session's id: copy it --as another, and rm this one")
-    if left:
-        problems.append(
-            f"files that the agents wrote still hold the text, so edit or delete them: {', '.join(map(str, left))}"
-        )
-    if problems:
-        raise StoreError("\n".join(problems))
+        if found.relatives:
+            say(f"So are these sessions of this store, which share its history: {', '.join(found.relatives)}")
+    if remains:
+        raise remains
     if not found.events:
         raise InvalidInput(f"no event of session {session} holds that text: check its spelling and its case")
-
-
-def _some(seqs: list[int]) -> str:
-    return ", ".join(map(str, seqs[:20])) + (", ..." if len(seqs) > 20 else "")
 
 
 @store_command("rm")
@@ -139,10 +121,8 @@ def _some(seqs: list[int]) -> str:
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 async def rm(store: Store, session: str, yes: bool) -> None:
     """Remove a session with its log, its spend and its agents' files. It asks first."""
-    async with await store.writer(session) as writer:
-        if not yes:
-            with interruptible():
-                click.confirm(f"Remove session {session} and its files for good?", abort=True, err=True)
-        await writer.remove()
-        agent_files.remove_files(store, session)
+    if not yes:
+        with interruptible():
+            click.confirm(f"Remove session {session} and its files for good?", abort=True, err=True)
+    await remove(store, session)
     say(f"Removed {session}.")

@@ -7,16 +7,16 @@ from contextlib import ExitStack, contextmanager
 
 import click
 
-from rlmlog.adapters.cli.common import json_option, store_command, store_location
-from rlmlog.adapters.cli.terminal import dollars, say, show, show_json, table
-from rlmlog.adapters.importers.discovery import NAMES
+from rlmlog.adapters.cli.common import json_option, store_command
+from rlmlog.adapters.cli.terminal import say, show, show_json
+from rlmlog.adapters.importers.importer import titles
 from rlmlog.adapters.operations.importing import ImportReport, import_transcripts
-from rlmlog.adapters.presentation.event_words import counted
+from rlmlog.adapters.presentation.amounts import counted, dollars
+from rlmlog.adapters.presentation.plain_text import table
 from rlmlog.core.errors import InvalidInput
 from rlmlog.core.ports.store import Store
 from rlmlog.core.text import map_strings, valid_unicode
 from rlmlog.core.usage import total
-from rlmlog.stores.memory import MemoryStore
 
 _ROWS = 30
 
@@ -25,17 +25,16 @@ _ROWS = 30
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True)
 @json_option
 async def import_(store: Store, paths: tuple[str, ...], as_json: bool) -> None:
-    """Read transcripts of Prime Agent, pi, nano-rlm, Claude Code, Codex or ATIF from files or folders.
+    """Read transcripts of Prime Agent, pi, nano-rlm, Claude Code, Codex, ATIF or a plug-in from files or folders.
 
     Sources are never changed. Importing again adds only what is new.
     """
-    given = click.get_current_context().params["store"]
-    location = None if isinstance(store, MemoryStore) else store_location(given)
     with _progress_bar() as progress:
-        report = await import_transcripts(store, paths, location=location, progress=progress)
+        report = await import_transcripts(store, paths, progress=progress)
     errors = [*report.unreadable.values()]
     if not report.sessions:
-        raise InvalidInput("\n".join(errors) or f"found no transcript of {NAMES} in {', '.join(paths)}: check the path")
+        nothing = f"found no transcript of {titles()} in {', '.join(paths)}: check the path"
+        raise InvalidInput("\n".join(errors) or nothing)
     if as_json:
         show_json(map_strings(_as_json(report), valid_unicode))
     else:

@@ -1,14 +1,13 @@
 """`ls`, `tree` and `verify`."""
 
-import re
-
 import click
 
 from rlmlog.adapters.cli import trees
 from rlmlog.adapters.cli.common import at_option, json_option, report_oddities, session_argument, store_command
-from rlmlog.adapters.cli.terminal import dollars, one_line, safe, say, show, show_json, table
-from rlmlog.adapters.presentation.event_words import counted
-from rlmlog.core.errors import DamagedLog, InvalidInput
+from rlmlog.adapters.cli.terminal import say, show, show_json
+from rlmlog.adapters.presentation.amounts import counted, dollars
+from rlmlog.adapters.presentation.plain_text import one_line, safe, table
+from rlmlog.core.errors import DamagedLog, HeadMissing
 from rlmlog.core.ports.store import Store
 from rlmlog.projections.state import State
 from rlmlog.runtime.log.replay import Point, replay
@@ -83,11 +82,9 @@ async def verify(store: Store, session: str, head: str | None, as_json: bool) ->
     """Check the hash chain, the rules and the accounts of a whole log, and print its head hash."""
     from rlmlog.runtime.audit import verification
 
-    if head is not None and not re.fullmatch("[0-9a-fA-F]{32,64}", head := head.strip()):
-        raise InvalidInput("--head takes a hash as verify prints it: 64 hex digits, or at least its first 32")
     try:
         result = await verification.verify(store, session, head=head)
-    except (DamagedLog, verification.HeadMissing) as error:
+    except (DamagedLog, HeadMissing) as error:
         if as_json:
             place = error.seq if isinstance(error, DamagedLog) else None
             show_json({"session": session, "ok": False, "damaged_at": place, "error": safe(str(error))})

@@ -7,8 +7,10 @@ import sys
 from collections.abc import Callable, Iterator
 
 from rlmlog.adapters.cli import trees
-from rlmlog.adapters.cli.terminal import dollars, one_line, say, table
+from rlmlog.adapters.cli.terminal import say
+from rlmlog.adapters.presentation.amounts import counted, dollars
 from rlmlog.adapters.presentation.event_words import content, describe, name_of
+from rlmlog.adapters.presentation.plain_text import one_line, table
 from rlmlog.core import events as kinds
 from rlmlog.core.events import Event
 from rlmlog.core.state import WORKING
@@ -17,17 +19,6 @@ from rlmlog.runtime.log.journal import Journal
 Listener = Callable[[list[Event]], None]
 
 _REDRAW_SECONDS = 0.1
-_SHOWN = (
-    kinds.Spawned,
-    kinds.Message,
-    kinds.CallEnded,
-    kinds.ToolResult,
-    kinds.Compacted,
-    kinds.Passivated,
-    kinds.Tombstone,
-    kinds.Paused,
-    kinds.Recovered,
-)
 
 
 @contextlib.contextmanager
@@ -57,13 +48,13 @@ def watching(journal: Journal) -> Iterator[None]:
             journal.listeners.remove(listener)
     if journal.durable and not journal.failure:
         bill = journal.state.spent.usage()
-        agents = len(journal.state.agents)
-        note(f"{agents:,} agent{'s' * (agents > 1)}, {bill.total_tokens:,} tokens, cost {dollars(bill)}")
+        note(f"{counted(len(journal.state.agents), 'agent')}, {bill.total_tokens:,} tokens, cost {dollars(bill)}")
 
 
 def _line(event: Event, journal: Journal) -> str | None:
     ended = isinstance(event, kinds.StatusChanged) and event.status not in ("queued", "running")
-    if ended or isinstance(event, _SHOWN) or (isinstance(event, kinds.MessageSent) and event.kind == "message"):
+    mailed = isinstance(event, kinds.MessageSent) and event.kind == "message"
+    if ended or mailed or event.traits.prominence == "headline":
         text = one_line(content(event), 100)
         return one_line(describe(event, journal.state), 100) + (text and f": {text}")
     return None

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import signal
-from typing import TYPE_CHECKING, cast
 
 import click
 from msgspec.structs import replace
@@ -12,13 +11,9 @@ from rlmlog.adapters.cli.common import json_option, store_command
 from rlmlog.adapters.cli.options import context_option, settings_options
 from rlmlog.adapters.cli.terminal import say, show, show_json
 from rlmlog.adapters.config.sources import Config
-from rlmlog.adapters.operations import running
-from rlmlog.core.errors import InvalidInput, MissingExtra
+from rlmlog.adapters.operations import submitting
 from rlmlog.core.ports.store import Store
 from rlmlog.runtime.log.summaries import find_session
-
-if TYPE_CHECKING:
-    from rlmlog.stores.postgres import PostgresStore
 
 
 @store_command("submit")
@@ -33,15 +28,8 @@ async def submit(
     """Queue TASK for a worker and print its session's id. The worker supplies the endpoint and key."""
     if task is None and (name is None or context is not None):
         raise click.UsageError("give a TASK, or only --session ID to queue an existing session again")
-    shared = _with_queue(store)
-    from rlmlog.adapters.operations import submitting
-
-    if task is None:
-        session = await find_session(store, name)
-        await submitting.resubmit(shared, session, config)
-    else:
-        session = running.new_session_id() if name is None else name
-        await submitting.submit(shared, session, task, config, context)
+    session = await find_session(submitting.with_queue(store), name) if task is None else name
+    session = await submitting.submit(task, store=store, session=session, context=context, config=config)
     if as_json:
         show_json({"session": session})
     else:
@@ -65,7 +53,7 @@ async def worker(store: Store, concurrency: int, drain_seconds: int, until_empty
     A session keeps the settings that it was submitted with, unless a flag here replaces one. The environment and
     --config supply only what a log does not record: endpoints, keys, --pass-env and MCP servers.
     """
-    shared = _with_queue(store)
+    shared = submitting.with_queue(store)
     from rlmlog.adapters.workers.worker import Worker
 
     flags = click.get_current_context().params
@@ -81,13 +69,3 @@ async def worker(store: Store, concurrency: int, drain_seconds: int, until_empty
 def _report(line: str) -> None:
     with contextlib.suppress(OSError):  # A closed log is no reason to stop a session.
         say(line)
-
-
-def _with_queue(store: Store) -> "PostgresStore":
-    if type(store).__name__ != "PostgresStore":
-        raise InvalidInput("the queue lives in PostgreSQL: give --store postgresql://..., or use rlmlog run instead")
-    try:
-        import procrastinate  # noqa: F401
-    except ImportError:
-        raise MissingExtra("postgres") from None
-    return cast("PostgresStore", store)

@@ -6,8 +6,9 @@ from contextlib import aclosing
 import click
 
 from rlmlog.adapters.cli.common import at_option, json_option, report_oddities, session_argument, store_command
-from rlmlog.adapters.cli.terminal import safe, say, show
+from rlmlog.adapters.cli.terminal import say, show
 from rlmlog.adapters.presentation.event_words import content, describe, name_of, thinking_of
+from rlmlog.adapters.presentation.plain_text import safe
 from rlmlog.core import events as kinds
 from rlmlog.core.errors import InvalidInput, UnknownAgent
 from rlmlog.core.events import EVENT_TYPES, Event
@@ -17,11 +18,6 @@ from rlmlog.projections.transcript import text_of
 from rlmlog.runtime.log import reading
 from rlmlog.runtime.log.replay import Point, fold_checked, replay, up_to
 from rlmlog.runtime.log.summaries import find_session
-
-# Left out of the readable form unless asked for: each repeats what the lines around it say.
-_BOOKKEEPING = (kinds.UsageAttributed, kinds.MessageDelivered, kinds.CellStarted, kinds.VariablesSaved, kinds.Placed)
-_BOOKKEEPING_IMPORTED = (*_BOOKKEEPING, kinds.Custom)
-_LONG_TEXTS = (kinds.PromptSet, kinds.SkillsCompiled, kinds.ContextAttached)
 
 
 @store_command("replay")
@@ -61,7 +57,7 @@ async def replay_command(
     def selected(event: Event) -> bool:
         involved = (event.agent, getattr(event, "sender", None), getattr(event, "parent", None))
         return (
-            (everything or not isinstance(event, _BOOKKEEPING_IMPORTED if state.mode == "imported" else _BOOKKEEPING))
+            (everything or not _is_bookkeeping(event, state))
             and (not wanted_types or event.type in wanted_types)
             and (agent is None or any(id and agent in (id, name_of(id, state)) for id in involved))
         )
@@ -90,6 +86,11 @@ async def replay_command(
     report_oddities(state)
 
 
+def _is_bookkeeping(event: Event, state: State) -> bool:
+    """In an import, custom events are the source's own bookkeeping lines."""
+    return event.traits.prominence == "bookkeeping" or (state.mode == "imported" and isinstance(event, kinds.Custom))
+
+
 async def _texts(store: Store, session: str, chosen: list[Event], batch: list[Event]) -> dict[int, str]:
     """By seq. A notice has the text that it quotes."""
     quotes = {event.seq: event.quotes for event in chosen if isinstance(event, kinds.MessageSent) and event.quotes}
@@ -106,7 +107,7 @@ def _all_text(event: Event) -> str:
 def _readable(event: Event, text: str, state: State, everything: bool) -> str:
     heading = f"{event.seq:>5}  {event.at[11:23]}  {name_of(event.agent, state)}: {describe(event, state)}"
     text = text.rstrip()
-    if isinstance(event, _LONG_TEXTS) and not everything:
+    if event.traits.prominence == "reference" and not everything:
         return f"{heading} ({len(text):,} characters)"
     # Every line of text is marked, so none can pass for an event.
     return "\n".join([heading.replace("\n", " "), *(f"{'':>7}│ {line}" for line in safe(text).splitlines())])
@@ -128,11 +129,10 @@ async def request(store: Store, place: tuple[str, ...], as_json: bool) -> None:
 
     SEQ is a model_called event, or the event that ended the call. The body is JSON with or without --json.
     """
-    from rlmlog.adapters.providers.rendering import render
-    from rlmlog.runtime.agents.requests import rebuild
+    from rlmlog.adapters.operations import requests
 
     if len(place) > 2 or not place[-1].isdecimal():
         raise click.UsageError("give a session and the seq of a model call, as in: rlmlog request SESSION 12")
     session = await find_session(store, place[0] if len(place) == 2 else None)
-    _write(await rebuild(store, session, int(place[-1]), render))
+    _write(await requests.request(store, session, int(place[-1])))
     say("\nThis matches the hash that was recorded when it was sent.")

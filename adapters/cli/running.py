@@ -1,7 +1,6 @@
 """`run` and `resume`."""
 
 import asyncio
-import re
 import shlex
 import signal
 import sys
@@ -13,9 +12,10 @@ from rlmlog.adapters.cli.common import json_option, session_argument, store_comm
 from rlmlog.adapters.cli.options import context_option, settings_options
 from rlmlog.adapters.cli.progress import note, watching
 from rlmlog.adapters.cli.terminal import show_answer, show_json
-from rlmlog.adapters.config.sources import LIST_KEYS, Config
+from rlmlog.adapters.config.options import OPTIONS
+from rlmlog.adapters.config.secrets import secrets_of_url
+from rlmlog.adapters.config.sources import Config
 from rlmlog.adapters.operations import running
-from rlmlog.adapters.providers.endpoints import Endpoint
 from rlmlog.core.errors import RunFailed, RunPaused, SessionClosed
 from rlmlog.core.events import ROOT
 from rlmlog.core.ports.store import Store
@@ -34,9 +34,8 @@ _BEFORE_RESUMING = {"key": "Fix the key, then", "quota": "When the quota allows,
 async def run(store: Store, task: str, name: str | None, context: str | None, as_json: bool, config: Config) -> None:
     """Run TASK to its end. Progress goes to stderr and the final answer to stdout."""
     session = running.new_session_id() if name is None else name
-    await _finish(
-        running.run_configured(store, session, task, config, context, watching), store, session, config, as_json
-    )
+    work = running.run(task, store=store, session=session, context=context, config=config, watch=watching)
+    await _finish(work, store, session, config, as_json)
 
 
 @store_command("resume")
@@ -49,9 +48,8 @@ async def resume(store: Store, session: str, message: str | None, to: str, as_js
     """Carry on a session's unfinished work, after sending it MESSAGE, and print the root's latest answer."""
     if message is None and to != ROOT:
         raise click.UsageError("--to needs a MESSAGE to send")
-    await _finish(
-        running.resume_configured(store, session, config, message, to, watching), store, session, config, as_json
-    )
+    work = running.resume(session, message, store=store, to=to, config=config, watch=watching)
+    await _finish(work, store, session, config, as_json)
 
 
 async def _finish(
@@ -74,8 +72,7 @@ async def _finish(
         note(f"Stopped, with nothing lost. Carry on with: {command}")
         sys.exit(128 + caught[0])
     except RunPaused as pause:
-        budget = re.search(r"max_total_tokens|max_cost_usd", pause.reason) if pause.cause == "budget" else None
-        higher = f" --{budget[0].replace('_', '-')} HIGHER" if budget else ""
+        higher = f" --{pause.limit.replace('_', '-')} HIGHER" if pause.limit else ""
         pause.args = (f"{pause}\n{_BEFORE_RESUMING.get(pause.cause, 'You can')} carry on with: {command}{higher}",)
         raise
     except RunFailed as failure:
@@ -99,10 +96,10 @@ def _resume_command(store: Store, session: str, config: Config) -> str:
     if flags["config"]:
         words += ["--config", flags["config"]]
     if flags["base_url"] and config.base_url:
-        words += ["--base-url", "URL" if Endpoint(config.base_url).secrets else config.base_url]
+        words += ["--base-url", "URL" if secrets_of_url(config.base_url) else config.base_url]
     if flags["mcp_servers"]:
         words += ["--mcp-servers", "JSON"]
     for key in ("pass_env", *(key for key in config.overridden if key in config.given)):
-        for value in flags[key] if key in LIST_KEYS else [flags[key]]:
+        for value in flags[key] if OPTIONS[key].is_list else [flags[key]]:
             words += [f"--{key.replace('_', '-')}", value]
     return shlex.join(words)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rlmlog.adapters.cli.terminal import dollars
+from rlmlog.adapters.presentation.amounts import dollars
 from rlmlog.projections.state import Node
 
 HEADER = ("agent", "id", "status", "context", "own tokens", "own cost", "total tokens", "total cost")

@@ -18,4 +18,12 @@ def default_store() -> str:
 
 def agents_directory(store: Store, session: str) -> Path:
     """Where the session's agents keep their files and variables on this machine."""
-    return store.directory(session) or data_directory() / "files" / store.namespace / session
+    return Path(store.directory(session) or data_directory() / "files" / store.namespace / session)
+
+
+def other_directories(store: Store, session: str) -> list[Path]:
+    """Other places with a session of this id. One may be this session's, from when its store was spelt another way."""
+    if store.in_memory or store.directory(session):
+        return []
+    namespaces = (data_directory() / "files").glob("*")
+    return [namespace / session for namespace in namespaces if namespace.name != store.namespace]

@@ -1,19 +1,23 @@
-"""Where a session's requests may go, and what its kernels and its log must never see."""
+"""What a session's kernels and its log must never see."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
+from urllib.parse import parse_qsl, unquote, urlsplit
 
-import msgspec
-
-from rlmlog.adapters.config.sources import Config, Route
-from rlmlog.adapters.providers.endpoints import Endpoint, resolve_endpoint, secret_names
+from rlmlog.adapters.config.sources import Config
 from rlmlog.core.errors import BadSettings
 from rlmlog.runtime.log.journal import SHORTEST_SECRET
 
-# Variables that are stated for a server or a kernel are few, so a wider net is safe than for the whole environment.
+_SECRET_NAME = re.compile(
+    r"(API_?KEYS?|(ACCESS|ADMIN|MASTER|OPENAI|PRIVATE|SECRET)_KEY|(^|_)(TOKEN|SECRET)|PASSWORD|BEARER_TOKEN_\w+)(_?\d+)?$",
+    re.IGNORECASE,
+)
+_SECRET_PARAMETER = re.compile("key|token|secret|password|sig|code", re.IGNORECASE)
+# Further names, for the few variables that are stated for a server or a kernel. In the whole environment these would
+# match too much.
 _CREDENTIAL_NAME = re.compile("(^|_)(KEY|PAT|PASS|PASSWD|AUTH|AUTHORIZATION|COOKIE|CREDENTIALS?)$", re.IGNORECASE)
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[ -~]*", re.ASCII)
 # A password such as "postgres" may well be part of these, and no cell works without them.
@@ -21,34 +25,25 @@ _ESSENTIAL = re.compile(r"\w*PATH|HOME|USER|LOGNAME|PWD|TMPDIR|VIRTUAL_ENV|CONDA
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
 
 
-def endpoints_for(models: Iterable[str], config: Config, noted: Mapping[str, str]) -> dict[str, Endpoint]:
-    """`noted` has the addresses that the session has used. Its transcript goes to another only if base_url says so."""
-    found = {}
-    for model in models:
-        route = config.routes.get(model, Route())
-        environ, key = config.environ, config.api_key
-        if route.base_url or route.api_key_env:
-            environ, key = {name: value for name, value in environ.items() if name != "RLMLOG_API_KEY"}, None
-        if route.api_key_env and not (key := environ.get(route.api_key_env)):
-            raise BadSettings(f"{model} takes its key from {route.api_key_env}, which is not set")
-        base_url = route.base_url or config.base_url
-        if noted and base_url is None:
-            address = resolve_endpoint(model, None, environ, "unused").address
-            known = [noted[model]] if model in noted else list(noted.values())
-            if address not in known:
-                raise BadSettings(
-                    f"this session was sent to {known[0]}, and would now go to {address}: say which with --base-url"
-                )
-        endpoint = resolve_endpoint(model, base_url, environ, key)
-        extra = {} if route.base_url else config.headers
-        found[model] = msgspec.structs.replace(endpoint, headers={**endpoint.headers, **extra})
-    return found
+def secret_names(environ: Mapping[str, str]) -> list[str]:
+    """The variables to hide from kernels, and whose values to mask in logs."""
+    return [
+        name
+        for name, value in environ.items()
+        if _SECRET_NAME.search(name) or (name.endswith("_BASE_URL") and re.search("[@?]", value))
+    ]
 
 
-def secrets_of(config: Config, endpoints: Iterable[Endpoint] = ()) -> set[str]:
+def secrets_of_url(url: str) -> list[str]:
+    parts = urlsplit(url)
+    password = parts.password or parts.username or ""
+    in_query = [value for name, value in parse_qsl(parts.query) if _SECRET_PARAMETER.search(name)]
+    return list(filter(None, [password, unquote(password), *in_query]))
+
+
+def secrets_of(config: Config) -> set[str]:
     names = [*secret_names(config.environ), *(route.api_key_env or "" for route in config.routes.values())]
     values = {config.environ.get(name, "").strip() for name in names}
-    values.update(secret for endpoint in endpoints for secret in endpoint.secrets)
     values.update(_in_headers(config.headers), _in_variables(config.kernel_env))
     values.update(secret for server in config.mcp_servers.values() for secret in secrets_of_server(server))
     return (values | {config.api_key or ""}) - {""}
@@ -67,7 +62,7 @@ def secrets_of_server(server: Mapping[str, Any]) -> set[str]:
         for name, value in pairwise(["", *words]):
             found.update(_in_variables({name.replace("-", "_"): value}))
     with suppress(ValueError):
-        found.update(Endpoint(str(server.get("url", ""))).secrets)
+        found.update(secrets_of_url(str(server.get("url", ""))))
     return found - {""}
 
 

@@ -16,7 +16,7 @@ def write_whole(path: Path, content: bytes) -> None:
         else:
             _replace(Path(os.path.realpath(path)), content)
     except OSError as error:
-        raise RlmlogError(f"cannot write {path}: {error.strerror}. Name another file with -o") from None
+        raise RlmlogError(f"cannot write {path}: {error.strerror}. Name another file") from None
 
 
 def _replace(target: Path, content: bytes) -> None:
@@ -24,7 +24,7 @@ def _replace(target: Path, content: bytes) -> None:
         with target.open("rb") as existing:
             start = existing.read(32)
         if any(mark in start for mark in _STORE_FILES):
-            raise InvalidInput(f"{target} is a session's log or a database: name another file with -o")
+            raise InvalidInput(f"{target} is a session's log or a database: name another file")
     descriptor, draft = tempfile.mkstemp(prefix=".rlmlog-", dir=target.parent)
     try:
         with open(descriptor, "wb") as file:

@@ -5,10 +5,11 @@ from hashlib import sha256
 from importlib.metadata import version
 from typing import Any
 
+from rlmlog.adapters.exporters.json_text import as_json
 from rlmlog.core import events
 from rlmlog.core.usage import UNKNOWN, Usage
 from rlmlog.projections.state import Node
-from rlmlog.projections.timeline import Timeline, ToolUse, as_json, microseconds
+from rlmlog.projections.timeline import Timeline, ToolUse, microseconds
 from rlmlog.projections.transcript import text_of
 
 _Json = dict[str, Any]

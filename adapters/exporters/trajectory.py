@@ -5,11 +5,13 @@ from typing import Any
 
 from msgspec import Raw
 
+from rlmlog.adapters.exporters.json_text import as_json
 from rlmlog.adapters.presentation.event_words import thinking_of
 from rlmlog.core import events
+from rlmlog.core.tool_arguments import parse_arguments
 from rlmlog.core.usage import Usage
 from rlmlog.projections.state import Node
-from rlmlog.projections.timeline import Timeline, ToolUse, arguments_of, as_json
+from rlmlog.projections.timeline import Timeline, ToolUse
 from rlmlog.projections.transcript import as_turn, text_of
 
 _Json = dict[str, Any]
@@ -115,7 +117,7 @@ def _mail_text(timeline: Timeline, mail: events.Event) -> str:
 def _tools(cells: list[ToolUse]) -> _Json:
     calls = []
     for cell in cells:
-        arguments = arguments_of(cell.call)
+        arguments = parse_arguments(cell.call.arguments)
         readable = {"raw": cell.call.arguments} if arguments is None else arguments
         calls.append({"tool_call_id": cell.call.id, "function_name": cell.call.name, "arguments": readable})
     results = [

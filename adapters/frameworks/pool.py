@@ -20,6 +20,7 @@ from rlmlog.projections.state import State
 from rlmlog.runtime.log import reading
 from rlmlog.runtime.log.clock import SYSTEM_CLOCK
 from rlmlog.runtime.log.journal import Journal
+from rlmlog.runtime.log.snapshots import SnapshotSchedule
 from rlmlog.runtime.session import blocking
 from rlmlog.stores import open_store
 
@@ -37,8 +38,8 @@ class _Entry(Generic[V]):
     def __init__(self, session: str, view: V) -> None:
         self.session, self.view = session, view
         self.journal: Journal | None = None
-        self.parked: State | None = None
-        """The state as the last journal left it, which saves a replay if no one else has written since."""
+        self.parked: tuple[State, SnapshotSchedule] | None = None
+        """What the last journal left. Unless another has written since, the next needs no replay or new snapshot."""
         self.opening, self.folding = asyncio.Lock(), asyncio.Lock()
         self.users = self.queued = 0
         self.used_at = 0.0
@@ -58,7 +59,7 @@ class Pool(Generic[V]):
         self._held: dict[_Entry[V], None] = {}
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._room = asyncio.Semaphore(min(_MOST_LOCKS, descriptors // 4) if descriptors > 0 else _MOST_LOCKS)
-        self._crowd = 0
+        self._waiting_for_room = 0
         self._sweeper: asyncio.Task[None] | None = None
         self._closed = False
 
@@ -67,7 +68,7 @@ class Pool(Generic[V]):
         self._loop = self._loop or blocking.background_loop()
         return self._loop
 
-    def settle_here(self) -> None:
+    def use_running_loop(self) -> None:
         self._loop = self._loop or asyncio.get_running_loop()
 
     def loop_to_wait_on(self) -> asyncio.AbstractEventLoop:
@@ -82,7 +83,7 @@ class Pool(Generic[V]):
         return self.loop
 
     async def read(self, name: str, answer: Callable[[V], T]) -> T:
-        return await self._at_home(self._read, session_id(name), answer)
+        return await self._on_own_loop(self._read, session_id(name), answer)
 
     async def write(self, name: str, decide: Callable[[V, Journal], Iterable[Event]]) -> None:
         """Commit what `decide` returns. It may raise, but the events, once begun, must not."""
@@ -98,7 +99,7 @@ class Pool(Generic[V]):
             yield self._view.event("opened", text=name)
             yield from events
 
-        await self._at_home(self._write, session_id(name), begun)
+        await self._on_own_loop(self._write, session_id(name), begun)
 
     async def create(self, name: str, events: Callable[[], Iterable[Event]]) -> None:
         """Start a conversation with these events, the first of which starts the session."""
@@ -108,27 +109,27 @@ class Pool(Generic[V]):
                 raise InvalidInput(f"{name!r:.80} already exists: delete it first, or use another id")
             return events()
 
-        await self._at_home(self._write, session_id(name), decide)
+        await self._on_own_loop(self._write, session_id(name), decide)
 
     async def remove(self, name: str) -> None:
         """Delete the conversation's session, text and spend. A session that is not the adapter's is left alone."""
         if await self.read(name, lambda view: view.name is not None):
-            await self._at_home(self._remove, session_id(name))
+            await self._on_own_loop(self._remove, session_id(name))
 
     async def names(self) -> list[str]:
-        return await self._at_home(self._names)
+        return await self._on_own_loop(self._names)
 
     async def events(self, name: str) -> list[Event]:
         async def collect() -> list[Event]:
             return [event async for event in reading.events(self.store, session_id(name))]
 
-        return await self._at_home(collect)
+        return await self._on_own_loop(collect)
 
     async def close(self) -> None:
         if not self._closed:
-            await self._at_home(self._close)
+            await self._on_own_loop(self._close)
 
-    def _at_home(self, function: Callable[..., Awaitable[T]], *args: object) -> Awaitable[T]:
+    def _on_own_loop(self, function: Callable[..., Awaitable[T]], *args: object) -> Awaitable[T]:
         if self._closed:
             raise _closed()
         if asyncio.get_running_loop() is self.loop:
@@ -187,7 +188,7 @@ class Pool(Generic[V]):
                 view.apply(event)
             await journal.sync()
             entry.used_at = self.loop.time()
-            if self._crowd and entry.users == 1:
+            if self._waiting_for_room and entry.users == 1:
                 await self._release(entry)
 
     async def _remove(self, session: str) -> None:
@@ -218,10 +219,12 @@ class Pool(Generic[V]):
             async with entry.folding:
                 parked, entry.parked = entry.parked, None
                 if parked is not None:
+                    state, snapshots = parked
                     journal = Journal(
-                        self.store, entry.session, await self.store.writer(entry.session), parked, SYSTEM_CLOCK
+                        self.store, entry.session, await self.store.writer(entry.session), state, SYSTEM_CLOCK
                     )
-                    if await self._catch_up(entry) or entry.view.head != parked.head:
+                    journal.snapshots = snapshots
+                    if await self._catch_up(entry) or entry.view.head != state.head:
                         await journal.writer.close()
                         journal = None
                 if journal is None:
@@ -241,11 +244,11 @@ class Pool(Generic[V]):
         if self._room.locked() and (idle := next((entry for entry in self._held if not entry.users), None)):
             with self._using(idle.session):
                 await self._release(idle)
-        self._crowd += 1
+        self._waiting_for_room += 1
         try:
             await self._room.acquire()
         finally:
-            self._crowd -= 1
+            self._waiting_for_room -= 1
 
     async def _release(self, entry: _Entry[V]) -> None:
         async with entry.opening:
@@ -266,7 +269,8 @@ class Pool(Generic[V]):
                 else:
                     await journal.close()
                     if not journal.failure and view.seq:
-                        view.head, entry.view, entry.parked = journal.state.head, view, journal.state
+                        view.head, entry.view = journal.state.head, view
+                        entry.parked = journal.state, journal.snapshots
             finally:
                 del self._held[entry]
                 self._room.release()
@@ -339,7 +343,7 @@ class Pooled(Generic[V]):
     _pool: Pool[V]
 
     async def __aenter__(self) -> Self:
-        self._pool.settle_here()
+        self._pool.use_running_loop()
         return self
 
     async def __aexit__(self, *_: object) -> None:

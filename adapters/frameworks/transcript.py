@@ -1,4 +1,4 @@
-"""Rules for recording what a framework has already done. They refuse nothing, as what happened is a fact."""
+"""Rules for recording what a framework has already done. They refuse nothing, since it cannot be undone."""
 
 from collections.abc import Generator, Sequence
 
@@ -10,12 +10,11 @@ from rlmlog.core.events import (
     Message,
     Role,
     Rule,
-    Spawned,
     StatusChanged,
     ToolCall,
     ToolResult,
 )
-from rlmlog.core.rules import accounting, admission, endings, lifecycle, messaging
+from rlmlog.core.rules import accounting, endings, lifecycle, messaging, recording
 from rlmlog.core.state import Agent
 from rlmlog.core.text import MAX_LABEL
 from rlmlog.core.usage import UNKNOWN, Usage, checked
@@ -39,10 +38,8 @@ def disjoint(prompt: int, output: int, cache_read: int, cache_write: int) -> Usa
 
 def work(journal: Journal, agent: Agent) -> Rule:
     """The agent is at work, even if it had been stopped: a framework may retry what failed."""
-    if agent.status in ("failed", "cancelled") and not agent.gone:
-        yield lifecycle.start_run(agent, "running", "operator")
-    elif agent.status != "running":
-        yield from lifecycle.take_turn(journal.state, agent)
+    if not agent.gone:
+        yield from lifecycle.put_to_work(journal.state, agent)
 
 
 def say(
@@ -87,18 +84,11 @@ def spawn(
 ) -> Generator[Event, None, Agent]:
     """Returns the child. Its task is `task`, or else the text of event `quotes`."""
     state = journal.state
-    while (id := f"sub-{journal.clock.random_hex(4)}") in state.agents:
-        pass
-    name = as_label(name, admission.MAX_NAME - 13)
-    if name in parent.names or name == ROOT:
-        numbered = f"{name}-{len(parent.children) + 1}"
-        name = f"{name}-{id}" if numbered in parent.names else numbered
-    cause = parent.open_tools[tool_call].turn if tool_call else parent.last_turn
+    id = recording.new_id(state, parent, journal.clock.random_hex)
+    cause = parent.open_tools[tool_call].turn if tool_call else None
     yield from work(journal, parent)
-    yield Spawned(agent=id, parent=parent.id, model=model, caused_by=cause, tool_call=tool_call, body=Body(name=name))
-    mail = admission.task(parent, id, task)
-    mail.quotes = quotes
-    yield mail
+    yield recording.spawn(parent, id, recording.free_name(parent, as_label(name)), model, cause, tool_call)
+    yield recording.task(parent, id, task, quotes)
     yield from messaging.deliver(state, state.agents[id])
     return state.agents[id]
 

@@ -4,6 +4,7 @@ import re
 from hashlib import sha256
 from typing import Any, ClassVar
 
+from rlmlog.adapters.frameworks.data_shapes import FrameworkData
 from rlmlog.core.events import ROOT, Body, Custom, Event, Message, ToolResult
 from rlmlog.core.text import is_session_id
 from rlmlog.projections.transcript import text_of
@@ -22,9 +23,9 @@ def session_id(name: str) -> str:
 
 
 class View:
-    """What an adapter folds from one session. Its own events are `custom` ones, whose kinds start with `FRAMEWORK`."""
+    """What an adapter folds from one session. `FRAMEWORK` names and describes its own events."""
 
-    FRAMEWORK: ClassVar[str]
+    FRAMEWORK: ClassVar[FrameworkData]
 
     def __init__(self) -> None:
         self.seq, self.head = 0, ""
@@ -37,16 +38,16 @@ class View:
 
     @classmethod
     def event(cls, kind: str, data: Any = None, text: str = "") -> Custom:
-        return Custom(agent=ROOT, kind=f"{cls.FRAMEWORK}.{kind}", body=Body(text, data=data))
+        return Custom(agent=ROOT, kind=f"{cls.FRAMEWORK.name}.{kind}", body=Body(text, data=data))
 
     def apply(self, event: Event) -> None:
         self.seq = event.seq
         self.size += 200
         if isinstance(event, Custom):
             framework, _, kind = event.kind.partition(".")
-            if framework == self.FRAMEWORK and kind == "opened":
+            if framework == self.FRAMEWORK.name and kind == "opened":
                 self.name = event.text
-            elif framework == self.FRAMEWORK and event.body.data is not None:
+            elif framework == self.FRAMEWORK.name and event.body.data is not None:
                 self.fold(kind, event.body.data)
         elif isinstance(event, Message | ToolResult):
             self.texts[event.seq] = text = text_of(event)

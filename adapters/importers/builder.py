@@ -1,5 +1,6 @@
-"""The one path from the neutral form to a session. Each step is a commit, and a step that the log holds is skipped."""
+"""Turns any importer's steps into a session. Each step is a commit, and a step that the log holds is skipped."""
 
+import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -17,23 +18,21 @@ from rlmlog.core.events import (
     Gap,
     Message,
     MessageDelivered,
-    MessageSent,
     Metered,
     Origin,
     Rule,
-    Spawned,
     StatusChanged,
     Tombstone,
     ToolResult,
 )
-from rlmlog.core.rules import accounting, admission, lifecycle, messaging
+from rlmlog.core.rules import accounting, lifecycle, messaging, recording
 from rlmlog.core.state import Agent
 from rlmlog.core.usage import Usage
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.pricing import price
 from rlmlog.runtime.session.corrections import correction
 
-_STEPS_A_SYNC = 2000
+_STEPS_A_SYNC, _STEPS_A_TURN = 2000, 500
 
 
 async def build(journal: Journal, transcript: steps.Transcript, undated: str) -> dict[str, str]:
@@ -41,29 +40,29 @@ async def build(journal: Journal, transcript: steps.Transcript, undated: str) ->
     state = journal.state
     if state.seq and (state.mode != "imported" or state.forked_from):
         raise InvalidInput("the store has a session with this id that was not imported: use another --store")
-    held = await read_index(journal.store, journal.session) if state.seq else ImportIndex()
-    builder = _Builder(journal, held)
+    index = await read_index(journal.store, journal.session) if state.seq else ImportIndex()
+    builder = _Builder(journal, index)
     for count, (at, agent, step) in enumerate(in_order(transcript.agents, undated), 1):
         if step is None:
             builder.start(agent, at)
-        elif isinstance(step, steps.ReplyStep) and step.key in held.replies:
-            await builder.extend(state.agents[agent.id], step, held.replies[step.key], at)
+        elif isinstance(step, steps.ReplyStep) and step.key in index.replies:
+            await builder.extend(state.agents[agent.id], step, index.replies[step.key], at)
         elif step.key not in state.keys:
             builder.add(state.agents[agent.id], step, step.at or at)
         if not count % _STEPS_A_SYNC:
             await journal.sync()
+        elif not count % _STEPS_A_TURN:
+            await asyncio.sleep(0)
     gaps = builder.finish(transcript.agents, max(at, state.updated_at))
     await journal.sync()
     return gaps
 
 
 class _Builder:
-    """Every event is made with its time. The journal would give the present one to any that a core rule makes."""
-
-    def __init__(self, journal: Journal, held: ImportIndex) -> None:
-        self._journal, self._state, self._held = journal, journal.state, held
-        self._rules: dict[type[steps.SourceStep], Callable[[Agent, Any, str], Iterable[Event]]] = {
-            steps.MessageStep: self._said,
+    def __init__(self, journal: Journal, index: ImportIndex) -> None:
+        self._journal, self._state, self._index = journal, journal.state, index
+        self._rules: dict[type[steps.SourceStep], Callable[[Agent, Any], Iterable[Event]]] = {
+            steps.MessageStep: self._message,
             steps.ReplyStep: self._reply,
             steps.ResultStep: self._result,
             steps.MailStep: self._mail,
@@ -75,166 +74,131 @@ class _Builder:
     def start(self, agent: steps.SourceAgent, at: str) -> None:
         state = self._state
         if not state.seq:
-            self._journal.stage(self._journal.begin("imported", {"model": agent.model}, at))
+            self._journal.stage(self._journal.begin("imported", {"model": agent.model}), at=at)
         elif agent.id not in state.agents:
             parent = state.agents.get(agent.parent or ROOT, state.root)
-            spawned = Spawned(
-                at=at,
-                agent=agent.id,
-                parent=parent.id,
-                model=agent.model,
-                caused_by=self._held.tool_calls.get((parent.id, agent.tool_call or ""), parent.last_turn),
-                tool_call=agent.tool_call,
-                body=Body(name=_free_name(parent, agent.name or agent.id)),
-            )
-            self._journal.stage((spawned,))
+            name = recording.free_name(parent, agent.name or agent.id)
+            cause = self._index.tool_calls.get((parent.id, agent.tool_call or ""))
+            self._journal.stage([recording.spawn(parent, agent.id, name, agent.model, cause, agent.tool_call)], at=at)
 
     def add(self, agent: Agent, step: steps.SourceStep, at: str) -> None:
         kind = type(step)
         if agent.status != "running" and kind in (steps.MessageStep, steps.ReplyStep) and not _is_bill(step):
-            self._journal.stage(self._run(agent, at, "operator" if kind is steps.MessageStep else None))
+            self._journal.stage(self._run(agent, "operator" if kind is steps.MessageStep else None), at=at)
         key = reply_key(step.key, len(step.parts), step.call) if isinstance(step, steps.ReplyStep) else step.key
-        self._journal.stage(self._rules[kind](agent, step, at), key=key)
+        self._journal.stage(self._rules[kind](agent, step), key=key, at=at)
 
-    async def extend(self, agent: Agent, reply: steps.ReplyStep, held: ImportedReply, at: str) -> None:
+    async def extend(self, agent: Agent, reply: steps.ReplyStep, known: ImportedReply, at: str) -> None:
         """A reply that was still being written has more parts now, or a higher count."""
-        key = reply_key(reply.key, max(len(reply.parts), held.parts), reply.call)
-        if len(reply.parts) > held.parts:
-            rest = steps.ReplyStep(reply.key, at, reply.parts[held.parts :], reply.model)
-            self._journal.stage(self._run(agent, at), self._reply(agent, rest, at, key))
-            held.parts = len(reply.parts)
-        if reply.usage is None or held.copy:
+        key = reply_key(reply.key, max(len(reply.parts), known.parts), reply.call)
+        if len(reply.parts) > known.parts:
+            rest = steps.ReplyStep(reply.key, at, reply.parts[known.parts :], reply.model, usage=None)
+            self._journal.stage(self._run(agent), self._reply(agent, rest, key), at=at)
+            known.parts = len(reply.parts)
+        if reply.usage is None or known.copy:
             return
-        was, now = held.usage or Usage(), self._priced(reply, reply.usage, held.at)[0]
+        was, now = known.usage or Usage(), self._priced(reply, reply.usage, known.at)[0]
         if (now.total_tokens, now.complete) > (was.total_tokens, was.complete):
-            rule = await correction(self._journal, held.seq, reply.usage, cache_write_1h=reply.cache_write_1h, at=at)
-            self._journal.stage(rule, key=key)
+            rule = await correction(self._journal, known.seq, reply.usage, cache_write_1h=reply.cache_write_1h)
+            self._journal.stage(rule, key=key, at=at)
 
     def finish(self, agents: list[steps.SourceAgent], at: str) -> dict[str, str]:
-        held = self._held
+        index = self._index
         messages: dict[str, str] = {}
-        copied = {reply.seq for reply in held.replies.values() if reply.copy}
+        copied = {reply.seq for reply in index.replies.values() if reply.copy}
         for agent in agents:
             gaps = {gap_key(agent.id, key): text for key, text in agent.gaps.items()}
-            elsewhere = agent.id in held.heard_from or self._state.agents[agent.id].spawned_by in copied
+            elsewhere = agent.id in index.heard_from or self._state.agents[agent.id].spawned_by in copied
             if agent.missing and not elsewhere:
                 gaps[gap_key(agent.id, MISSING)] = agent.missing
-            for key in [key for key in gaps if key not in held.gaps]:
-                self._journal.stage((Gap(at=at, agent=agent.id, body=Body(gaps[key])),), key=key)
-            for key, gap in () if agent.missing else held.gaps.items():
+            for key in [key for key in gaps if key not in index.gaps]:
+                self._journal.stage((Gap(agent=agent.id, body=Body(gaps[key])),), key=key, at=at)
+            for key, gap in () if agent.missing else index.gaps.items():
                 if gap.agent == agent.id and key not in gaps:
-                    self._journal.stage((Gap(at=at, agent=agent.id, closes=gap.seq),), key=key)
+                    self._journal.stage((Gap(agent=agent.id, closes=gap.seq),), key=key, at=at)
             messages |= gaps
         at_work = [agent.id for agent in reversed(self._state.agents.values()) if agent.working]
-        self._journal.stage(StatusChanged(at=at, agent=id, status="unknown") for id in at_work)
+        self._journal.stage((StatusChanged(agent=id, status="unknown") for id in at_work), at=at)
         return messages
 
-    def _run(self, agent: Agent, at: str, origin: Origin | None = None, cause: int | None = None) -> Rule:
-        """Without an origin, a resting agent carries on with its last run."""
-        if agent.status == "queued":
-            yield StatusChanged(at=at, agent=agent.id, status="running")
-        elif agent.status not in ("running", "deleted"):
-            event = lifecycle.start_run(agent, "running", origin or agent.origin, cause if origin else agent.target)
-            event.at = at
-            yield event
+    def _run(self, agent: Agent, origin: Origin | None = None, cause: int | None = None) -> Rule:
+        """Without an origin, a resting agent carries on with its last run, on the same bill."""
+        return lifecycle.put_to_work(self._state, agent, origin or agent.origin, cause if origin else agent.target)
 
     def _priced(self, reply: steps.ReplyStep, usage: Usage, at: str) -> tuple[Usage, str | None]:
         return price(usage, reply.model, at, self._state.settings.models, reply.cache_write_1h)
 
-    def _said(self, agent: Agent, said: steps.MessageStep, at: str) -> Iterable[Event]:
-        return (Message(at=at, agent=agent.id, role=said.role, body=_body(said.content)),)
+    def _message(self, agent: Agent, message: steps.MessageStep) -> Iterable[Event]:
+        return (Message(agent=agent.id, role=message.role, body=_body(message.content)),)
 
-    def _reply(self, agent: Agent, reply: steps.ReplyStep, at: str, key: str | None = None) -> Rule:
+    def _reply(self, agent: Agent, reply: steps.ReplyStep, key: str | None = None) -> Rule:
         event: Metered
         if reply.parts:
             body = _body(_joined(reply.parts), reply.cache_write_1h)
             calls = tuple([call.id for call in body.tool_calls])
-            event = Message(at=at, agent=agent.id, key=key, role="assistant", tool_calls=calls, body=body)
+            event = Message(agent=agent.id, key=key, role="assistant", tool_calls=calls, body=body)
             for call in calls:
-                self._held.tool_calls[agent.id, call] = self._state.seq + 1
+                self._index.tool_calls[agent.id, call] = self._state.seq + 1
         else:
-            event = CallEnded(at=at, agent=agent.id, purpose="imported", outcome="ok")
+            event = CallEnded(agent=agent.id, purpose="imported", outcome="ok")
         event.model = reply.model
         if reply.usage is not None:
-            event.usage, event.rates = self._priced(reply, reply.usage, at)
-        for charged in accounting.charge(agent, event):
-            charged.at = at
-            yield charged
+            event.usage, event.rates = self._priced(reply, reply.usage, self._journal.now)
+        yield from accounting.charge(agent, event)
 
-    def _result(self, agent: Agent, result: steps.ResultStep, at: str) -> Iterable[Event]:
+    def _result(self, agent: Agent, result: steps.ResultStep) -> Iterable[Event]:
         body = _body(result.content)
         if result.tool_call not in agent.open_tools:
-            return (Message(at=at, agent=agent.id, role="tool", body=body),)
+            return (Message(agent=agent.id, role="tool", body=body),)
         call = result.tool_call
-        return (
-            ToolResult(at=at, agent=agent.id, tool_call=call, outcome="error" if result.failed else "ok", body=body),
-        )
+        return (ToolResult(agent=agent.id, tool_call=call, outcome="error" if result.failed else "ok", body=body),)
 
-    def _mail(self, agent: Agent, mail: steps.MailStep, at: str) -> Rule:
+    def _mail(self, agent: Agent, mail: steps.MailStep) -> Rule:
         agents = self._state.agents
         origin: Origin | None = None
         if mail.kind == "task" and agent.parent:
-            sent = admission.task(agents[agent.parent], agent.id, mail.text)
+            sent = recording.task(agents[agent.parent], agent.id, mail.text)
         else:
-            sender = agents.get(mail.sender or "")
-            relation = messaging.relation(sender, agent) or "sibling"
-            sent = MessageSent(
-                agent=agent.id,
-                id=f"mail:{self._state.seq + 1}",
-                kind=mail.kind,
-                relation=relation,
-                sender=sender.id if sender else None,
-                body=Body(mail.text, sender.name if sender else ""),
-            )
-            origin = "notice" if mail.kind != "message" else "agent_message" if relation == "parent" else relation
-        sent.at = at
+            sent = messaging.mail(self._state, mail.kind, agents.get(mail.sender or ""), agent, text=mail.text)
+            origin = messaging.ORIGINS[sent.relation] if mail.kind == "message" else "notice"
         yield sent
         cause = agents[agent.parent].last_turn if origin == "agent_message" and agent.parent else None
-        yield from self._run(agent, at, origin, cause)
-        yield MessageDelivered(at=at, agent=agent.id, sent=sent.seq)
+        yield from self._run(agent, origin, cause)
+        yield MessageDelivered(agent=agent.id, sent=sent.seq)
 
-    def _compaction(self, agent: Agent, compaction: steps.CompactionStep, at: str) -> Rule:
+    def _compaction(self, agent: Agent, compaction: steps.CompactionStep) -> Rule:
         context, kept = agent.context, self._seq_of(compaction.keeps)
         replaces = len(context)
         # An earlier summary stands first in the context, whatever its seq.
         while kept and replaces > 1 and context[replaces - 1] >= kept:
             replaces -= 1
         first, last = (context[0], context[replaces - 1]) if replaces else (None, None)
-        yield Compacted(at=at, agent=agent.id, replaces=replaces, first=first, last=last, body=Body(compaction.summary))
+        yield Compacted(agent=agent.id, replaces=replaces, first=first, last=last, body=Body(compaction.summary))
 
     def _seq_of(self, key: str | None) -> int | None:
         keys = self._state.keys
         return None if key is None else keys.get(key) or keys.get(reply_key(key, 1, ""))
 
-    def _ending(self, agent: Agent, ending: steps.EndStep, at: str) -> Rule:
+    def _ending(self, agent: Agent, ending: steps.EndStep) -> Rule:
         if agent.status == "deleted":
             return
         if ending.status == "deleted":
             if agent.working:
-                yield StatusChanged(at=at, agent=agent.id, status="cancelled", body=Body("deleted"))
-            yield Tombstone(at=at, agent=agent.id)
+                yield StatusChanged(agent=agent.id, status="cancelled", body=Body("deleted"))
+            yield Tombstone(agent=agent.id)
             return
         if not agent.working:
-            yield from self._run(agent, at)
+            yield from self._run(agent)
         answer = self._state.seq + 1 if ending.reason else agent.last_turn
-        yield StatusChanged(at=at, agent=agent.id, status=ending.status, answer=answer, body=Body(ending.reason))
+        yield StatusChanged(agent=agent.id, status=ending.status, answer=answer, body=Body(ending.reason))
 
-    def _note(self, agent: Agent, note: steps.NoteStep, at: str) -> Iterable[Event]:
-        return (Custom(at=at, agent=agent.id, kind=note.kind, body=Body(data=note.data)),)
+    def _note(self, agent: Agent, note: steps.NoteStep) -> Iterable[Event]:
+        return (Custom(agent=agent.id, kind=note.kind, body=Body(data=note.data)),)
 
 
 def _is_bill(step: steps.SourceStep) -> bool:
     """A total that is stated after the agent has ended does not start it again."""
     return isinstance(step, steps.ReplyStep) and not step.parts
-
-
-def _free_name(parent: Agent, wanted: str) -> str:
-    name = base = "".join(filter(str.isprintable, " ".join(wanted.split())))[: admission.MAX_NAME - 8]
-    count = 1
-    while name in parent.names or name == ROOT:
-        count += 1
-        name = f"{base}-{count}"
-    return name
 
 
 def _joined(parts: Sequence[steps.Content]) -> steps.Content:

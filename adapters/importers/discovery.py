@@ -3,35 +3,16 @@
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from rlmlog.adapters.importers import source_files
-from rlmlog.adapters.importers.formats import atif, claude_code, codex, nano_rlm, prime_agent
-from rlmlog.adapters.importers.steps import Source, SourceFile, Transcript
+from rlmlog.adapters.importers.importer import IMPORTERS, titles
+from rlmlog.adapters.importers.steps import Source, SourceFile
 from rlmlog.adapters.importers.values import digest
 from rlmlog.core.errors import InvalidInput
-
-
-class Format(Protocol):
-    NAME: str
-
-    def recognise(self, path: str, record: dict[str, Any]) -> SourceFile | None:
-        """What the file is, if this record of it is of the format."""
-
-    def surroundings(self, found: SourceFile) -> Iterator[tuple[Path, str]]:
-        """Where the other files of its session may be: folders, each with a pattern."""
-
-    def group(self, found: list[SourceFile]) -> list[Source]: ...
-
-    def read(self, source: Source) -> Transcript: ...
-
-
-_ALL: tuple[Format, ...] = (claude_code, codex, prime_agent, nano_rlm, atif)
-FORMATS = {one.NAME: one for one in _ALL}
-NAMES = "Prime Agent, pi, nano-rlm, Claude Code, Codex or ATIF"
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json")
 _COMPRESSED = (".jsonl.zst", ".jsonl.gz")
@@ -41,8 +22,6 @@ _LAYOUT = (
     "restore it with: jq -c 'arrays[], objects'"
 )
 _SAMPLE_BYTES = 2**20
-_DOCUMENT_SIGN = re.compile(rb'"ATIF-v\d|"prompt_preview"')
-_LINE_SIGN = re.compile(rb'"(?:parentUuid|session_meta|response_item|parentId|rlmDepth)"|"turn":')
 
 
 def discover(paths: Iterable[str]) -> tuple[list[Source], dict[str, str]]:
@@ -53,25 +32,28 @@ def discover(paths: Iterable[str]) -> tuple[list[Source], dict[str, str]]:
     wanted = {file.path for file in search.found}
     search.widen()
     sources = []
-    for name, format in FORMATS.items():
+    for name, importer in search.importers.items():
         mine = sorted((file for file in search.found if file.format == name), key=lambda file: (file.size, file.path))
         asked = {(file.id, file.parent) for file in mine if file.path in wanted}
         distinct, rivals = _distinct(mine)
         for file, other in rivals:
-            if format is claude_code:  # Resumed in another folder. Its lines have ids, so both files can be read.
+            if importer.merges_files:
                 distinct.append(file)
             elif (file.id, file.parent) in asked and not file.path.endswith(".json"):
                 search.problems[file.path] = (
                     f"{file.path} was left out, as it differs from {other.path}, which has the same id: "
                     "import it alone into another --store"
                 )
-        grouped = format.group(sorted(distinct, key=lambda file: file.path))
+        grouped = importer.group(sorted(distinct, key=lambda file: file.path))
         sources += [one for one in grouped if any((file.id, file.parent) in asked for file in one.files)]
     return sources, search.problems
 
 
 def _distinct(by_size: list[SourceFile]) -> tuple[list[SourceFile], list[tuple[SourceFile, SourceFile]]]:
-    """Each agent's longest file, and beside it each other that is no earlier state of it, as an archived one is."""
+    """Each agent's longest file; and each shorter one that conflicts with it, paired with it.
+
+    A file that the longest begins with, such as an archived copy, is no conflict.
+    """
     longest = {(file.id, file.parent): file for file in by_size}
     pairs = ((file, longest[file.id, file.parent]) for file in by_size)
     rivals = [
@@ -90,6 +72,9 @@ def fingerprint(source: Source) -> str:
 
 class _Search:
     def __init__(self) -> None:
+        self.importers = {name: IMPORTERS[name] for name in IMPORTERS.names()}
+        self._line_sign = _any_of(one.line_sign for one in self.importers.values())
+        self._document_sign = _any_of(one.document_sign for one in self.importers.values())
         self.found: list[SourceFile] = []
         self.problems: dict[str, str] = {}
         self._seen: set[str] = set()
@@ -117,7 +102,7 @@ class _Search:
         tried: set[tuple[Path, str]] = set()
         problems, searched = dict(self.problems), tuple(self._folders)
         for file in self.found:
-            for folder, pattern in FORMATS[file.format].surroundings(file):
+            for folder, pattern in self.importers[file.format].surroundings(file):
                 if (folder, pattern) not in tried and not f"{folder}/".startswith(searched):
                     tried.add((folder, pattern))
                     with suppress(OSError):
@@ -134,7 +119,7 @@ class _Search:
             if not stat.S_ISREG(status.st_mode):
                 if named:
                     raise InvalidInput(f"{path} is not a regular file: save it as one first")
-            elif found := _recognise(path, named):
+            elif found := self._recognise(path, named):
                 found.size, found.modified_ns = status.st_size, status.st_mtime_ns
                 self.found.append(found)
         except InvalidInput as error:
@@ -144,36 +129,47 @@ class _Search:
         except (OSError, *source_files.UNREADABLE) as error:
             self.problems[path] = f"{path} cannot be read: {source_files.cause(error)}"
 
+    def _recognise(self, path: str, named: bool) -> SourceFile | None:
+        if path.endswith((".zst", ".gz", ".zip")):
+            raise InvalidInput(f"{path} is compressed: unpack it first")
+        by_line = named or not path.lower().endswith(".json")
+        readable = False
+        for record in source_files.records(path) if by_line else ():
+            readable = True
+            if found := self._ask_importers(path, record):
+                return found
+        with open(path, "rb") as file:
+            head = file.read(_SAMPLE_BYTES)
+            file.seek(max(file.seek(0, os.SEEK_END) - _SAMPLE_BYTES, len(head)))
+            sample = (head + file.read()).replace(b"\0", b"")
+        # Bookkeeping lines, which name no session, can fill the start of a file.
+        for record in source_files.records(path, None) if readable and self._line_sign.search(sample) else ():
+            if found := self._ask_importers(path, record):
+                return found
+        if self._document_sign.search(sample) and not (readable and path.endswith(".jsonl")):
+            if found := self._ask_importers(path, source_files.read_document(path, source_files.OBJECT)):
+                return found
+        elif by_line and not readable and sample.strip() and (named or self._line_sign.search(sample)):
+            raise InvalidInput(f"{path} cannot be read: {source_files.cause(ValueError(_LAYOUT), head)}")
+        if named:
+            raise InvalidInput(f"{path} is empty" if not head else f"{path} holds no messages of {titles()}")
+        return None
 
-def _recognise(path: str, named: bool) -> SourceFile | None:
-    if path.endswith((".zst", ".gz", ".zip")):
-        raise InvalidInput(f"{path} is compressed: unpack it first")
-    by_line = named or not path.lower().endswith(".json")
-    readable = False
-    for record in source_files.records(path) if by_line else ():
-        readable = True
-        if found := _ask_formats(path, record):
-            return found
-    with open(path, "rb") as file:
-        head = file.read(_SAMPLE_BYTES)
-        file.seek(max(file.seek(0, os.SEEK_END) - _SAMPLE_BYTES, len(head)))
-        sample = (head + file.read()).replace(b"\0", b"")
-    # Bookkeeping lines, which name no session, can fill the start of a file.
-    for record in source_files.records(path, None) if readable and _LINE_SIGN.search(sample) else ():
-        if found := _ask_formats(path, record):
-            return found
-    if _DOCUMENT_SIGN.search(sample) and not (readable and path.endswith(".jsonl")):
-        if found := _ask_formats(path, source_files.read_document(path, source_files.OBJECT)):
-            return found
-    elif by_line and not readable and sample.strip() and (named or _LINE_SIGN.search(sample)):
-        raise InvalidInput(f"{path} cannot be read: {source_files.cause(ValueError(_LAYOUT), head)}")
-    if named:
-        raise InvalidInput(f"{path} is empty" if not head else f"{path} holds no messages of {NAMES}")
-    return None
+    def _ask_importers(self, path: str, record: dict[str, Any]) -> SourceFile | None:
+        for name, importer in self.importers.items():
+            try:
+                found = importer.recognise(path, record)
+            except (LookupError, TypeError, AttributeError):
+                if importer.checks_itself:
+                    raise
+                continue  # A plug-in that trips over another program's record must not hide that file.
+            if found:
+                if not (isinstance(found, SourceFile) and isinstance(found.id, str) and found.path == path):
+                    raise InvalidInput(f"{path} was left out: the {name} importer must give SourceFile(path, id: str)")
+                found.format = name
+                return found
+        return None
 
 
-def _ask_formats(path: str, record: dict[str, Any]) -> SourceFile | None:
-    for format in _ALL:
-        if found := format.recognise(path, record):
-            return found
-    return None
+def _any_of(signs: Iterable[bytes]) -> re.Pattern[bytes]:
+    return re.compile(b"|".join(filter(None, signs)))

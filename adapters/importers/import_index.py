@@ -44,30 +44,30 @@ def reply_key(key: str, parts: int, call: str) -> str:
 
 
 async def read_index(store: Store, session: str) -> ImportIndex:
-    held = ImportIndex()
+    index = ImportIndex()
     by_seq: dict[int, ImportedReply] = {}
     async with aclosing(Scan(store, session, bodies=False).batches()) as scanned:
         async for events, _ in scanned:
             for event in events:
-                _hold(held, by_seq, event)
-    return held
+                _take(index, by_seq, event)
+    return index
 
 
-def _hold(held: ImportIndex, by_seq: dict[int, ImportedReply], event: Event) -> None:
+def _take(index: ImportIndex, by_seq: dict[int, ImportedReply], event: Event) -> None:
     key, *rest = (event.key or "").split(" ")
     if isinstance(event, Gap):
         if event.closes is None:
-            held.gaps[key] = event
+            index.gaps[key] = event
         else:
-            held.gaps.pop(key, None)
+            index.gaps.pop(key, None)
     elif isinstance(event, UsageCorrected) and event.of in by_seq:
         reply = by_seq[event.of]
         reply.usage, reply.copy, reply.call = event.usage, key == COPY, rest[1] if rest[1:] else reply.call
     elif isinstance(event, Metered) and rest:
         first = ImportedReply(event.seq, event.at, 0, rest[1] if rest[1:] else key, event.usage)
-        reply = by_seq[event.seq] = held.replies.setdefault(key, first)
+        reply = by_seq[event.seq] = index.replies.setdefault(key, first)
         reply.parts = int(rest[0])
     if isinstance(event, Metered | ToolResult | Compacted):
-        held.heard_from.add(event.agent)
+        index.heard_from.add(event.agent)
     if isinstance(event, Message):
-        held.tool_calls.update(((event.agent, call), event.seq) for call in event.tool_calls)
+        index.tool_calls.update(((event.agent, call), event.seq) for call in event.tool_calls)

@@ -1,57 +1,92 @@
 """Importing many sessions at once, in other processes where the store and the size make that worth it."""
 
 import asyncio
-import gc
-import multiprocessing
+import contextlib
 import os
-import signal
-import threading
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+import pickle
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from rlmlog.adapters.importers.session_import import SessionImport, import_session
 from rlmlog.adapters.importers.shared_calls import SessionLinks
 from rlmlog.adapters.importers.steps import Source
+from rlmlog.adapters.task_groups import concurrently
 from rlmlog.core.errors import StoreError
 from rlmlog.core.ports.store import Store
-from rlmlog.stores import open_store
+from rlmlog.stores.threads import until_done
 
 Job = tuple[Source, str]
+"""A source, and the fingerprint of its files."""
+LENGTH_BYTES = 8
 
 _BYTES_A_WORKER = 16 * 2**20
 _BATCH_BYTES = 8 * 2**20
 _MAX_WORKERS = 8
 # While some sessions wait for the disk, another is read.
 _SESSIONS_AT_ONCE = 4
-_session_links: SessionLinks
 
 
 async def import_all(
-    store: Store, location: str | None, jobs: list[Job], session_links: SessionLinks, advance: Callable[[int], None]
+    store: Store, jobs: list[Job], session_links: SessionLinks, advance: Callable[[int], None]
 ) -> list[SessionImport]:
-    """`location` is where another process can open the store, if it can. `advance` is told of the bytes done."""
+    """`advance` is told of the bytes done."""
     batches = _batches(jobs)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     count = min(cores, _MAX_WORKERS, len(batches), sum(map(_size, batches)) // _BYTES_A_WORKER)
+    if store.location is not None and count > 1:
+        shares = await concurrently(
+            *[partial(_in_worker, store.location, session_links, iter(batches), advance)] * count
+        )
+        return [outcome for share in shares for outcome in share]
     outcomes = []
-    if location is None or count < 2:
-        for batch in batches:
-            outcomes += await _import_batch(store, batch, session_links)
-            advance(_size(batch))
-        return outcomes
-
-    async def in_worker(batch: list[Job]) -> None:
-        outcomes.extend(await asyncio.wrap_future(pool.submit(_work, location, batch)))
+    for batch in batches:
+        outcomes += await import_batch(store, batch, session_links)
         advance(_size(batch))
+    return outcomes
 
-    pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _prepare, (session_links,))
+
+async def import_batch(store: Store, batch: list[Job], session_links: SessionLinks) -> list[SessionImport]:
+    jobs, outcomes = iter(batch), []
+
+    async def take_jobs() -> None:
+        for job in jobs:
+            outcomes.append(await import_session(store, *job, session_links))
+            await asyncio.sleep(0)
+
+    await concurrently(*[take_jobs] * _SESSIONS_AT_ONCE)
+    return outcomes
+
+
+async def _in_worker(
+    location: str, session_links: SessionLinks, batches: Iterator[list[Job]], advance: Callable[[int], None]
+) -> list[SessionImport]:
+    """Hands batches to one process, until none is left.
+
+    Not `multiprocessing`, which would run the caller's main script again in each process.
+    """
+    worker = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-m", "rlmlog.adapters.importers.worker"),
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        start_new_session=True,  # Ctrl-C is for this process, which then ends the worker.
+    )
+    assert worker.stdin is not None and worker.stdout is not None
+    outcomes: list[SessionImport] = []
     try:
-        await asyncio.gather(*map(in_worker, batches))
-    except BrokenProcessPool:
-        raise StoreError("an import worker was killed, perhaps for lack of memory: import again to carry on") from None
+        worker.stdin.write(pickle.dumps((location, session_links)))
+        for batch in batches:
+            worker.stdin.write(pickle.dumps(batch))
+            length = int.from_bytes(await worker.stdout.readexactly(LENGTH_BYTES))
+            outcomes += pickle.loads(await worker.stdout.readexactly(length))
+            advance(_size(batch))
+    except asyncio.IncompleteReadError:
+        raise StoreError("an import worker ended, perhaps for lack of memory: import again to carry on") from None
     finally:
-        pool.shutdown(cancel_futures=True)
+        with contextlib.suppress(ProcessLookupError):
+            worker.kill()
+        await until_done(asyncio.ensure_future(worker.wait()))
     return outcomes
 
 
@@ -70,36 +105,3 @@ def _batches(jobs: list[Job]) -> list[list[Job]]:
         batches[-1].append(job)
         room -= job[0].size
     return batches
-
-
-async def _import_batch(store: Store, batch: list[Job], session_links: SessionLinks) -> list[SessionImport]:
-    places = asyncio.Semaphore(_SESSIONS_AT_ONCE)
-
-    async def one(job: Job) -> SessionImport:
-        async with places:
-            return await import_session(store, *job, session_links)
-
-    return await asyncio.gather(*map(one, batch))
-
-
-def _prepare(session_links: SessionLinks) -> None:
-    global _session_links
-    _session_links = session_links
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    gc.set_threshold(100_000)  # Decoded lines hold no cycles.
-
-
-def _end_with_parent() -> None:
-    """A worker that outlived a killed import would keep its sessions locked."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
-
-
-def _work(location: str, batch: list[Job]) -> list[SessionImport]:
-    async def work() -> list[SessionImport]:
-        async with open_store(location) as store:
-            return await _import_batch(store, batch, _session_links)
-
-    return asyncio.run(work())

@@ -8,22 +8,27 @@ from msgspec import Struct
 
 from rlmlog.adapters.importers import source_files
 from rlmlog.adapters.importers.builder import build
-from rlmlog.adapters.importers.discovery import FORMATS
+from rlmlog.adapters.importers.checking import check
+from rlmlog.adapters.importers.importer import IMPORTERS
 from rlmlog.adapters.importers.shared_calls import SessionLinks
-from rlmlog.adapters.importers.steps import FORK_GAP, Source
-from rlmlog.core.errors import RlmlogError
+from rlmlog.adapters.importers.steps import FORK_GAP, Source, Transcript
+from rlmlog.core.errors import PluginError, RlmlogError
 from rlmlog.core.events import ROOT, Body, Imported
 from rlmlog.core.ports.store import Store
 from rlmlog.core.usage import UNKNOWN, Usage
 from rlmlog.runtime.log.clock import SYSTEM_CLOCK, Clock, timestamp
 from rlmlog.runtime.log.journal import Journal
+from rlmlog.stores.threads import in_thread
 
 _SALTS_A_DRAW = 1024
+_QUICK_BYTES = 2**20
+"""A source up to this size is read in about 5 ms, which is as long as a thread would keep the event loop waiting."""
 
 
 class SessionImport(Struct):
-    """`gaps` and `remarks` are those of a source that was read. `relatives` are yet to be settled with.
+    """How one session's import went. It has `gaps` and `remarks` only if its source had changed, and so was read.
 
+    `relatives` are the sessions that may hold some of the same calls, which must then be counted once.
     `parts` are the sessions that its children would be, had they been imported alone.
     """
 
@@ -44,7 +49,7 @@ class SessionImport(Struct):
         return cls(source.session, source.format, source.files[0].path)
 
 
-class _Bulk(Clock):
+class _ImportClock(Clock):
     """Reads the clock once, as imported events bring their times, and draws salts in quantity."""
 
     def __init__(self) -> None:
@@ -60,10 +65,25 @@ class _Bulk(Clock):
         return self._salts.pop()
 
 
+def _read(source: Source) -> Transcript:
+    importer = IMPORTERS[source.format]
+    if importer.checks_itself:
+        return importer.read(source)
+    try:
+        check(transcript := importer.read(source))
+    except (RlmlogError, OSError, *source_files.UNREADABLE):
+        raise
+    except Exception as error:
+        raise PluginError(f"its importer raised {error!r:.200}") from error
+    return transcript
+
+
 async def import_session(store: Store, source: Source, stamp: str, session_links: SessionLinks) -> SessionImport:
     outcome = SessionImport.of(source)
     try:
-        transcript = FORMATS[source.format].read(source)
+        transcript = (
+            await in_thread(lambda: _read(source), abandon=True) if source.size > _QUICK_BYTES else _read(source)
+        )
         if source.fork_of and source.fork_of not in session_links.links:
             transcript.agents[0].gaps[FORK_GAP] = (
                 f"{outcome.path}:1: it is a fork of {source.fork_of} and may repeat calls that were made there: "
@@ -73,7 +93,7 @@ async def import_session(store: Store, source: Source, stamp: str, session_links
         outcome.parts = [agent.alone for agent in transcript.agents if agent.alone not in ("", source.session)]
         outcome.relatives |= session_links.links.keys() & outcome.parts
         undated = timestamp(datetime.fromtimestamp(source.files[0].modified_ns / 1e9, UTC))
-        async with await Journal.open(store, source.session, clock=_Bulk()) as journal:
+        async with await Journal.open(store, source.session, clock=_ImportClock()) as journal:
             before, known = journal.state.seq, journal.state.last_import
             outcome.gaps = await build(journal, transcript, undated)
             outcome.result = "new" if known is None else "updated" if journal.state.seq > before else "unchanged"

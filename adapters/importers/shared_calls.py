@@ -149,10 +149,10 @@ async def _release(store: Store, session: str, held: ImportIndex, seqs: set[int]
         # Children that a copied call spawned belong to the original, so they no longer count as missing here.
         filled = [gap_key(agent.id, MISSING) for agent in journal.state.agents.values() if agent.spawned_by in seqs]
         closed = [key for key in (*filled, *([gap_key(ROOT, FORK_GAP)] if doubt_ends else ())) if key in held.gaps]
-        rules = [await correction(journal, seq, NOTHING, at=at) for seq in sorted(seqs)]
+        rules = [await correction(journal, seq, NOTHING) for seq in sorted(seqs)]
         for rule in rules:
-            journal.stage(rule, key=COPY)
+            journal.stage(rule, key=COPY, at=at)
         for key in closed:
-            journal.stage((Gap(at=at, agent=held.gaps[key].agent, closes=held.gaps[key].seq),), key=key)
+            journal.stage((Gap(agent=held.gaps[key].agent, closes=held.gaps[key].seq),), key=key, at=at)
         await journal.sync()
     return closed

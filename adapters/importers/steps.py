@@ -1,4 +1,4 @@
-"""The neutral form that every importer translates into.
+"""What every importer translates into: agents, each with a list of steps.
 
 A step's `key` names it within its session, and stays the same when the source grows or moves. Keys, ids and models
 become permanent facts, so they are never made from text. A step with no time of its own has an empty `at`.
@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct, field
 
 from rlmlog.core.events import ROOT, MailKind, Role, Status, ToolCall
-from rlmlog.core.usage import Usage
+from rlmlog.core.usage import UNKNOWN, Usage
 
 FORK_GAP = "fork"
 CALL_LINK = "#"
@@ -45,7 +45,7 @@ class ReplyStep(SourceStep):
 
     parts: list[Content]
     model: str | None = None
-    usage: Usage | None = None
+    usage: Usage | None = UNKNOWN
     cache_write_1h: int = 0
     call: str = ""
 
@@ -100,7 +100,7 @@ class SourceAgent(Struct):
     counted: Counter[str] = field(default_factory=Counter)
 
     def key(self, mark: str) -> str:
-        """A key for a step that has no id: the how-manieth it is with this mark."""
+        """A key for a step that has no id of its own: the mark, numbered by how often it has been used."""
         self.counted[mark] += 1
         return f"{self.id}/{mark}/{self.counted[mark]}"
 
@@ -120,14 +120,17 @@ class Transcript(Struct):
 
 
 class SourceFile(Struct):
-    """A file of `format`, with what its first lines say: whose it is, and which agent or session stands above it."""
+    """A transcript file, with what its first lines say."""
 
-    format: str
     path: str
     id: str
+    """The session or the agent whose file it is."""
     parent: str | None = None
+    """For a child's file: the agent or session above it."""
     fork_of: str | None = None
     details: Any = None
+    """The importer's own notes. Discovery fills in the rest."""
+    format: str = ""
     size: int = 0
     modified_ns: int = 0
 
@@ -138,7 +141,6 @@ class Source(Struct):
     A session that may repeat another's calls names that one as `fork_of`, or else gives its `first_call` and its time.
     """
 
-    format: str
     session: str
     files: list[SourceFile]
     beside: list[str] = []
@@ -147,9 +149,14 @@ class Source(Struct):
     first_call: tuple[str, str] | None = None
 
     @property
+    def format(self) -> str:
+        return self.files[0].format
+
+    @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
 
     @property
     def link(self) -> str:
+        """What ties it to the session whose calls it may repeat."""
         return self.fork_of or (CALL_LINK + self.first_call[0] if self.first_call else "")

@@ -15,6 +15,7 @@ from rlmlog.adapters.kernel.launcher import MonitorLink
 from rlmlog.adapters.kernel.names import PARTIAL_VARIABLES_FILE, VARIABLES_FILE
 from rlmlog.core.ports.kernels import CellResult, KernelError, KernelSpec, Variables
 from rlmlog.core.text import map_strings, valid_unicode
+from rlmlog.stores.threads import until_done
 
 if TYPE_CHECKING:
     from rlmlog.adapters.kernel.provisioner import ShellClient
@@ -109,7 +110,8 @@ class LiveKernel:
     async def close(self) -> None:
         if self._closing is None:
             self._closing = asyncio.create_task(self._close())
-        await wait_despite_cancellation(self._closing)
+        await until_done(self._closing)
+        self._closing.result()
 
     async def _close(self) -> None:
         try:
@@ -184,20 +186,6 @@ class LiveKernel:
         if status is None or status == -signal.SIGKILL:
             return "was killed"
         return f"was ended by a signal ({signal.strsignal(-status)})"
-
-
-async def wait_despite_cancellation(task: asyncio.Task[None]) -> None:
-    """Wait for the task to end. If the caller is cancelled meanwhile, that is raised only afterwards."""
-    cancellation = None
-    with anyio.CancelScope(shield=True):  # This holds off anyio's scopes, but not `Task.cancel`.
-        while not task.done():
-            try:
-                await asyncio.wait([task])
-            except asyncio.CancelledError as error:
-                cancellation = error
-    if cancellation is not None:
-        raise cancellation
-    task.result()
 
 
 def _with_note(output: str, note: str) -> str:

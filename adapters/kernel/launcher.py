@@ -13,10 +13,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-import anyio.to_thread
-
 from rlmlog.adapters.kernel.wire import frame, read_frame
 from rlmlog.core.ports.kernels import KernelError
+from rlmlog.stores.threads import in_thread
 
 _STOP_SECONDS = 5
 
@@ -82,10 +81,10 @@ class ForkServer:
         process.terminate()
         self._release()
         try:
-            await anyio.to_thread.run_sync(process.wait, _STOP_SECONDS)
+            await in_thread(lambda: process.wait(_STOP_SECONDS))
         except subprocess.TimeoutExpired:
             process.kill()
-            await anyio.to_thread.run_sync(process.wait)
+            await in_thread(process.wait)
 
     def _release(self) -> None:
         self._process = None

@@ -13,10 +13,28 @@ from typing import Any
 
 import cloudpickle
 
-import rlmlog
-
 _CachedFunction = type(functools.cache(len))
 _LONG_TEXT = 4096
+# A pickle names the module that defined each class or function. These are where release 0.1.0 had what the public API
+# gives out, and where that is now.
+_MOVED = {
+    "rlmlog.adapters.running": "rlmlog.adapters.operations.running",
+    "rlmlog.core.conversation": "rlmlog.core.ports.provider",
+    "rlmlog.core.facts": "rlmlog.core.state",
+    "rlmlog.core.scanner": "rlmlog.core.format.scanner",
+    "rlmlog.core.store": "rlmlog.core.ports.store",
+    "rlmlog.runtime.blocking": "rlmlog.blocking",
+    "rlmlog.runtime.copying": "rlmlog",
+    "rlmlog.runtime.custom": "rlmlog",
+    "rlmlog.runtime.reading": "rlmlog",
+    "rlmlog.runtime.replay": "rlmlog",
+    "rlmlog.runtime.summaries": "rlmlog.runtime.log.summaries",
+    "rlmlog.runtime.verification": "rlmlog.runtime.audit.verification",
+}
+_RENAMED = {
+    ("rlmlog.adapters.running", "Answer"): ("rlmlog.adapters.operations.running", "FinalAnswer"),
+    ("rlmlog.runtime.session", "Session"): ("rlmlog", "Session"),
+}
 
 
 def _live_globals() -> dict[str, Any]:
@@ -36,40 +54,17 @@ def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
 
 def _module(name: str, submodules: list[str]) -> ModuleType:
     """After `import a.b` the variable is `a`, but the cell expects `a.b` to be there too."""
-    try:
-        module = importlib.import_module(name)
-    except ModuleNotFoundError:
-        if (moved := _public_module(name)) is None:
-            raise
-        return moved
+    module = importlib.import_module(_MOVED.get(name, name))
     for submodule in submodules:
         with suppress(Exception):
             importlib.import_module(submodule)
     return module
 
 
-def _public_module(old_path: str) -> ModuleType | None:
-    """`rlmlog.blocking` or `rlmlog.errors`, given the path that it had in any release."""
-    name = old_path.rpartition(".")[2]
-    found = getattr(rlmlog, name) if old_path.startswith("rlmlog.") and name in dir(rlmlog) else None
-    return found if isinstance(found, ModuleType) else None
-
-
 class CellUnpickler(pickle.Unpickler):
-    """A pickle names the module that defined each class. This finds rlmlog's public ones even if that has moved."""
-
     def find_class(self, module: str, name: str) -> Any:
-        try:
-            return super().find_class(module, name)
-        except (ModuleNotFoundError, AttributeError):
-            if not module.startswith("rlmlog."):
-                raise
-            # `rlmlog.blocking` has its own `Session` and `Store`, which must not become the async ones.
-            public = _public_module(module)
-            for home in [public] if public else [rlmlog, rlmlog.errors]:
-                if name.partition(".")[0] in dir(home):
-                    return functools.reduce(getattr, name.split("."), home)
-            raise
+        module, name = _RENAMED.get((module, name), (_MOVED.get(module, module), name))
+        return super().find_class(module, name)
 
 
 class CellPickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -11,13 +11,12 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
-import anyio.to_thread
-
 from rlmlog.adapters.kernel.call_server import CallServer
-from rlmlog.adapters.kernel.kernel import LiveKernel, wait_despite_cancellation
+from rlmlog.adapters.kernel.kernel import LiveKernel
 from rlmlog.adapters.kernel.launcher import ForkServer, MonitorLink, NoMonitor
 from rlmlog.adapters.task_groups import concurrently
 from rlmlog.core.ports.kernels import HostCall, Kernel, KernelError, KernelSpec
+from rlmlog.stores.threads import in_thread, until_done
 
 MAX_CONCURRENT_STARTS = 8
 # The most that macOS grants when the hard limit is infinite.
@@ -49,14 +48,15 @@ class KernelPool:
             self._server.ensure_running()
         # jupyter_client is slow to import, so it loads in a thread while the fork server warms up.
         self._jupyter = asyncio.create_task(
-            anyio.to_thread.run_sync(importlib.import_module, "rlmlog.adapters.kernel.provisioner")
+            in_thread(lambda: importlib.import_module("rlmlog.adapters.kernel.provisioner"))
         )
         self._open = True
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._open = False
-        await wait_despite_cancellation(asyncio.create_task(self._shut_down()))
+        await until_done(closing := asyncio.create_task(self._shut_down()))
+        closing.result()
 
     async def _shut_down(self) -> None:
         try:

@@ -20,7 +20,7 @@ from rlmlog.core.usage import UNKNOWN, Usage
 from rlmlog.runtime.log.journal import Journal
 
 START = "__start__"
-# A number after a level counts the subgraphs that one task has called.
+# If one task calls several subgraphs, LangGraph tells their namespaces apart by a number at the end.
 _LAST_LEVEL = re.compile(r"(?:(.*?)\|)??([^|]*)(?:\|\d+)?", re.DOTALL)
 
 
@@ -47,7 +47,7 @@ def input_messages(checkpoint: Checkpoint) -> list[BaseMessage] | None:
 def _as_message(given: Any) -> BaseMessage:
     (message,) = convert_to_messages([given])
     if not isinstance(given, BaseMessage) and not (isinstance(given, dict) and given.get("id")):
-        message.id = None  # The graph will give it another than any that it has got here.
+        message.id = None  # The graph will give it a new id, so the one that it has here means nothing.
     return message
 
 
@@ -125,7 +125,7 @@ class MessageRecorder:
             return self._journal.state.agents[self._thread.agents[namespace]]
         above, level = found.groups("") if (found := _LAST_LEVEL.fullmatch(namespace)) else ("", namespace)
         parent = yield from self.agent(above)
-        # The one open call of a parent is the one that runs the subgraph.
+        # If the parent has exactly one open tool call, that call must be what runs the subgraph.
         call = next(iter(parent.open_tools)) if len(parent.open_tools) == 1 else None
         quotes = self._thread.seqs.get(task) if task else None
         child = yield from transcript.spawn(

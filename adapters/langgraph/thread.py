@@ -7,6 +7,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import CheckpointTuple, DeltaChannelHistory, writes_sort_key
 from langgraph.checkpoint.serde.base import SerializerProtocol
 
+from rlmlog.adapters.frameworks.data_shapes import LANGGRAPH
 from rlmlog.adapters.frameworks.view import View
 from rlmlog.adapters.langgraph.values import Table
 from rlmlog.core.events import ROOT
@@ -37,7 +38,7 @@ def config_of(thread: str, namespace: str, checkpoint: str) -> RunnableConfig:
 
 
 class Thread(View):
-    FRAMEWORK = "langgraph"
+    FRAMEWORK = LANGGRAPH
 
     def __init__(self) -> None:
         super().__init__()

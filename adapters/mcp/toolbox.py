@@ -9,6 +9,7 @@ import re
 import shutil
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import httpx2
@@ -19,14 +20,17 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from mcp.types import CallToolResult, TextContent, Tool
 
-from rlmlog.adapters.cli.terminal import one_line
 from rlmlog.adapters.config.secrets import check_headers, check_variables, secrets_of_server
 from rlmlog.adapters.kernel import api
 from rlmlog.adapters.mcp import monitor
+from rlmlog.adapters.presentation.plain_text import one_line
+from rlmlog.adapters.task_groups import concurrently
 from rlmlog.core.errors import BadSettings, RlmlogError
 from rlmlog.core.ports.kernels import ExternalTool, OutcomeUnknown, Toolbox
 from rlmlog.core.settings import Seconds
 from rlmlog.core.text import check_label
+from rlmlog.core.validation import StrictKeys, validate
+from rlmlog.stores.threads import until_done
 
 MAX_SERVERS = 100
 MAX_TOOLS = 2000
@@ -40,12 +44,13 @@ class McpError(RlmlogError):
     """An MCP server could not be started, or a call to it failed."""
 
 
-class _Spec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+@dataclass(frozen=True, repr=False)
+class _Spec(StrictKeys):
     command: str = ""
     args: tuple[str, ...] = ()
-    env: dict[str, str] = {}
+    env: dict[str, str] = field(default_factory=dict)
     url: str = ""
-    headers: dict[str, str] = {}
+    headers: dict[str, str] = field(default_factory=dict)
     type: Literal["stdio", "http", "streamable-http", "sse"] | None = None
     start_seconds: Seconds = 60
     call_seconds: Seconds = 300
@@ -71,8 +76,8 @@ class _Server:
     def __init__(self, name: str, given: Mapping[str, Any], environment: Mapping[str, str], cwd: str | None) -> None:
         self.name = check_label(name, "an MCP server's name")
         try:
-            self._spec = msgspec.convert(given, _Spec)
-        except msgspec.ValidationError as error:
+            self._spec = validate(_Spec, given)
+        except ValueError as error:
             raise BadSettings(f"bad MCP server {name!r}: {error}. docs/acp.md lists its fields") from None
         self._environment, self._cwd = environment, cwd
         self._secrets = sorted(secrets_of_server(given), key=len, reverse=True)
@@ -123,7 +128,7 @@ class _Server:
         task, self._task = self._task, None
         if task is not None:
             task.cancel()
-            await asyncio.shield(asyncio.gather(task, return_exceptions=True))
+            await until_done(task)
 
     def _check_command(self) -> None:
         if command := self._spec.command:
@@ -219,15 +224,11 @@ async def open_toolbox(
     if len(servers) > MAX_SERVERS:
         raise BadSettings(f"there are {len(servers):,} MCP servers and the limit is {MAX_SERVERS}: leave some out")
     checked = [_Server(name, given, environment, cwd) for name, given in servers.items()]
-    starts = [asyncio.create_task(server.connect()) for server in checked]
     try:
-        await asyncio.gather(*starts)
+        await concurrently(*(server.connect for server in checked))
         yield _Toolbox(checked)
     finally:
-        for start in starts:
-            start.cancel()
-        await asyncio.gather(*starts, return_exceptions=True)
-        await asyncio.gather(*(server.close() for server in checked))
+        await until_done(asyncio.ensure_future(concurrently(*(server.close for server in checked))))
 
 
 def prompt_lines(tools: Sequence[ExternalTool]) -> list[str]:

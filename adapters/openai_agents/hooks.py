@@ -1,8 +1,6 @@
 """The SDK's hooks. Each one works out whether the top-level run or a nested `as_tool` run called it."""
 
-import json
 import weakref
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +8,7 @@ from agents import Agent, AgentHooks, ModelResponse, RunHooks, Tool
 from agents.tool_context import ToolContext
 
 from rlmlog.adapters.openai_agents.recorder import Context, Recorder
+from rlmlog.core.tool_arguments import parse_arguments
 
 
 @dataclass
@@ -72,10 +71,9 @@ def _agent_of(tool: Tool) -> Agent[Any] | None:
 
 
 def _task(arguments: str) -> str:
-    with suppress(ValueError):
-        match json.loads(arguments):
-            case {"input": str(text), **rest} if not rest:
-                return text
+    match parse_arguments(arguments):
+        case {"input": str(text), **rest} if not rest:
+            return text
     return arguments
 
 

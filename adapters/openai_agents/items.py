@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from rlmlog.adapters.frameworks import transcript
+from rlmlog.adapters.frameworks.data_shapes import OPENAI_AGENTS
 from rlmlog.adapters.frameworks.transcript import as_label
 from rlmlog.adapters.frameworks.view import SHARED_TEXT, View
 from rlmlog.core.errors import InvalidInput
@@ -26,7 +27,7 @@ _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan
 class Conversation(View):
     """A conversation's items. A text that the transcript already has is stored as null, with its seq in `shared`."""
 
-    FRAMEWORK = "openai-agents"
+    FRAMEWORK = OPENAI_AGENTS
 
     def __init__(self) -> None:
         super().__init__()

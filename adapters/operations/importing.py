@@ -2,18 +2,24 @@
 
 import os
 from collections.abc import Callable, Iterable
+from typing import cast
 
 from msgspec import Struct
 
 from rlmlog.adapters.importers import shared_calls
 from rlmlog.adapters.importers.discovery import discover, fingerprint
-from rlmlog.adapters.importers.formats import atif, atif_identity, claude_code
+from rlmlog.adapters.importers.importer import IMPORTERS
 from rlmlog.adapters.importers.parallel import Job, import_all
 from rlmlog.adapters.importers.session_import import SessionImport, conclude
+from rlmlog.adapters.importers.steps import Source
 from rlmlog.core.errors import RlmlogError
 from rlmlog.core.ports.store import Store
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.log.summaries import sessions
+from rlmlog.stores.disk import check_path
+from rlmlog.stores.threads import in_thread
+
+PathLike = str | os.PathLike[str]
 
 
 class ImportReport(Struct):
@@ -26,34 +32,22 @@ class ImportReport(Struct):
 
 
 async def import_transcripts(
-    store: Store,
-    paths: Iterable[str | os.PathLike[str]],
-    *,
-    location: str | None = None,
-    progress: Callable[[int, int], None] = lambda done, size: None,
+    store: Store, paths: PathLike | Iterable[PathLike], *, progress: Callable[[int, int], None] = lambda done, due: None
 ) -> ImportReport:
     """Add what is new in these files and folders. A session that fails does not stop the others.
 
-    With the store's `location`, a large import is shared among processes. `progress` gets the bytes done and due.
+    `progress` gets the bytes done and due.
     """
-    sources, unreadable = discover(os.fspath(path) for path in paths)
+    several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
+    given = [check_path(path, "each of paths") for path in (cast(Iterable[object], paths) if several else [paths])]
+    sources, unreadable = await in_thread(lambda: discover(given), abandon=True)
     stored = await sessions(store)
     stamps = {summary.session: (summary.fingerprint or "").partition(" ")[0] for summary in stored}
-    await atif_identity.identify(store, sources, stamps)
-    outcomes: dict[str, SessionImport] = {}
-    jobs: list[Job] = []
-    for source in sources:
-        path = source.files[0].path
-        if source.format == atif.NAME and (original := source.files[0].details.export_of) in stamps:
-            unreadable[path] = f"{path} is an export of session {original}, which this store holds: use another --store"
-            continue
-        if source.session in outcomes:
-            unreadable[path] = f"{path} has the session id of {outcomes[source.session].path}: use another --store"
-            continue
-        outcomes[source.session] = SessionImport.of(source)
-        if (stamp := fingerprint(source)) != stamps.get(source.session):
-            source.first_call = claude_code.first_call(source) if source.format == claude_code.NAME else None
-            jobs.append((source, stamp))
+    for name in IMPORTERS.names():
+        if identify := IMPORTERS[name].identify:
+            refused = await identify(store, [source for source in sources if source.format == name], stamps)
+            sources, unreadable = [one for one in sources if one.files[0].path not in refused], unreadable | refused
+    outcomes, jobs = await in_thread(lambda: _plan(sources, stamps, unreadable), abandon=True)
     if jobs:
         session_links = shared_calls.SessionLinks.of(stored, [source for source, _ in jobs])
         done, due = 0, sum(source.size for source, _ in jobs)
@@ -63,7 +57,7 @@ async def import_transcripts(
             progress(done := done + size, due)
 
         advance(0)
-        outcomes |= {one.session: one for one in await import_all(store, location, jobs, session_links, advance)}
+        outcomes |= {one.session: one for one in await import_all(store, jobs, session_links, advance)}
         await _settle(store, jobs, outcomes, session_links)
         stored = await sessions(store)
     started, unpriced = {}, set()
@@ -76,9 +70,28 @@ async def import_transcripts(
     return ImportReport(listed, unreadable, sorted(unpriced))
 
 
+def _plan(
+    sources: list[Source], stamps: dict[str, str], unreadable: dict[str, str]
+) -> tuple[dict[str, SessionImport], list[Job]]:
+    """Each session, and a job for each whose files have changed."""
+    outcomes: dict[str, SessionImport] = {}
+    jobs: list[Job] = []
+    for source in sources:
+        path = source.files[0].path
+        if source.session in outcomes:
+            unreadable[path] = f"{path} has the session id of {outcomes[source.session].path}: use another --store"
+            continue
+        outcomes[source.session] = SessionImport.of(source)
+        if (stamp := fingerprint(source)) != stamps.get(source.session):
+            source.first_call = IMPORTERS[source.format].first_call(source)
+            jobs.append((source, stamp))
+    return outcomes, jobs
+
+
 async def _settle(
     store: Store, jobs: list[Job], outcomes: dict[str, SessionImport], session_links: shared_calls.SessionLinks
 ) -> None:
+    """Count once each call that related sessions have in common, and only then mark those sessions as imported."""
     waiting = {job[0].session: job for job in jobs if (one := outcomes[job[0].session]).relatives and not one.error}
     for session in waiting:
         for part in outcomes[session].parts:
@@ -100,7 +113,7 @@ async def _settle(
 def _tell(
     session: str, settled: shared_calls.Settlement, outcomes: dict[str, SessionImport], members: set[str]
 ) -> None:
-    """A session that is no part of this import is spoken of under those that changed it."""
+    """Note the settlement in the session's report. If it was not in this import, a relative's report gets the note."""
     if session in outcomes:
         outcome = outcomes[session]
         outcome.gaps = {key: text for key, text in outcome.gaps.items() if key not in settled.closed}

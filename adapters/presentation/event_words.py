@@ -4,10 +4,11 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from rlmlog.adapters.presentation.amounts import counted, tokens
 from rlmlog.core import events as kinds
 from rlmlog.core.events import Event, Metered, ToolCall
 from rlmlog.core.state import RuleState
-from rlmlog.core.usage import Usage
+from rlmlog.core.tool_arguments import parse_arguments
 from rlmlog.projections.transcript import text_of
 
 
@@ -15,17 +16,10 @@ def name_of(agent: str | None, state: RuleState) -> str:
     return "operator" if agent is None else state.agents[agent].name if agent in state.agents else agent
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def source_of(call: ToolCall) -> str:
     """A cell's code, or else the arguments as they were written."""
-    try:
-        ((name, value),) = json.loads(call.arguments, strict=False).items()
-    except (ValueError, AttributeError, RecursionError):
-        return call.arguments
-    return value if name == "code" and isinstance(value, str) else call.arguments
+    arguments = parse_arguments(call.arguments) or {}
+    return code if len(arguments) == 1 and isinstance(code := arguments.get("code"), str) else call.arguments
 
 
 def thinking_of(event: Event) -> str:
@@ -49,7 +43,7 @@ def content(event: Event) -> str:
     """The event's own text, with its tool calls, or its data where that is all that it has."""
     own = event.text if isinstance(event, kinds.ModelCalled) else text_of(event)
     parts = [own, *(f"{call.name}> {source_of(call)}" for call in event.body.tool_calls)]
-    if isinstance(event, kinds.Custom | kinds.Configured | kinds.McpCalled | kinds.McpReturned | kinds.VariablesSaved):
+    if event.traits.data_is_content:
         parts.append("" if event.body.data is None else json.dumps(event.body.data, ensure_ascii=False))
     elif isinstance(event, kinds.ModelCalled) and isinstance(event.body.data, dict):
         parts += [str(text) for _, text in event.body.data.get("turns", ())]
@@ -58,15 +52,8 @@ def content(event: Event) -> str:
 
 def describe(event: Event, state: RuleState) -> str:
     """One line without the event's text. `state` names the agents, so it is folded at least up to the event."""
-    spend = f" [{_tokens(event.usage)}]" if isinstance(event, Metered) and event.usage else ""
+    spend = f" [{tokens(event.usage)}]" if isinstance(event, Metered) and event.usage else ""
     return _happening(event, state) + spend + (" (redacted)" if event.erased else "")
-
-
-def _tokens(usage: Usage) -> str:
-    if not usage.complete and not usage.total_tokens:
-        return "usage unknown"
-    cached = usage.cache_read + usage.cache_write
-    return f"{usage.input:,} in, {usage.output:,} out" + (f", {cached:,} cached" if cached else "")
 
 
 def _happening(event: Event, state: RuleState) -> str:
@@ -100,9 +87,9 @@ def _happening(event: Event, state: RuleState) -> str:
             return f"MCP result {event.outcome}"
         case kinds.UsageAttributed():
             target = f" on message {event.target}" if event.target else ""
-            return f"billed for {name_of(event.child, state)}{target} ({event.origin}) [{_tokens(event.usage)}]"
+            return f"billed for {name_of(event.child, state)}{target} ({event.origin}) [{tokens(event.usage)}]"
         case kinds.UsageCorrected():
-            return f"usage of event {event.of} corrected to [{_tokens(event.usage)}]"
+            return f"usage of event {event.of} corrected to [{tokens(event.usage)}]"
         case kinds.Compacted():
             return f"compacted {event.replaces:,} context entries"
         case kinds.Passivated():

@@ -19,14 +19,16 @@ from typing import Any
 
 from msgspec import Struct
 
-from rlmlog.adapters.providers.reader import Reader, count
-from rlmlog.adapters.providers.request_repair import EMPTY, Json, encode, extras, json_object, section
-from rlmlog.core.events import ToolCall
+from rlmlog.adapters.providers.reader import ReplyReader, count
+from rlmlog.adapters.providers.request_repair import EMPTY, Json, encode, extras, section
+from rlmlog.adapters.providers.spec import ProviderSpec
+from rlmlog.core.events import Event, ToolCall
+from rlmlog.core.ports.data_shapes import DataShape
 from rlmlog.core.ports.provider import Reply, Request, Turn
 from rlmlog.core.text import map_strings, plain, valid_unicode
+from rlmlog.core.tool_arguments import parse_arguments
 from rlmlog.core.usage import Usage
 
-CALL_ID = re.compile("[A-Za-z0-9_-]{1,40}")
 DEFAULT_MAX_TOKENS = 16_384
 _IN_THE_TURN = ("text", "tool_use")
 _PIECES = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
@@ -125,18 +127,11 @@ class _Block(Struct):
         return str(self.fields.get(field) or "") + "".join(self.pieces[field])
 
 
-class MessagesReader(Reader):
-    PATH = "/messages"
-    CALL_ID = CALL_ID
-
-    def __init__(self, request: bytes) -> None:
-        super().__init__(request)
+class MessagesReader(ReplyReader):
+    def __init__(self, request: bytes, call_id: re.Pattern[str]) -> None:
+        super().__init__(request, call_id)
         self.blocks: dict[int, _Block] = {}
         self.billed = False
-
-    @staticmethod
-    def headers(key: str | None) -> dict[str, str]:
-        return {"anthropic-version": "2023-06-01"} | ({"x-api-key": key} if key else {})
 
     def read(self, event: Json) -> str:
         match event.get("type"):
@@ -229,4 +224,26 @@ def _outline(block: _Block) -> Json:
             return {"type": "tool_use"}
         case "thinking":
             return {**block.fields, "thinking": block.joined("thinking")}
-    return {**block.fields, "input": json_object(_input(block)) or {}} if "input" in block.fields else block.fields
+    return {**block.fields, "input": parse_arguments(_input(block)) or {}} if "input" in block.fields else block.fields
+
+
+class _ThinkingData(DataShape):
+    def without_digests(self, event: Event, data: Any) -> Any:
+        if not (kept := section(data, "anthropic")):
+            return data
+        return {**data, "anthropic": {key: value for key, value in kept.items() if key == "blocks"}}
+
+
+ANTHROPIC = ProviderSpec(
+    url="https://api.anthropic.com/v1",
+    key_variable="ANTHROPIC_API_KEY",
+    token_variable="ANTHROPIC_AUTH_TOKEN",
+    url_variable="ANTHROPIC_BASE_URL",
+    url_suffix="/v1",
+    path="/messages",
+    headers=lambda key: {"anthropic-version": "2023-06-01"} | ({"x-api-key": key} if key else {}),
+    call_id=re.compile("[A-Za-z0-9_-]{1,40}"),
+    body=body,
+    reader=MessagesReader,
+    data_shape=_ThinkingData(),
+)

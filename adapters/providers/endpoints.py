@@ -1,20 +1,18 @@
 """Where a model's requests go, and with which key."""
 
 import re
-from collections.abc import Mapping
-from urllib.parse import parse_qsl, unquote, urlsplit
+from collections.abc import Iterable, Mapping
+from urllib.parse import urlsplit
 
+import msgspec
 from msgspec import Struct
 
+from rlmlog.adapters.config.options import Route
+from rlmlog.adapters.config.secrets import secrets_of_url
+from rlmlog.adapters.config.sources import Config
+from rlmlog.adapters.providers.spec import ProviderSpec, split_model
 from rlmlog.core.errors import BadSettings
 
-_HOMES = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com/v1"}
-_OPENAI_HEADERS = {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"}
-_SECRET_NAME = re.compile(
-    r"(API_?KEYS?|(ACCESS|ADMIN|MASTER|OPENAI|PRIVATE|SECRET)_KEY|(^|_)(TOKEN|SECRET)|PASSWORD|BEARER_TOKEN_\w+)(_?\d+)?$",
-    re.IGNORECASE,
-)
-_SECRET_PARAMETER = re.compile("key|token|secret|password|sig|code", re.IGNORECASE)
 _VISIBLE_ASCII = re.compile("[!-~]+")
 
 
@@ -41,22 +39,7 @@ class Endpoint(Struct, frozen=True):
     @property
     def secrets(self) -> tuple[str, ...]:
         """The key and the credentials in the URL, longest first."""
-        parts = urlsplit(self.url)
-        password = parts.password or parts.username or ""
-        in_query = [value for name, value in parse_qsl(parts.query) if _SECRET_PARAMETER.search(name)]
-        found = dict.fromkeys([self.key or "", password, unquote(password), *in_query])
-        return tuple(sorted(filter(None, found), key=len, reverse=True))
-
-
-def split_model(model: str) -> tuple[str, str]:
-    """The provider, and the id that it knows the model by."""
-    provider, _, name = model.partition("/")
-    if provider not in _HOMES or not name:
-        raise BadSettings(
-            f"model {model!r:.80} names no known provider and id: write anthropic/ID for the Messages API, "
-            "or openai/ID for any Chat Completions server (with base_url if it is not OpenAI's)"
-        )
-    return provider, name
+        return tuple(sorted(filter(None, dict.fromkeys([self.key, *secrets_of_url(self.url)])), key=len, reverse=True))
 
 
 def resolve_endpoint(
@@ -66,34 +49,51 @@ def resolve_endpoint(
     provider, _ = split_model(model)
     key = _credential(api_key, "api_key")
 
-    def variable(name: str) -> str | None:
-        return _credential(environ.get(name), name)
+    def variable(name: str | None) -> str | None:
+        return _credential(environ.get(name), name) if name else None
 
     if base_url is not None:
         return Endpoint(_root(base_url, provider, "base_url"), key or variable("RLMLOG_API_KEY"), stated=True)
 
-    key_name, url_name = f"{provider.upper()}_API_KEY", f"{provider.upper()}_BASE_URL"
-    key = key or variable(key_name)
-    headers = {}
-    if provider == "openai":
-        headers = {header: value for header, name in _OPENAI_HEADERS.items() if (value := variable(name))}
-    elif not key and (key := variable("ANTHROPIC_AUTH_TOKEN")):
-        headers = {"authorization": f"Bearer {key}"}
-    if url := environ.get(url_name, "").strip():
-        return Endpoint(_root(url, provider, url_name), key, headers, stated=True)
-    if not key:
+    key = key or variable(provider.key_variable)
+    headers = {header: value for header, name in provider.header_variables.items() if (value := variable(name))}
+    if not key and (key := variable(provider.token_variable)):
+        headers["authorization"] = f"Bearer {key}"
+    if provider.url_variable and (url := environ.get(provider.url_variable, "").strip()):
+        return Endpoint(_root(url, provider, provider.url_variable), key, headers, stated=True)
+    if provider.key_variable and not key:
         aside = " (RLMLOG_API_KEY goes only to a base_url)" if environ.get("RLMLOG_API_KEY") else ""
-        raise BadSettings(f"{model} needs a key{aside}: set {key_name}, or give base_url for another server")
-    return Endpoint(_HOMES[provider], key, headers)
+        raise BadSettings(
+            f"{model} needs a key{aside}: set {provider.key_variable}, or give base_url for another server"
+        )
+    return Endpoint(_root(provider.url, provider, f"the provider's url for {model}"), key, headers)
 
 
-def secret_names(environ: Mapping[str, str]) -> list[str]:
-    """The variables to hide from kernels, and whose values to mask in logs."""
-    return [
-        name
-        for name, value in environ.items()
-        if _SECRET_NAME.search(name) or (name.endswith("_BASE_URL") and re.search("[@?]", value))
-    ]
+def endpoints_for(models: Iterable[str], config: Config, noted: Mapping[str, str]) -> dict[str, Endpoint]:
+    """`noted` has the addresses that the session has used. Its transcript goes to another only if base_url says so."""
+    found = {}
+    for model in models:
+        route = config.routes.get(model, Route())
+        environ, key = config.environ, config.api_key
+        if route.base_url or route.api_key_env:
+            environ, key = {name: value for name, value in environ.items() if name != "RLMLOG_API_KEY"}, None
+        if route.api_key_env and not (key := environ.get(route.api_key_env)):
+            # What is not written like a variable's name may be the key itself.
+            named = re.fullmatch("[A-Z0-9]{1,12}(_[A-Z0-9]{1,12})*", route.api_key_env)
+            variable = route.api_key_env if named else "the variable that its api_key_env names"
+            raise BadSettings(f"{model} takes its key from {variable}, which is not set")
+        base_url = route.base_url or config.base_url
+        if noted and base_url is None:
+            address = resolve_endpoint(model, None, environ, "unused").address
+            known = [noted[model]] if model in noted else list(noted.values())
+            if address not in known:
+                raise BadSettings(
+                    f"this session was sent to {known[0]}, and would now go to {address}: say which with --base-url"
+                )
+        endpoint = resolve_endpoint(model, base_url, environ, key)
+        extra = {} if route.base_url else config.headers
+        found[model] = msgspec.structs.replace(endpoint, headers={**endpoint.headers, **extra})
+    return found
 
 
 def _credential(value: str | None, source: str) -> str | None:
@@ -103,7 +103,7 @@ def _credential(value: str | None, source: str) -> str | None:
     return value or None
 
 
-def _root(url: str, provider: str, source: str) -> str:
+def _root(url: str, provider: ProviderSpec, source: str) -> str:
     url = url.strip()
     try:
         parts = urlsplit(url)
@@ -113,7 +113,10 @@ def _root(url: str, provider: str, source: str) -> str:
     if not valid or not url.isprintable() or " " in url:
         # The value is not shown, as it may hold a password.
         raise BadSettings(f"{source} is not an http or https URL: write it like http://localhost:8000/v1")
-    path = parts.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/messages")
-    if provider == "anthropic" and not path.endswith("/v1"):
-        path += "/v1"
+    # People paste a request's whole URL, and one base_url may serve models of several APIs.
+    path = (
+        parts.path.rstrip("/").removesuffix(provider.path).removesuffix("/chat/completions").removesuffix("/messages")
+    )
+    if not path.endswith(provider.url_suffix):
+        path += provider.url_suffix
     return parts._replace(path=path, fragment="").geturl()

@@ -1,5 +1,6 @@
 """What a provider's error means for the run."""
 
+import json
 import math
 import re
 import time
@@ -7,7 +8,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 
-from rlmlog.adapters.providers.request_repair import json_object
 from rlmlog.core.ports.provider import Failure
 
 # Plain "quota" and "billing" are not enough: errors for limits by the minute use both words.
@@ -40,7 +40,12 @@ def classify(status: int | None, body: str) -> Failure:
 
 def describe(body: str) -> str:
     """The message in an error's body."""
-    found: object = json_object(body)
+    try:
+        found = json.loads(body)
+    except (ValueError, RecursionError):
+        return body
+    if not isinstance(found, dict):
+        return body
     for field in ("error", "message", "detail"):
         if isinstance(found, dict):
             found = found.get(field, found)

@@ -1,19 +1,21 @@
 """The Chat Completions API, as OpenAI and compatible servers speak it."""
 
+import dataclasses
 import re
 from collections import defaultdict
 from typing import Any
 
 from msgspec import Struct
 
-from rlmlog.adapters.providers.reader import Reader, count
-from rlmlog.adapters.providers.request_repair import Json, encode, extras, json_object, section
+from rlmlog.adapters.providers.reader import ReplyReader, count
+from rlmlog.adapters.providers.request_repair import Json, encode, extras, section
+from rlmlog.adapters.providers.spec import ProviderSpec
 from rlmlog.core.events import ToolCall
 from rlmlog.core.ports.provider import Reply, Request, Turn
 from rlmlog.core.text import plain
+from rlmlog.core.tool_arguments import parse_arguments
 from rlmlog.core.usage import UNKNOWN, Usage
 
-CALL_ID = re.compile("[A-Za-z0-9_.:-]{1,40}")
 # What compatible servers add to a message and need back: text that comes in pieces, and values that come whole.
 _REASONING = ("reasoning_content", "reasoning", "reasoning_text")
 _OPAQUE = ("extra_content", "reasoning_opaque", "provider_specific_fields")
@@ -62,15 +64,12 @@ class _Call(Struct):
     opaque: Json = {}
 
     def is_whole(self) -> bool:
-        return json_object("".join(self.arguments)) is not None
+        return parse_arguments("".join(self.arguments)) is not None
 
 
-class ChatReader(Reader):
-    PATH = "/chat/completions"
-    CALL_ID = CALL_ID
-
-    def __init__(self, request: bytes) -> None:
-        super().__init__(request)
+class ChatReader(ReplyReader):
+    def __init__(self, request: bytes, call_id: re.Pattern[str]) -> None:
+        super().__init__(request, call_id)
         self.text: list[str] = []
         self.reasoning: defaultdict[str, list[str]] = defaultdict(list)
         self.details: list[Json] = []
@@ -78,10 +77,6 @@ class ChatReader(Reader):
         self.calls: list[_Call] = []
         self.call_at: dict[int | None, _Call] = {}
         self.billed = False
-
-    @staticmethod
-    def headers(key: str | None) -> dict[str, str]:
-        return {"authorization": f"Bearer {key}"} if key else {}
 
     def read(self, event: Json) -> str:
         text, usage = "", event.get("usage")
@@ -196,3 +191,23 @@ def _joined(pieces: list[Json]) -> list[Json]:
     for detail, field, parts in texts:
         detail[field] = "".join(parts)
     return details
+
+
+def chat_completions(url: str, key_variable: str | None = None) -> ProviderSpec:
+    """A provider that speaks this API at its own address."""
+    return ProviderSpec(
+        url=url,
+        key_variable=key_variable,
+        path="/chat/completions",
+        headers=lambda key: {"authorization": f"Bearer {key}"} if key else {},
+        call_id=re.compile("[A-Za-z0-9_.:-]{1,40}"),
+        body=body,
+        reader=ChatReader,
+    )
+
+
+OPENAI = dataclasses.replace(
+    chat_completions("https://api.openai.com/v1", "OPENAI_API_KEY"),
+    url_variable="OPENAI_BASE_URL",
+    header_variables={"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"},
+)

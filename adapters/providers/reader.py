@@ -5,7 +5,7 @@ import re
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -29,24 +29,17 @@ def count(fields: Any, *names: str) -> int | None:
     return None
 
 
-class Reader(ABC):
+class ReplyReader(ABC):
     """Gathers the reply to one request, event by event."""
 
-    PATH: ClassVar[str]
-    CALL_ID: ClassVar[re.Pattern[str]]
-
-    def __init__(self, request: bytes) -> None:
-        self.request = request
+    def __init__(self, request: bytes, call_id: re.Pattern[str]) -> None:
+        self.request, self._call_id = request, call_id
         self.size = 0
         """Characters of content so far. Keep-alives add none."""
         self.ended = False
         """The terminal marker has come."""
         self.stop_reason: str | None = None
         self.raw_usage: Json = {}
-
-    @staticmethod
-    @abstractmethod
-    def headers(key: str | None) -> dict[str, str]: ...
 
     @abstractmethod
     def read(self, event: Json) -> str:
@@ -72,8 +65,9 @@ class Reader(ABC):
             if event.get("error") or "error" in (event.get("type"), event.get("object")):
                 raise self.failure(classify(None, data), f"reported an error: {describe(data)}")
             text = self.read(event)
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise self.failure("transient", f"sent what is not a model's reply, so check base_url: {data}") from None
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            problem = f"sent what is not a model's reply ({type(self).__name__} raised {type(error).__name__})"
+            raise self.failure("transient", f"{problem}, so check base_url: {data}") from None
         if self.size > MAX_TEXT:
             raise self.too_large()
         return text
@@ -96,14 +90,14 @@ class Reader(ABC):
         return self.failure("refused", "sent a reply over the size limit: set the model's max_output_tokens")
 
     def filtered(self) -> ProviderError:
-        return ProviderError("refused", f"withheld its reply ({self.stop_reason}): reword the task", self.usage())
+        return ProviderError("withheld", f"withheld its reply ({self.stop_reason}): reword the task", self.usage())
 
     def named_calls(self, calls: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
         """The calls with valid ids that the conversation has not used yet."""
         named: dict[str, ToolCall] = {}
         for call in calls:
             id = call.id
-            if not self.CALL_ID.fullmatch(id) or id in named or b'"id":' + encode(id) in self.request:
+            if not self._call_id.fullmatch(id) or id in named or b'"id":' + encode(id) in self.request:
                 id = f"call_{secrets.token_hex(10)}"  # An id cannot be erased, so it must say nothing of the text.
             named[id] = ToolCall(id, tool_name(call.name), call.arguments or "{}")
         return tuple(named.values())

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from rlmlog.core.events import ToolCall
 from rlmlog.core.ports.provider import Request, Tool, Turn
-from rlmlog.core.text import SURROGATE, plain, valid_unicode
+from rlmlog.core.text import SURROGATE, valid_unicode
+from rlmlog.core.tool_arguments import parse_arguments
 
 Json = dict[str, Any]
 
@@ -26,14 +27,6 @@ def encode(value: Any) -> bytes:
 
 def tool_name(name: str) -> str:
     return _NOT_IN_NAME.sub("_", name[:64]) or "unnamed"
-
-
-def json_object(text: str) -> Json | None:
-    try:
-        value = plain(json.loads(text))
-    except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, dict) else None
 
 
 def section(data: Any, name: str) -> Json:
@@ -97,7 +90,7 @@ class _History:
 
 def _arguments(text: str) -> str:
     """A JSON object, as servers parse past arguments: the model's own text wherever that will do."""
-    value = json_object(text)
+    value = parse_arguments(text, strict=True)
     if value is None:
         return _dump({"invalid_json": text} if text.strip() else {})
     unescaped = _dump(value)

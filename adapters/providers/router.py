@@ -9,13 +9,12 @@ from typing import Self, cast
 import httpx
 from httpx_sse import EventSource
 
-from rlmlog.adapters.providers.anthropic import MessagesReader
 from rlmlog.adapters.providers.connections import Transports
-from rlmlog.adapters.providers.endpoints import Endpoint, split_model
+from rlmlog.adapters.providers.endpoints import Endpoint
 from rlmlog.adapters.providers.failures import classify, describe, retry_after
-from rlmlog.adapters.providers.openai import ChatReader
-from rlmlog.adapters.providers.reader import Reader
+from rlmlog.adapters.providers.reader import ReplyReader
 from rlmlog.adapters.providers.rendering import render
+from rlmlog.adapters.providers.spec import split_model
 from rlmlog.core.errors import BadSettings
 from rlmlog.core.ports.provider import ProviderError, Reply, Request
 from rlmlog.core.usage import NOTHING
@@ -26,7 +25,6 @@ MAX_MESSAGE = 600
 CONNECT_SECONDS = 30
 # Reading a stream to its end lets the connection be used again, which is worth only a short wait.
 DRAIN_SECONDS = 0.25
-_READERS: dict[str, type[Reader]] = {"openai": ChatReader, "anthropic": MessagesReader}
 
 
 class Router:
@@ -60,10 +58,10 @@ class Router:
 class _Route:
     def __init__(self, model: str, endpoint: Endpoint, pools: dict[str, Transports]) -> None:
         self.model, self.endpoint = model, endpoint
-        self.reader = _READERS[split_model(model)[0]]
+        self.provider = split_model(model)[0]
         try:
             root = httpx.URL(endpoint.url)
-            self.url = httpx.URL(endpoint.address + self.reader.PATH, query=root.query or None)
+            self.url = httpx.URL(endpoint.address + self.provider.path, query=root.query or None)
         except (httpx.InvalidURL, ValueError):
             raise BadSettings(f"{endpoint.address} is not a valid URL: check base_url") from None
         self.headers = httpx.Headers({"content-type": "application/json", "user-agent": "rlmlog"})
@@ -74,7 +72,7 @@ class _Route:
             self.headers["connection"] = "close"
         if root.userinfo:
             self.headers["authorization"] = "Basic " + b64encode(f"{root.username}:{root.password}".encode()).decode()
-        self.headers.update(self.reader.headers(None if "authorization" in endpoint.headers else endpoint.key))
+        self.headers.update(self.provider.headers(None if "authorization" in endpoint.headers else endpoint.key))
         self.headers.update(endpoint.headers)
         if endpoint.address not in pools:
             pools[endpoint.address] = Transports(self.url)
@@ -90,7 +88,7 @@ class _Route:
 
 
 class _Bounded(httpx.AsyncByteStream):
-    def __init__(self, stream: httpx.AsyncByteStream, reader: Reader) -> None:
+    def __init__(self, stream: httpx.AsyncByteStream, reader: ReplyReader) -> None:
         self.stream, self.reader = stream, reader
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
@@ -108,7 +106,7 @@ class _Bounded(httpx.AsyncByteStream):
 class _Attempt:
     def __init__(self, route: _Route, body: bytes, stall_seconds: float, on_text: Callable[[str], None]) -> None:
         self.route, self.body, self.stall_seconds, self.on_text = route, body, stall_seconds, on_text
-        self.reader = route.reader(body)
+        self.reader = route.provider.reader(body, route.provider.call_id)
         self.deadline = asyncio.timeout(stall_seconds)
         self.sent = False
         self.refusal: httpx.Response | None = None

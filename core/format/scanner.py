@@ -10,15 +10,17 @@ from typing import Any
 import msgspec
 
 from rlmlog.core.errors import DamagedLog, NewerFormat
-from rlmlog.core.events import EVENT_TYPES, FORMAT, Configured, Event, Redacted, SessionStarted, Spawned, Unknown
+from rlmlog.core.events import EVENT_TYPES, FORMAT, Event, Redacted, Unknown
 from rlmlog.core.format.lines import ERASED, GENESIS, HASH_MARK, decode_body, seq_of, split
 
 _FIRST_BYTES = b'{"type":"session_started"'
 _FORMAT = re.compile(rb'"format":\s*(\d{1,9})')
-# Damage can join two lines, so a head may start anywhere, except where an object inside a body would.
+# Damage can remove the newline between two events, so a head is sought anywhere on a line. One that follows : , or [
+# is only data inside a body that looks like a head.
 _HEAD = re.compile(rb'(?<![:,\[])\{"type":"[^"]{1,64}","seq":\d')
 _SYNCED = re.compile(rb',"synced":(\d{1,18}),"hash":"')
-_FOLDED_BODIES = frozenset({SessionStarted, Configured, Spawned})
+_UNDECODABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
+_FOLDED_BODIES = frozenset(kind for kind in EVENT_TYPES.values() if kind.traits.body_is_folded)
 _decoder: msgspec.json.Decoder[Any] = msgspec.json.Decoder(functools.reduce(operator.or_, EVENT_TYPES.values()))
 
 
@@ -47,6 +49,14 @@ def durable_mark(line: bytes) -> int | None:
     starts = [head.start() for head in _HEAD.finditer(line)]
     marks = (_SYNCED.search(line, start, end) for start, end in pairwise([*starts, len(line)]))
     return max((int(mark[1]) for mark in marks if mark), default=None)
+
+
+def _decode_head(head: bytes) -> Event:
+    stated = msgspec.json.decode(head + b"}", type=_Envelope)
+    if stated.type not in EVENT_TYPES:
+        return Unknown(seq=stated.seq, at=stated.at, agent=stated.agent, more=stated.more, stated_type=stated.type)
+    event: Event = _decoder.decode(head + b"}")
+    return event
 
 
 class Scanner:
@@ -81,7 +91,8 @@ class Scanner:
         events = self._decode(self._chained_heads(lines), lines)
         self._checked += len(events)
         if len(events) < len(lines):
-            self._diagnose(lines[len(events)])
+            if self._fault is None:
+                self._diagnose(lines[len(events)])
             self._weigh(lines[len(events) :])
             lines = lines[: len(events)]
         if self._held:
@@ -134,22 +145,29 @@ class Scanner:
         return heads
 
     def _decode(self, heads: list[bytes], lines: list[bytes]) -> list[Event]:
+        """The events up to the first that is not valid. Its hash is right, so no crash explains it."""
         try:
             events: list[Event] = _decoder.decode_lines(b"}\n".join([*heads, b""]))
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
-            events = [self._decode_head(head, seq) for seq, head in enumerate(heads, self._checked + 1)]
+        except _UNDECODABLE:
+            events = []
+            try:
+                events.extend(map(_decode_head, heads))
+            except _UNDECODABLE as error:
+                self._fault, self._damaged = f"it is not a valid event: {error}", True
         bodies, erasures, seq = self._bodies, self.unrecorded_erasures, self._checked
         for event, line in zip(events, lines, strict=False):
             seq += 1
             if event.seq != seq:
-                raise DamagedLog(self._session, seq, f"it is numbered {event.seq}")
+                self._fault, self._damaged = f"it is numbered {event.seq}", True
+                return events[: seq - self._checked - 1]
             if bodies or type(event) in _FOLDED_BODIES:
                 _, digest, tail = split(line)
                 event.hash = digest.decode()
                 try:
                     event.body = decode_body(tail)
-                except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-                    raise DamagedLog(self._session, seq, f"its body is not valid: {error}") from None
+                except _UNDECODABLE as error:
+                    self._fault, self._damaged = f"its body is not valid: {error}", True
+                    return events[: seq - self._checked - 1]
             if erasures:
                 event.erased = seq in erasures
                 if isinstance(event, Redacted):
@@ -157,16 +175,6 @@ class Scanner:
                         if erasures.get(erased) == remains:
                             del erasures[erased]
         return events
-
-    def _decode_head(self, head: bytes, seq: int) -> Event:
-        try:
-            stated = msgspec.json.decode(head + b"}", type=_Envelope)
-            if stated.type in EVENT_TYPES:
-                event: Event = _decoder.decode(head + b"}")
-                return event
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise DamagedLog(self._session, seq, f"it is not a valid event: {error}") from None
-        return Unknown(seq=stated.seq, at=stated.at, agent=stated.agent, more=stated.more, stated_type=stated.type)
 
     def _diagnose(self, line: bytes) -> None:
         try:
@@ -180,7 +188,11 @@ class Scanner:
         self._fault = "it does not match its hash" if in_place else f"event {stated} stands in its place"
 
     def _weigh(self, lines: list[bytes]) -> None:
-        """A later line that saw the bad one durable proves damage. Otherwise a power cut explains it."""
+        """Tell damage from a torn write. Each line notes the last seq that was durable when it was written.
+
+        If one says that the bad event had been durable, that event was changed afterwards. If none does, a power cut
+        during its write explains it.
+        """
         self._bad_bytes += sum(map(len, lines))
         if not self._tears or any((durable_mark(line) or 0) > self._checked for line in lines):
             self._damaged = True

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
 
 from msgspec import Struct
 
@@ -53,6 +53,7 @@ class Variables(Struct, frozen=True):
     lost: dict[str, str] = {}
 
 
+@runtime_checkable
 class Kernel(Protocol):
     @property
     def alive(self) -> bool: ...
@@ -64,15 +65,16 @@ class Kernel(Protocol):
         """
 
     async def save(self) -> Variables:
-        """Write the variables to the agent's directory. On `KernelError` the last good snapshot remains."""
+        """Write the variables to the agent's directory. On `KernelError` the last good save remains."""
 
     async def restore(self) -> Variables | None:
-        """Load the last snapshot; None if this machine has none. On `KernelError` the kernel is unusable."""
+        """Load the saved variables; None if this machine has none. On `KernelError` the kernel is unusable."""
 
     async def close(self) -> None:
         """End the kernel and every process that it started."""
 
 
+@runtime_checkable
 class Kernels(Protocol):
     def prepare(self, directory: Path) -> None:
         """Make an agent's directory, private to the user, if it is not there."""

@@ -1,11 +1,11 @@
 """The port to models: what a request is made of, and what comes back."""
 
 from collections.abc import Callable
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, get_args, runtime_checkable
 
 from msgspec import Struct
 
-from rlmlog.core.errors import RlmlogError
+from rlmlog.core.errors import InvalidInput, RlmlogError
 from rlmlog.core.events import Role, ToolCall
 from rlmlog.core.usage import UNKNOWN, Usage
 
@@ -53,17 +53,26 @@ class Reply(Struct, frozen=True, kw_only=True):
     data: Any = None
 
 
-Failure = Literal["transient", "overflow", "refused", "quota", "key"]
+Failure = Literal["transient", "overflow", "refused", "withheld", "quota", "key"]
+"""A transient failure is retried, and an overflow compacts the context. A request that is refused, or a reply that is
+withheld by a filter, fails the agent. A spent quota or a bad key pauses the session."""
 
 
 class ProviderError(RlmlogError):
     """One attempt failed. `usage` is a known zero for an HTTP refusal, and incomplete for a call that was cut off."""
 
-    def __init__(self, failure: Failure, message: str, usage: Usage, retry_after: float | None = None) -> None:
+    def __init__(
+        self, failure: Failure, message: str, usage: Usage = UNKNOWN, retry_after: float | None = None
+    ) -> None:
+        if failure not in get_args(Failure):
+            raise InvalidInput(
+                f"a ProviderError's failure is one of {', '.join(get_args(Failure))}, not {failure!r:.60}"
+            )
         super().__init__(message)
         self.failure, self.usage, self.retry_after = failure, usage, retry_after
 
 
+@runtime_checkable
 class Provider(Protocol):
     def render(self, request: Request) -> bytes:
         """The exact body to send. A pure function, so that a request can be rebuilt from the log."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from rlmlog.core.errors import StoreError
+from rlmlog.core.errors import InvalidInput, StoreError
 
 
 class _Done:
@@ -88,6 +88,11 @@ class Store(Closing):
     namespace = "default"
     """For a store with no `directory`: a folder name that keeps its agents' files apart from other stores'."""
 
+    in_memory = False
+    """Whether its sessions end with this object. Their agents' files are then temporary too."""
+    location: str | None = None
+    """If set, other processes may open the same store with `open_store(location)`, to share a large import."""
+
     @abstractmethod
     async def writer(self, session: str) -> Writer:
         """Lock the session, or raise `SessionLocked`. A new session exists from its first append."""
@@ -120,3 +125,10 @@ class Store(Closing):
 
     async def close(self) -> None:
         return
+
+
+def check_store(store: Store) -> Store:
+    if not isinstance(store, Store):
+        kind = f"{type(store).__module__}.{type(store).__name__}".removeprefix("builtins.")
+        raise InvalidInput(f"store must be an rlmlog.Store, as from rlmlog.open_store, not a {kind}")
+    return store

@@ -1,4 +1,4 @@
-"""Putting a call on the bill: add to the bill, not to the context."""
+"""A child's calls add to its parent's bill, and never to its parent's context."""
 
 from rlmlog.core.events import Metered, Rule, UsageAttributed
 from rlmlog.core.state import Agent

@@ -3,13 +3,11 @@
 from collections.abc import Callable, Mapping
 
 from rlmlog.core.errors import DepthLimit, InvalidInput, NameTaken
-from rlmlog.core.events import ROOT, Body, MessageSent, Rule, Spawned
-from rlmlog.core.rules import budgets, capabilities, lifecycle
+from rlmlog.core.events import ROOT, Rule
+from rlmlog.core.rules import budgets, capabilities, lifecycle, recording
 from rlmlog.core.settings import MAX_NESTED_AGENTS
 from rlmlog.core.state import Agent, RuleState
 from rlmlog.core.text import check_label, check_text
-
-MAX_NAME = 64
 
 
 def admit(
@@ -35,35 +33,17 @@ def admit(
     model = capabilities.choose_model(state, parent, options.get("model"), for_child=True)
     if model is not None:
         check_label(model, "model")
-    budgets.require_room_to_spawn(state)
-    while (child := f"sub-{random_hex(4)}") in state.agents or child in parent.names:
-        pass
-
+    budgets.require_room_to_spawn(state, 1 if parent.working else 2)  # A resting parent goes back to work.
+    id = recording.new_id(state, parent, random_hex)
+    grant = recording.Grant(
+        max_depth,
+        capabilities.narrowed(parent.capabilities, state.settings.child_capabilities),
+        capabilities.narrowed(parent.models, state.settings.child_models),
+    )
     if not parent.working:
         yield from lifecycle.take_turn(state, parent)
-    yield Spawned(
-        agent=child,
-        parent=parent.id,
-        model=model,
-        caused_by=caused_by or parent.last_turn,
-        tool_call=tool_call,
-        max_depth=max_depth,
-        capabilities=capabilities.narrowed(parent.capabilities, state.settings.child_capabilities),
-        models=capabilities.narrowed(parent.models, state.settings.child_models),
-        body=Body(name=name or child),
-    )
-    yield task(parent, child, prompt)
-
-
-def task(parent: Agent, child: str, prompt: str) -> MessageSent:
-    return MessageSent(
-        agent=child,
-        id=f"spawn:{child}",
-        kind="task",
-        relation="parent",
-        sender=parent.id,
-        body=Body(prompt, parent.name),
-    )
+    yield recording.spawn(parent, id, name or id, model, caused_by, tool_call, grant)
+    yield recording.task(parent, id, prompt)
 
 
 def _checked_name(name: object) -> str | None:
@@ -73,4 +53,4 @@ def _checked_name(name: object) -> str | None:
         raise InvalidInput(f"name must be a str, not {type(name).__name__}")
     if name.strip() == ROOT:
         raise NameTaken(f"{ROOT!r} is the name of the root agent: pick another")
-    return check_label(name.strip(), "name", MAX_NAME)
+    return check_label(name.strip(), "name", recording.MAX_NAME)

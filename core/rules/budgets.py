@@ -1,9 +1,9 @@
-"""Tree-wide limits. They gate new work and never refuse a fact."""
+"""Limits on the whole tree. They stop new work from starting; what has already been spent is always recorded."""
 
 from decimal import Decimal
 from typing import NamedTuple
 
-from rlmlog.core.errors import LimitReached
+from rlmlog.core.errors import Limit, LimitReached
 from rlmlog.core.events import ModelCalled
 from rlmlog.core.state import RuleState
 from rlmlog.core.usage import EXACT, FREE, Usage
@@ -28,13 +28,26 @@ def _tokens_used(state: RuleState) -> int:
     return state.spent.input + state.spent.output + state.guessed_tokens
 
 
-def exhausted(state: RuleState) -> str | None:
-    """Why nothing more may be spent, if that is so."""
+def _dollars_used(state: RuleState) -> Decimal:
+    return EXACT.add(state.spent.cost_usd, state.guessed_usd)
+
+
+def reached_limit(state: RuleState) -> Limit | None:
+    """The setting that forbids any more spending, if one does."""
     tokens, dollars = state.settings.max_total_tokens, state.settings.max_cost_usd
-    if tokens is not None and (used := _tokens_used(state)) >= tokens:
-        return f"{used:,} tokens are used and max_total_tokens is {tokens:,}"
-    if dollars is not None and (cost := EXACT.add(state.spent.cost_usd, state.guessed_usd)) >= dollars:
-        return f"${cost:.4f} is spent and max_cost_usd is {dollars}"
+    if tokens is not None and _tokens_used(state) >= tokens:
+        return "max_total_tokens"
+    return "max_cost_usd" if dollars is not None and _dollars_used(state) >= dollars else None
+
+
+def exhausted(state: RuleState) -> str | None:
+    """The same in words."""
+    settings = state.settings
+    match reached_limit(state):
+        case "max_total_tokens":
+            return f"{_tokens_used(state):,} tokens are used and max_total_tokens is {settings.max_total_tokens:,}"
+        case "max_cost_usd":
+            return f"${_dollars_used(state):.4f} is spent and max_cost_usd is {settings.max_cost_usd}"
     return None
 
 
@@ -51,24 +64,24 @@ def must_wait(state: RuleState, overrun: Overrun) -> bool:
             return True
     if settings.max_cost_usd is None:
         return False
-    cost = EXACT.add(state.spent.cost_usd, state.guessed_usd)
+    cost = _dollars_used(state)
     for call in flying:
         cost = EXACT.add(cost, EXACT.add(call.estimate_usd or FREE, overrun.usd))
     return cost >= settings.max_cost_usd
 
 
-def require_free_place(state: RuleState) -> None:
+def require_free_place(state: RuleState, places: int = 1) -> None:
     limit = state.settings.max_agents
-    if limit is not None and state.agents_at_work >= limit:
-        raise LimitReached(f"{limit} agents are at work, the most allowed (max_agents): wait for one to finish")
+    if limit is not None and state.agents_at_work + places > limit:
+        raise LimitReached(f"at most {limit} agents may be at work (max_agents): wait for one to finish")
 
 
-def require_room_to_spawn(state: RuleState) -> None:
-    require_free_place(state)
+def require_room_to_spawn(state: RuleState, places: int = 1) -> None:
+    require_free_place(state, places)
     limit = state.settings.max_spawns
     if limit is not None and len(state.agents) - 1 >= limit:
         raise LimitReached(f"all {limit} spawns are used (max_spawns): do this yourself, or message a child")
     if reason := exhausted(state):
-        # A run pauses now, so its model has a next turn only once the budget is raised.
+        # A session that rlmlog runs is about to pause. Its model reads this only after the budget has been raised.
         next_step = "Spawn it again next turn" if state.mode == "run" else "Raise that limit first"
         raise LimitReached(f"{reason}, so this child was not started. {next_step}")

@@ -1,4 +1,4 @@
-"""What an agent may do. A grant is fixed at the spawn and met with today's settings, so it can only shrink."""
+"""What an agent may do. It needs both its grant from the spawn and the present settings, so rights only shrink."""
 
 from typing import TypeVar
 

@@ -1,6 +1,6 @@
 """How a run ends. Each ends in exactly one notice to the parent, in the same commit."""
 
-from rlmlog.core.errors import NotAllowed
+from rlmlog.core.errors import FailureCause, NotAllowed
 from rlmlog.core.events import (
     Body,
     MailKind,
@@ -36,12 +36,12 @@ def finish(state: RuleState, agent: Agent, text: str | None) -> Rule:
     yield from _end(state, agent, "done", text=text or "", answer=agent.last_turn if text is None else None)
 
 
-def fail(state: RuleState, agent: Agent, error: str) -> Rule:
+def fail(state: RuleState, agent: Agent, error: str, cause: FailureCause | None = None) -> Rule:
     check_text(error, "the error")
     _require_not_stopped(agent)
     if not agent.working:
         yield from lifecycle.take_turn(state, agent)
-    yield from _stop(state, agent, "failed", error)
+    yield from _stop(state, agent, "failed", error, cause=cause)
 
 
 def cancel(state: RuleState, agent: Agent, reason: str) -> Rule:
@@ -64,18 +64,33 @@ def _require_not_stopped(agent: Agent) -> None:
 
 
 def _end(
-    state: RuleState, agent: Agent, status: Status, *, text: str = "", answer: int | None = None, stopping: bool = False
+    state: RuleState,
+    agent: Agent,
+    status: Status,
+    *,
+    text: str = "",
+    answer: int | None = None,
+    cause: FailureCause | None = None,
+    stopping: bool = False,
 ) -> Rule:
     completed: MailKind = "completed" if agent.replied else "completed_without_reply"
     kind: MailKind = "failed" if status == "failed" else "cancelled" if status == "cancelled" else completed
-    yield StatusChanged(agent=agent.id, status=status, answer=answer or state.seq + 1, body=Body(text))
+    yield StatusChanged(agent=agent.id, status=status, answer=answer or state.seq + 1, cause=cause, body=Body(text))
     if agent.parent is not None:
         yield from messaging.notify(
             state, kind, agent, state.agents[agent.parent], quotes=agent.answer, stopping=stopping
         )
 
 
-def _stop(state: RuleState, top: Agent, status: Status, reason: str, *, for_good: bool = False) -> Rule:
+def _stop(
+    state: RuleState,
+    top: Agent,
+    status: Status,
+    reason: str,
+    *,
+    cause: FailureCause | None = None,
+    for_good: bool = False,
+) -> Rule:
     subtree = list(state.subtree(top))
     unread: list[tuple[Agent, int, Mail]] = []
     for agent in subtree:
@@ -89,7 +104,7 @@ def _stop(state: RuleState, top: Agent, status: Status, reason: str, *, for_good
             yield MessageUndeliverable(agent=agent.id, sent=sent)
             unread.append((agent, sent, mail))
         if agent is top and agent.working:
-            yield from _end(state, agent, status, text=reason)
+            yield from _end(state, agent, status, text=reason, cause=cause)
         elif agent.working:
             yield from _end(state, agent, "cancelled", text=f"its ancestor {top.id} was stopped", stopping=True)
     stopped = {agent.id for agent in subtree}

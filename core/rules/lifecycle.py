@@ -42,16 +42,24 @@ def start_run(agent: Agent, status: Status, origin: Origin, caused_by: int | Non
     return StatusChanged(agent=agent.id, status=status, origin=origin, target=caused_by or agent.spawned_by)
 
 
-def take_turn(state: RuleState, agent: Agent) -> Rule:
-    """The agent is at work, unless it was stopped: what a stopped agent still did is recorded all the same."""
-    if agent.gone:
-        return
+def put_to_work(state: RuleState, agent: Agent, origin: Origin = "operator", caused_by: int | None = None) -> Rule:
+    """The agent is running, whatever it was short of deleted. If its last run has ended, this starts another."""
     if agent.passivated:
         yield from hydrate(state, agent)
     if agent.status in ("queued", "waiting"):
         yield StatusChanged(agent=agent.id, status="running")
-    elif agent.status in ("done", "unknown"):
-        yield start_run(agent, "running", "operator")
+    elif agent.status not in ("running", "deleted"):
+        yield start_run(agent, "running", origin, caused_by)
+
+
+def take_turn(state: RuleState, agent: Agent) -> Rule:
+    """Comes before anything that an agent does. One that was stopped stays so, though what it did is recorded."""
+    if agent.gone:
+        return
+    if agent.status not in ("failed", "cancelled"):
+        yield from put_to_work(state, agent)
+    elif agent.passivated:
+        yield from hydrate(state, agent)
 
 
 def hydrate(state: RuleState, agent: Agent) -> Rule:

@@ -16,7 +16,7 @@ from rlmlog.core.state import Agent, RuleState
 from rlmlog.core.text import check_text
 
 MAX_UNREAD = 10_000
-_ORIGINS: dict[Relation, Origin] = {
+ORIGINS: dict[Relation, Origin] = {
     "parent": "agent_message",
     "sibling": "sibling",
     "child": "child",
@@ -50,9 +50,9 @@ def send(state: RuleState, sender: Agent | None, receiver: Agent, text: str, cau
             budgets.require_free_place(state)
         if state.mode == "run" and len(receiver.inbox) >= MAX_UNREAD:
             raise LimitReached(f"{receiver.name} has {MAX_UNREAD:,} unread messages: wait until it has read them")
-    yield _mail(state, "message", sender, receiver, text=text)
+    yield mail(state, "message", sender, receiver, text=text)
     cause = (caused_by or sender.last_turn) if sender and related == "parent" else None
-    yield from _wake(state, receiver, _ORIGINS[related], cause)
+    yield from _wake(state, receiver, ORIGINS[related], cause)
 
 
 def notify(
@@ -66,7 +66,7 @@ def notify(
     stopping: bool = False,
 ) -> Rule:
     """A notice from the host. It never restarts an agent that failed, was cancelled, or is `stopping`."""
-    yield (notice := _mail(state, kind, about, receiver, text=text, quotes=quotes))
+    yield (notice := mail(state, kind, about, receiver, text=text, quotes=quotes))
     if stopping or not lifecycle.accepts_mail(receiver, "child"):
         yield MessageUndeliverable(agent=receiver.id, sent=notice.seq)
     else:
@@ -81,14 +81,15 @@ def deliver(state: RuleState, agent: Agent) -> Rule:
         yield MessageDelivered(agent=agent.id, sent=sent)
 
 
-def _mail(
+def mail(
     state: RuleState, kind: MailKind, sender: Agent | None, receiver: Agent, *, text: str, quotes: int | None = None
 ) -> MessageSent:
+    """Only the event, with no check. Other programs let any two agents talk: strangers are recorded as siblings."""
     return MessageSent(
         agent=receiver.id,
         id=f"mail:{state.seq + 1}",
         kind=kind,
-        relation=relation(sender, receiver) or "operator",
+        relation=relation(sender, receiver) or "sibling",
         sender=sender.id if sender else None,
         quotes=quotes,
         body=Body(text, sender.name if sender else ""),

@@ -1,12 +1,12 @@
 """One agent's turns. Each step is chosen from the folded state alone, so after a crash the loop simply goes on."""
 
 import itertools
-import json
 from collections.abc import Sequence
 
 import msgspec
 
 from rlmlog.core import prompts
+from rlmlog.core.errors import FailureCause
 from rlmlog.core.events import (
     Body,
     CallEnded,
@@ -24,6 +24,7 @@ from rlmlog.core.rules import budgets, endings, lifecycle, messaging
 from rlmlog.core.rules.accounting import charge
 from rlmlog.core.rules.compaction import text_tokens
 from rlmlog.core.state import Agent
+from rlmlog.core.tool_arguments import parse_arguments
 from rlmlog.runtime.agents import compactor
 from rlmlog.runtime.agents.live_agents import LiveAgent, LiveAgents
 from rlmlog.runtime.agents.model_calls import ModelCalls, RunEnded
@@ -59,7 +60,7 @@ class AgentLoop:
             if not agent.open_tools:
                 await self._take_turn()
             elif reason := budgets.exhausted(self._state):
-                # Run now, the cell would be refused its children and calls. After the resume it gets them.
+                # With the budget spent, the cell would be refused its children and calls, so it waits for the resume.
                 raise self._calls.pause("budget", reason)
             else:
                 await self._answer_tool_call(next(iter(agent.open_tools)))
@@ -104,7 +105,8 @@ class AgentLoop:
                 if not hard:
                     return
             self._require_current()
-            await self._journal.commit(endings.fail(state, agent, str(error)))
+            cause: FailureCause = error.failure if error.failure in ("withheld", "overflow") else "refused"
+            await self._journal.commit(endings.fail(state, agent, str(error), cause))
 
     def _close(self, reply: Reply, record: CallEnded) -> Rule:
         agent = self._agent
@@ -127,7 +129,7 @@ class AgentLoop:
                 yield Message(agent=agent.id, role="user", body=Body(prompts.CUT_OFF))
             else:
                 error = f"{_MOST_CUT_OFFS} replies in a row were cut off: raise the model's max_output_tokens"
-                yield from endings.fail(self._state, agent, error)
+                yield from endings.fail(self._state, agent, error, "cut_off")
         elif not reply.tool_calls:
             yield from endings.settle(self._state, agent, message.seq)
 
@@ -174,9 +176,5 @@ class AgentLoop:
 
 
 def _code_of(call: ToolCall) -> str | None:
-    try:
-        # Not strict: models put raw line breaks inside JSON strings.
-        code = json.loads(call.arguments, strict=False)["code"]
-    except (ValueError, LookupError, TypeError, RecursionError):
-        return None
+    code = (parse_arguments(call.arguments) or {}).get("code")
     return code if call.name == prompts.TOOL.name and isinstance(code, str) else None

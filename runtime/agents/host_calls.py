@@ -89,8 +89,10 @@ class HostCalls:
         if type(limit) is not int or limit < 1:
             raise InvalidInput("limit must be a whole number from 1")
         usable = capabilities.usable_models(self._state, self._agent, for_child=True)
-        found = [(model, *model.split("/", 1)) for model in sorted(usable, key=rank) if wanted in folded(model)]
-        return [{"provider": maker, "id": id, "name": id, "selector": model} for model, maker, id in found[:limit]]
+        found = [model for model in sorted(usable, key=rank) if wanted in folded(model)][:limit]
+        # The models of a caller's own provider need not have a slash in their names.
+        parts = [(model, *(model.split("/", 1) if "/" in model else ("", model))) for model in found]
+        return [{"provider": maker, "id": id, "name": id, "selector": model} for model, maker, id in parts]
 
     async def send(self, text: str, receiver_role: str, receiver_name: str | None = None) -> dict[str, Any]:
         receiver = self._relative(receiver_role, receiver_name)

@@ -41,12 +41,12 @@ class LiveAgents:
         self,
         journal: Journal,
         kernels: Kernels,
-        place: Workspace,
+        workspace: Workspace,
         tools: tuple[ExternalTool, ...],
         host_of: Callable[[Agent], HostCall],
     ) -> None:
         self._journal, self._state, self._kernels = journal, journal.state, kernels
-        self._place, self._tools, self._host_of = place, tools, host_of
+        self._workspace, self._tools, self._host_of = workspace, tools, host_of
         self._live: dict[str, LiveAgent] = {}
         self._idle_since: dict[str, float] = {}
         self._changed = asyncio.Event()
@@ -55,13 +55,13 @@ class LiveAgents:
             self._note_idle(agent)
 
     def directory(self, agent: Agent) -> Path:
-        return self._place.directory.joinpath(*(level.id for level in self._state.lineage(agent)[1:]))
+        return self._workspace.directory.joinpath(*(level.id for level in self._state.lineage(agent)[1:]))
 
     def arrive(self) -> Rule:
         """Record a move to another workspace, and tell each agent that has run a cell that its variables are lost."""
-        if self._place.id in (None, self._state.place):
+        if self._workspace.id in (None, self._state.place):
             return
-        yield Placed(agent=ROOT, place=self._place.id or "")
+        yield Placed(agent=ROOT, place=self._workspace.id or "")
         for agent in self._state.agents.values():
             # No message may come between a tool call and its result. An agent with an open call learns of its new
             # kernel from that result instead.
@@ -106,15 +106,15 @@ class LiveAgents:
             except KernelError as error:
                 await self.close_kernel(live)
                 kernel, news = await self._start(agent, live), f"{news} ({error})"
-        if self._place.cwd != self._state.settings.cwd:
-            news += f" Your working directory is not on this machine, so cells now run in {self._place.cwd}."
+        if self._workspace.cwd != self._state.settings.cwd:
+            news += f" Your working directory is not on this machine, so cells now run in {self._workspace.cwd}."
         return kernel, f"[host] This is a new kernel. {news.strip()}\n" if news or agent.last_cell else ""
 
     async def _start(self, agent: Agent, live: LiveAgent) -> Kernel:
         attached = self._state.attached_context if agent.parent is None else None
         spec = KernelSpec(
             directory=self.directory(agent),
-            cwd=self._place.cwd,
+            cwd=self._workspace.cwd,
             depth=agent.depth,
             max_depth=self._state.max_depth(agent),
             context=(await self._journal.fetch(attached)).text if attached else None,

@@ -27,7 +27,7 @@ from rlmlog.runtime.pricing import price
 LONGEST_BACKOFF_SECONDS = 30
 LONGEST_RETRY_AFTER_SECONDS = 60
 
-# Turns a reply into the events that end its call. It gets the `ok` record, which it may commit as it is or replace.
+# Turns a reply into the events that end its call. It is given a `call_ended` with the usage, to commit or to replace.
 Closer = Callable[[Reply, CallEnded], Iterable[Event]]
 
 
@@ -61,11 +61,12 @@ class ModelCalls:
     def pause(self, cause: PauseCause, reason: str) -> RunPaused:
         """Calls in flight finish; no other starts."""
         if self._pause is None:
-            self._pause = RunPaused(self._journal.session, cause, self._journal.masked(reason))
+            limit = budgets.reached_limit(self._state) if cause == "budget" else None
+            self._pause = RunPaused(self._journal.session, cause, self._journal.masked(reason), limit)
             self._journal.stage([Paused(agent=ROOT, cause=cause, body=Body(reason))])
             self._pausing.set()
             self._next_in_line()
-        return RunPaused(self._pause.session, self._pause.cause, self._pause.reason)
+        return RunPaused(self._pause.session, self._pause.cause, self._pause.reason, self._pause.limit)
 
     async def call(
         self,
@@ -83,7 +84,7 @@ class ModelCalls:
         """
         run = agent.run
         turns = tuple((role, self._journal.masked(text)) for role, text in recipe.turns)
-        recipe = msgspec.structs.replace(recipe, turns=turns)
+        recipe = msgspec.structs.replace(recipe, turns=turns, rendering=requests.RENDERING)
         request = await requests.build(self._state, agent, model, recipe, self._fetch, context)
         body = self._provider.render(request)
         recipe = msgspec.structs.replace(recipe, sha256=sha256(body).hexdigest())
@@ -205,7 +206,7 @@ class ModelCalls:
         self._next_in_line()
 
     async def _before_retry(self, error: ProviderError, attempt: int) -> None:
-        if error.failure in ("refused", "overflow"):
+        if error.failure in ("refused", "withheld", "overflow"):
             raise error
         if self._pause or attempt >= self._state.settings.max_retries:
             raise self.pause("outage", f"{error} ({attempt + 1} attempts)") from None

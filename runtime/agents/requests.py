@@ -7,18 +7,22 @@ from hashlib import sha256
 import msgspec
 from msgspec import Struct
 
-from rlmlog.core.errors import DamagedLog, InvalidInput, RlmlogError
+from rlmlog.core.errors import DamagedLog, InvalidInput, NewerFormat, RequestRedacted
 from rlmlog.core.events import Event, ModelCalled, Role, ToolCall
-from rlmlog.core.ports.provider import Request, Tool, Turn
+from rlmlog.core.ports.provider import Provider, Request, Tool, Turn
 from rlmlog.core.ports.store import Store
-from rlmlog.core.settings import ModelSpec
+from rlmlog.core.settings import CALLERS_PROVIDER, ModelSpec
 from rlmlog.core.state import Agent, RuleState
+from rlmlog.core.tool_arguments import well_formed
 from rlmlog.runtime.log import reading
 from rlmlog.runtime.log.replay import replay
 
+RENDERING = 2
+"""Raise this to change the bytes of any request, and keep the old ones for calls that recorded a lower number.
 
-class RequestRedacted(RlmlogError):
-    """Text that the request held was erased, so it cannot be rebuilt. The log is sound."""
+1. Arguments with a raw line break go back to the model marked as invalid.
+2. They go back with the line break escaped.
+"""
 
 
 class Recipe(Struct, frozen=True, omit_defaults=True):
@@ -34,6 +38,7 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
     turns: tuple[tuple[Role, str], ...] = ()
     turns_in: int | None = None
     clip: int | None = None
+    rendering: int = 1
     sha256: str = ""
 
 
@@ -51,6 +56,8 @@ async def build(
         system.append(prompt.text)
         tool = msgspec.convert(prompt.body.data, Tool) if prompt.body.data else None
         turns = [clipped(turn, recipe.clip) for turn in context[: recipe.context]]
+    if recipe.rendering >= 2:
+        turns = [_with_well_formed_calls(turn) if turn.tool_calls else turn for turn in turns]
     if state.skills is not None and not recipe.raw:
         system.append((await fetch(state.skills)).text)
     spec = state.settings.models.get(model, ModelSpec())
@@ -63,6 +70,10 @@ async def build(
         max_output_tokens=spec.max_output_tokens,
         extra_body=spec.extra_body,
     )
+
+
+def _with_well_formed_calls(turn: Turn) -> Turn:
+    return msgspec.structs.replace(turn, tool_calls=tuple(map(well_formed, turn.tool_calls)))
 
 
 def clipped(turn: Turn, limit: int | None) -> Turn:
@@ -83,8 +94,13 @@ def clipped(turn: Turn, limit: int | None) -> Turn:
     return msgspec.structs.replace(turn, text=clip(turn.text), tool_calls=calls, data=None)
 
 
-async def rebuild(store: Store, session: str, seq: int, render: Callable[[Request], bytes]) -> bytes:
-    """The body that was sent for a model call. `seq` is its `model_called` event, or the event that ended it."""
+async def rebuild(
+    store: Store, session: str, seq: int, render: Callable[[Request], bytes], provider: Provider | None = None
+) -> bytes:
+    """The body that was sent for a model call. `seq` is its `model_called` event, or the event that ended it.
+
+    A call that went to the caller's own provider is rendered by `provider`, and any other by `render`.
+    """
 
     async def fetch(wanted: int) -> Event:
         return (await reading.fetch(store, session, [wanted]))[wanted]
@@ -99,11 +115,19 @@ async def rebuild(store: Store, session: str, seq: int, render: Callable[[Reques
         raise RequestRedacted(f"the request of event {call.seq} was redacted: it held text that has since been erased")
     state = state if call.seq == seq else await replay(store, session, at=call.seq)
     agent, recipe = state.agents[call.agent], msgspec.convert(call.body.data, Recipe)
+    if recipe.rendering > RENDERING:
+        raise NewerFormat(f"the request of event {call.seq} was made by a later rlmlog: upgrade rlmlog")
     if recipe.turns_in is not None:
         turns = msgspec.convert((await fetch(recipe.turns_in)).body.data, Recipe).turns
         recipe = msgspec.structs.replace(recipe, turns=turns)
     context = await reading.turns(store, session, agent.context[: recipe.context or 0])
-    body = render(await build(state, agent, call.model, recipe, fetch, context))
-    if sha256(body).hexdigest() != recipe.sha256:
+    request = await build(state, agent, call.model, recipe, fetch, context)
+    if state.settings.addresses.get(call.model) == CALLERS_PROVIDER:
+        if provider is None or sha256(body := provider.render(request)).hexdigest() != recipe.sha256:
+            raise InvalidInput(
+                f"the request of event {call.seq} was rendered by the provider= of a Python program: "
+                "pass that same provider to rlmlog.request"
+            )
+    elif sha256(body := render(request)).hexdigest() != recipe.sha256:
         raise DamagedLog(session, call.seq, "the request rebuilt from the log is not the one that was sent")
     return body

@@ -31,7 +31,7 @@ class Supervisor(Closing):
         journal: Journal,
         provider: Provider,
         kernels: Kernels,
-        place: Workspace,
+        workspace: Workspace,
         toolbox: Toolbox | None = None,
         tool_lines: Sequence[str] = (),
     ) -> None:
@@ -40,7 +40,7 @@ class Supervisor(Closing):
         self._live: LiveAgents = LiveAgents(
             journal,
             kernels,
-            place,
+            workspace,
             toolbox.tools if toolbox else (),
             lambda agent: HostCalls(journal, self.calls, self._live, toolbox, agent),
         )
@@ -152,7 +152,8 @@ class Supervisor(Closing):
 async def outcome(journal: Journal) -> str:
     """The root's latest answer. Raises `RunFailed` if that is an error."""
     root = journal.state.root
-    text = text_of(await journal.fetch(root.answer)) if root.answer else ""
+    answer = await journal.fetch(root.answer) if root.answer else None
+    text = text_of(answer) if answer else ""
     if root.status in ("failed", "cancelled"):
-        raise RunFailed(journal.session, text)
+        raise RunFailed(journal.session, text, answer.cause if isinstance(answer, StatusChanged) else None)
     return text

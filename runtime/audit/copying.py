@@ -1,13 +1,14 @@
 """Copying and forking sessions. Lines move as they are, so every hash stays the same."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 
 from rlmlog.core.errors import DamagedLog, InvalidInput
 from rlmlog.core.events import ROOT, Event, Forked, Redacted
 from rlmlog.core.format import lines
-from rlmlog.core.ports.store import Store, Writer
+from rlmlog.core.ports.store import Store, Writer, check_store
 from rlmlog.core.rules.recovery import interrupt_call
+from rlmlog.core.text import check_session_id
 from rlmlog.core.usage import NOTHING
 from rlmlog.projections.state import State
 from rlmlog.runtime.audit.verification import verify
@@ -19,26 +20,29 @@ from rlmlog.runtime.log.replay import Point, load, replay
 _APPEND_BYTES = 32 * 2**20
 
 
-async def copy(source: Store, session: str, target: Store, name: str, *, salvage: bool = False) -> State:
+async def copy_log(
+    source: Store, session: str, target: Store, name: str, *, salvage: bool, then: Callable[[], Awaitable[None]]
+) -> State:
     """Verify the session and copy it; an earlier or interrupted copy is brought up to date.
 
-    With `salvage`, a damaged session gives its whole commits before the damage.
+    With `salvage`, a damaged session gives its whole commits before the damage. `then` runs under the copy's lock.
     """
     try:
         last = (await verify(source, session)).state.seq
     except DamagedLog as damage:
-        if not salvage or damage.seq == 1:
+        if not salvage or not await _has_commit(source, session, damage.seq - 1):
             raise
         last = damage.seq - 1
-    async with await target.writer(name) as writer:
+    async with await check_store(target).writer(check_session_id(name)) as writer:
         present, _ = await load(target, name, cache=False)
         if present.seq:
             if present.seq > last or await head_at(source, session, present.seq) != present.head:
-                raise InvalidInput(f"the target has a different session named {name}: pick another name with --as")
+                raise InvalidInput(f"the target has a different session named {name}: give the new session another id")
             await _refuse_stale_text(source, session, name, present.seq, last)
         if present.tail:
             await writer.set_aside(present.seq)
         await _transfer(source, session, writer, present.seq, last)
+        await then()
     async with await Journal.open(target, name) as journal:
         return journal.state
 
@@ -51,9 +55,9 @@ async def fork(store: Store, session: str, name: str, at: Point = None) -> State
             last = event.seq
             if not event.more:
                 break
-    async with await store.writer(name) as writer:
+    async with await store.writer(check_session_id(name)) as writer:
         if await head_at(store, name, 1):
-            raise InvalidInput(f"session {name} exists: pick another name with --as")
+            raise InvalidInput(f"session {name} exists: give the new session another id")
         try:
             await _transfer(store, session, writer, 0, last, [Forked(agent=ROOT, source=session)])
         except BaseException:
@@ -65,6 +69,14 @@ async def fork(store: Store, session: str, name: str, at: Point = None) -> State
             journal.stage(interrupt_call(journal.state, seq, NOTHING))
         await journal.sync()
         return journal.state
+
+
+async def _has_commit(source: Store, session: str, last: int) -> bool:
+    """Whether a whole commit ends by event `last`."""
+    async with aclosing(_batches_up_to(source, session, 0, last)) as scanned:
+        async for found, _ in scanned:
+            return any(not event.more and event.seq <= last for event in found)
+    return False
 
 
 async def _refuse_stale_text(source: Store, session: str, name: str, after: int, last: int) -> None:

@@ -3,8 +3,9 @@
 import json
 import re
 from base64 import b64encode
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import aclosing
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -16,10 +17,7 @@ from rlmlog.core.events import (
     ROOT,
     Body,
     Configured,
-    Custom,
     Event,
-    McpCalled,
-    McpReturned,
     Message,
     MessageSent,
     ModelCalled,
@@ -27,9 +25,9 @@ from rlmlog.core.events import (
     Recovered,
     Redacted,
     SessionStarted,
-    ToolResult,
 )
 from rlmlog.core.format import lines
+from rlmlog.core.ports.data_shapes import DataShape
 from rlmlog.core.ports.store import Store
 from rlmlog.projections.fold import BrokenRule, fold
 from rlmlog.projections.state import State
@@ -43,37 +41,41 @@ SHORTEST_TEXT = 4
 _SHORTEST_REPEAT = 16
 # Any large image holds a shorter run of base64 by chance.
 _SHORTEST_BASE64 = 7
-_FRAMEWORKS = ("langgraph.", "openai-agents.")
 _NAMING_FACTS = ("agent", "key", "model", "models", "tool_call", "tool_calls", "id", "kind", "purpose", "source")
 
 
 class Redaction(Struct):
-    """`events` held the text. `requests` were built from those, and lose their hashes, which could confirm a guess.
+    """What an erasure changed, or would change, and where the text stays. Numbers are the seqs of events."""
 
-    `in_facts` are events that have the text in an id, a model's name or a key, where it cannot be erased.
-    `in_data` are events that have it as a number or in base64, where only erasing the whole event removes it.
-    """
-
-    texts: list[str]
     events: list[int] = []
+    """Those that held the text."""
     requests: list[int] = []
+    """The model calls that were built from those. They lose their hashes, which could confirm a guess."""
     agents: set[str] = set()
+    """The agents of `events`."""
     in_facts: list[int] = []
+    """It stays in an id, a model's name or a key of these, which cannot be erased."""
     in_data: list[int] = []
+    """It stays in these as a number or in base64, which only erasing the whole event removes."""
+    in_files: list[Path] = []
+    """It stays in these files, which the agents wrote."""
+    relatives: list[str] = []
+    """The forks and copies in the same store, which need an erasure of their own."""
 
 
-async def redact(
+async def erase(
     store: Store,
     session: str,
     *,
-    texts: Collection[str] = (),
-    seqs: Collection[int] = (),
-    dry_run: bool = False,
-    purge: Callable[[Redaction], None] = lambda _: None,
+    texts: Collection[str],
+    seqs: Collection[int],
+    shapes: Sequence[DataShape],
+    dry_run: bool,
+    purge: Callable[[list[str], Redaction], Awaitable[None]],
 ) -> Redaction:
     """Erase `texts` wherever they stand, and the whole bodies of events `seqs`.
 
-    `purge` removes copies outside the store. It runs under the session's lock, before the log changes.
+    `purge` removes copies of the texts that lie outside the store. It runs under the lock, before the log changes.
     """
     if any(len(text.strip()) < SHORTEST_TEXT for text in texts) or not (texts or seqs):
         raise InvalidInput(f"name what to erase: a text of at least {SHORTEST_TEXT} characters, or an event's seq")
@@ -91,15 +93,15 @@ async def redact(
         wholes = [*named, *(await fetch(store, session, quoted)).values()]
         if any(isinstance(event, SessionStarted | Configured) for event in wholes):
             raise InvalidInput("that event holds the session's settings: erase a text in it instead")
-        repeats = [event.text for event in wholes if len(event.text) >= _SHORTEST_REPEAT]
-        eraser = _Eraser(Redaction([*texts, *repeats]), {*seqs, *quoted}, journal.clock.salt)
+        sought = [*texts, *(event.text for event in wholes if len(event.text) >= _SHORTEST_REPEAT)]
+        eraser = _Eraser(sought, {*seqs, *quoted}, [_OwnData(), *shapes], journal.clock.salt)
         async with aclosing(Scan(store, session).batches()) as scanned:
             async for events, stored in scanned:
                 for event, line in zip(events, stored, strict=True):
                     eraser.take(event, line)
         if dry_run:
             return eraser.found
-        purge(eraser.found)
+        await purge(sought, eraser.found)
         if eraser.replacements or eraser.may_have_left_traces:
             remains = {seq: lines.remains_digest(line) for seq, line in eraser.replacements.items()}
             record = Redacted(seq=state.seq + 1, at=journal.clock.now(), agent=ROOT, remains=remains)
@@ -119,7 +121,10 @@ def spellings(text: str) -> set[str]:
 
 
 def _in_base64(text: str) -> Iterator[str]:
-    """The characters that depend on the text alone, for each of the three offsets at which it may stand."""
+    """How the text reads inside longer base64, which takes bytes in threes: once for each place in a three.
+
+    The characters at either end also depend on the neighbouring bytes, and are left off.
+    """
     raw = text.encode(errors="surrogatepass")
     for offset in range(3):
         core = b64encode(bytes(offset) + raw)[(offset * 4 + 2) // 3 : (offset + len(raw)) * 4 // 3]
@@ -137,41 +142,35 @@ def _leaves(data: Any) -> Iterator[Any]:
             yield value
 
 
-def _structure(event: Event, body: Body) -> object:
-    """The part of a body that is rlmlog's own wording, and that it needs to carry the session on."""
-    if not isinstance(data := body.data, dict):
+class _OwnData(DataShape):
+    def structure(self, event: Event, data: Any) -> object:
+        """The words that rlmlog itself needs to carry the session on."""
+        if not isinstance(data, dict):
+            return None
+        if isinstance(event, PromptSet):
+            return [*data], data.get("name"), data.get("parameters")
+        if isinstance(event, SessionStarted | Configured):
+            return [*data], [[*spec] for spec in data.get("models", {}).values()]
+        if isinstance(event, ModelCalled):
+            return [*data], [role for role, _ in data.get("turns", ())]
         return None
-    if isinstance(event, PromptSet):
-        return [*data], data.get("name"), data.get("parameters")
-    if isinstance(event, SessionStarted | Configured | ModelCalled):
-        return [*data], [role for role, _ in data.get("turns", ())]
-    if isinstance(event, Custom) and event.kind.startswith(_FRAMEWORKS):
-        return [*data], [node[: 2 if node[0] == "message" else 1] for node in data.get("nodes", ())]
-    return None
 
 
 def _needed(event: Event) -> InvalidInput:
     return InvalidInput(f"event {event.seq} needs that text to be read at all: give a longer text")
 
 
-def _without_digests(data: Any) -> Any:
-    """Signed thinking is kept with digests of itself and of the conversation before it, which could confirm a guess."""
-    if not isinstance(data, dict) or not isinstance(data.get("anthropic"), dict):
-        return data
-    return {**data, "anthropic": {key: value for key, value in data["anthropic"].items() if key == "blocks"}}
-
-
 class _Eraser:
     """Folds the log as it will be, which shows that it still folds and which requests held the text."""
 
-    def __init__(self, found: Redaction, wholes: set[int], salt: Callable[[], str]) -> None:
-        self.found, self._wholes, self._salt = found, wholes, salt
+    def __init__(self, texts: list[str], wholes: set[int], shapes: list[DataShape], salt: Callable[[], str]) -> None:
+        self.found, self._wholes, self._shapes, self._salt = Redaction(), wholes, shapes, salt
         self.replacements: dict[int, bytes] = {}
         self.may_have_left_traces = False
-        forms = sorted({form for text in found.texts for form in spellings(text)}, key=len, reverse=True)
+        forms = sorted({form for text in texts for form in spellings(text)}, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, forms)) or "(?!)")
-        self._encoded = [core for text in found.texts for core in _in_base64(text)]
-        self._numbers = {text for text in found.texts if re.fullmatch(r"-?[\d.]+", text)}
+        self._encoded = [core for text in texts for core in _in_base64(text)]
+        self._numbers = {text for text in texts if re.fullmatch(r"-?[\d.]+", text)}
         self._state = State()
         self._changed: set[int] = set()
         self._requests: set[int] = set()
@@ -185,9 +184,9 @@ class _Eraser:
             self.may_have_left_traces = True
         body = NO_BODY if event.seq in self._wholes else lines.map_body(event.body, self._mask)
         held = body != event.body
-        if held and body is not NO_BODY and _structure(event, body) != _structure(event, event.body):
+        if held and body is not NO_BODY and self._structure(event, body) != self._structure(event, event.body):
             raise _needed(event)
-        if isinstance(event, Custom | McpCalled | McpReturned | Message | ToolResult) and self._hides_it(body.data):
+        if event.traits.data_is_foreign and self._hides_it(body.data):
             self.found.in_data.append(event.seq)
         if held:
             self.found.events.append(event.seq)
@@ -195,7 +194,8 @@ class _Eraser:
             if isinstance(event, SessionStarted | Configured):
                 self._models_changed |= body.data.get("models") != event.body.data.get("models")
         if isinstance(event, Message) and (held or event.call in self._requests):
-            body = msgspec.structs.replace(body, data=_without_digests(body.data))
+            for shape in self._shapes:
+                body = msgspec.structs.replace(body, data=shape.without_digests(event, body.data))
             held = body != event.body
         if held or (isinstance(event, MessageSent) and event.quotes in self._changed):
             self._changed.add(event.seq)
@@ -210,6 +210,9 @@ class _Eraser:
             fold(self._state, [event])
         except BrokenRule:
             raise _needed(event) from None
+
+    def _structure(self, event: Event, body: Body) -> list[object]:
+        return [shape.structure(event, body.data) for shape in self._shapes]
 
     def _hides_it(self, data: Any) -> bool:
         return any(

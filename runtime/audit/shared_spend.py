@@ -19,7 +19,10 @@ async def relatives(store: Store, session: str) -> list[str]:
 
 
 async def bills(store: Store) -> tuple[list[Summary], dict[str, str]]:
-    """Every session, with what copies have in common on one bill; and for each other copy, whose bill that is."""
+    """Every session's summary, with the spend that several copies share left on only one of them.
+
+    The dict says, for each of the other copies, which session that is.
+    """
     listed = await sessions(store)
     by_start, by_hash = defaultdict(list), defaultdict(list)
     for one in listed:

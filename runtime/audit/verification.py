@@ -1,10 +1,11 @@
 """Checking a whole log: its chain, its rules and its accounts. No cache is trusted."""
 
+import re
 from contextlib import aclosing
 
 from msgspec import Struct
 
-from rlmlog.core.errors import DamagedLog, StoreError
+from rlmlog.core.errors import DamagedLog, HeadMissing, InvalidInput
 from rlmlog.core.events import (
     Event,
     MessageSent,
@@ -25,10 +26,6 @@ from rlmlog.runtime.log.reading import Scan, not_found
 from rlmlog.runtime.log.replay import fold_checked
 
 
-class HeadMissing(StoreError):
-    """The log no longer holds a hash that was noted earlier."""
-
-
 class Verified(Struct, frozen=True):
     """`noted_at` is the event that has the noted head."""
 
@@ -39,6 +36,8 @@ class Verified(Struct, frozen=True):
 
 async def verify(store: Store, session: str, *, head: str | None = None) -> Verified:
     """Raises `DamagedLog` at the first event that is wrong, or `HeadMissing` if no event's hash starts with `head`."""
+    if head is not None and not re.fullmatch("[0-9a-fA-F]{32,64}", head := str(head).strip()):
+        raise InvalidInput("a head is a hash as verify prints it: 64 hex digits, or at least its first 32")
     state, audit = State(), _Audit()
     scan = Scan(store, session, bodies=False)
     noted, noted_at = (head or "").lower().encode(), None

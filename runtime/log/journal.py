@@ -18,19 +18,17 @@ from rlmlog.core.errors import SessionClosed, StoreError
 from rlmlog.core.events import FORMAT, NO_BODY, ROOT, Body, Configured, Event, Mode, Recovered, Rule, SessionStarted
 from rlmlog.core.format import lines
 from rlmlog.core.ports.provider import Turn
-from rlmlog.core.ports.store import DONE, Closing, Store, Writer
+from rlmlog.core.ports.store import DONE, Closing, Store, Writer, check_store
 from rlmlog.core.text import check_session_id
-from rlmlog.projections.fold import fold
+from rlmlog.projections.fold import fold_new
 from rlmlog.projections.state import State
 from rlmlog.runtime.log import reading
 from rlmlog.runtime.log.clock import SYSTEM_CLOCK, Clock
-from rlmlog.runtime.log.replay import SNAPSHOTS, load
+from rlmlog.runtime.log.replay import load
+from rlmlog.runtime.log.snapshots import SnapshotSchedule
 from rlmlog.runtime.log.summaries import SUMMARIES, summarise
+from rlmlog.stores.threads import until_done
 
-# A snapshot is due after this many events or bytes, or later for a large state, so that its cost per event is bounded.
-SNAPSHOT_EVENTS = 10_000
-_SNAPSHOT_BYTES = 16 * 2**20
-_SNAPSHOT_BYTES_PER_EVENT = 1000
 _RECENT_EVENTS, _RECENT_BYTES = 512, 256 * 1024
 SHORTEST_SECRET = 8
 
@@ -53,18 +51,18 @@ class Journal(Closing):
         self._recent_bytes = 0
         self._closed = False
         self._torn: Recovered | None = None
-        self._snapshot_seq = self._snapshot_size = self._bytes_since_snapshot = 0
+        self.snapshots = SnapshotSchedule()
         writer.on_displaced(self._fail)
         self.mask(store.secrets)
 
     @classmethod
     async def open(cls, store: Store, session: str, *, clock: Clock = SYSTEM_CLOCK, cache: bool = True) -> Self:
         """Take the session's lock and fold its log. A new session has `state.seq == 0`, and `begin` starts it."""
-        writer = await store.writer(check_session_id(session))
+        writer = await check_store(store).writer(check_session_id(session))
         try:
             state, snapshot_seq = await load(store, session, cache=cache)
             journal = cls(store, session, writer, state, clock)
-            journal._snapshot_seq = snapshot_seq
+            journal.snapshots = SnapshotSchedule(snapshot_seq)
             if state.tail is not None:
                 moved_to, size = await writer.set_aside(state.seq)
                 state.tail, journal._torn = None, Recovered(agent=ROOT, torn_bytes=size, moved_to=moved_to)
@@ -75,12 +73,12 @@ class Journal(Closing):
             raise
         return journal
 
-    def begin(self, mode: Mode, given: dict[str, Any], at: str = "") -> Rule:
+    def begin(self, mode: Mode, given: dict[str, Any]) -> Rule:
         """Start a new session with these settings, or record those that differ from an existing session's."""
         old = self.state.settings
         new = settings.changed(old, given)
         if self.state.seq == 0:
-            yield SessionStarted(at=at, agent=ROOT, format=FORMAT, mode=mode, body=Body(data=settings.as_data(new)))
+            yield SessionStarted(agent=ROOT, format=FORMAT, mode=mode, body=Body(data=settings.as_data(new)))
             if self._torn:
                 yield self._torn
         elif changes := settings.difference(old, new):
@@ -107,12 +105,15 @@ class Journal(Closing):
         await self.sync()
         return events
 
-    def stage(self, *rules: Iterable[Event], key: str | None = None) -> list[Event]:
-        """Decide a commit and start writing it. Nothing may rest on it until `sync` returns."""
+    def stage(self, *rules: Iterable[Event], key: str | None = None, at: str = "") -> list[Event]:
+        """Decide a commit and start writing it. Nothing may rest on it until `sync` returns.
+
+        `at` is when it happened, if that is not now. An event that is copied from another session keeps its own time.
+        """
         if self.failure or self._closed:
             raise self._refusal()
         state, staged = self.state, self._staged
-        now = self.now = self.clock.now()
+        now = self.now = at or self.clock.now()
         events: list[Event] = []
         touched = False
         try:
@@ -126,7 +127,7 @@ class Journal(Closing):
                     event.body = lines.map_body(event.body, self.masked)
                 entry = (event, lines.encode_head(event), lines.encode_tail(event.body, self.clock.salt))
                 touched = True
-                fold(state, (event,))
+                fold_new(state, event)
                 staged.append(entry)
                 events.append(event)
         except BaseException as error:
@@ -177,7 +178,7 @@ class Journal(Closing):
                 self._fail(cancelled)
             if self._flusher is not None:
                 self._flusher.cancel()
-                await asyncio.wait([self._flusher])
+                await until_done(self._flusher)
             raise
         finally:
             await self.writer.close()
@@ -194,7 +195,7 @@ class Journal(Closing):
             return
         try:
             events, sealed = self._seal()
-            snapshot = self._pack_snapshot() if self._snapshot_is_due(SNAPSHOT_EVENTS, self._snapshot_size) else None
+            snapshot = self.snapshots.pack_if_due(self.state)
             appended = self.writer.append(self.durable + 1, sealed)
             if appended is DONE and snapshot is None:
                 self._acknowledge(events)
@@ -232,14 +233,14 @@ class Journal(Closing):
 
     def _seal(self) -> tuple[list[Event], list[bytes]]:
         group, self._staged = self._staged, []
-        events, sealed, head, synced = [], [], self.state.head.encode(), self.durable
-        for event, facts, tail in group:
-            line, head = lines.seal(head, facts, tail, more=event.more, synced=synced)
+        events, sealed, digest, synced = [], [], self.state.head.encode(), self.durable
+        for event, head, tail in group:
+            line, digest = lines.seal(digest, head, tail, more=event.more, synced=synced)
             events.append(event)
             sealed.append(line)
-        self.state.head = head.decode()
+        self.state.head = digest.decode()
         size = sum(map(len, sealed))
-        self._bytes_since_snapshot += size
+        self.snapshots.bytes_since += size
         self._recent_bytes += size
         return events, sealed
 
@@ -256,18 +257,8 @@ class Journal(Closing):
         for listener in self.listeners:
             listener(events)
 
-    def _snapshot_is_due(self, after_events: int, last_size: int) -> bool:
-        events, size = self.state.seq - self._snapshot_seq, self._bytes_since_snapshot
-        many = events >= after_events and events >= last_size // _SNAPSHOT_BYTES_PER_EVENT
-        return many or (size >= _SNAPSHOT_BYTES and size >= 2 * last_size)
-
-    def _pack_snapshot(self) -> bytes | None:
-        snapshot = SNAPSHOTS.pack(self.state)
-        self._snapshot_seq, self._snapshot_size, self._bytes_since_snapshot = self.state.seq, len(snapshot or b""), 0
-        return snapshot
-
     async def _save_caches(self) -> None:
-        if self._snapshot_is_due(max(SNAPSHOT_EVENTS // 5, 1), 0) and (snapshot := self._pack_snapshot()):
+        if snapshot := self.snapshots.pack_if_due(self.state, closing=True):
             await self.writer.save_snapshot(snapshot)
         first = self._recent.get(self.state.first_prompt or 0)
         if summary := SUMMARIES.pack(

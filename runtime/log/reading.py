@@ -4,13 +4,15 @@ import asyncio
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import aclosing, suppress
 
+from msgspec.structs import replace
+
 from rlmlog.core.errors import DamagedLog, InvalidInput, SessionNotFound
 from rlmlog.core.events import Event, MessageSent
 from rlmlog.core.format.lines import GENESIS, seq_of, split
 from rlmlog.core.format.scanner import Scanner, Tail
 from rlmlog.core.ports.provider import Turn
-from rlmlog.core.ports.store import Store
-from rlmlog.core.text import check_session_id
+from rlmlog.core.ports.store import Store, check_store
+from rlmlog.core.text import check_session_id, map_strings
 from rlmlog.projections.transcript import as_turn
 
 Batch = tuple[list[Event], list[bytes]]
@@ -24,13 +26,15 @@ class Scan:
     """One pass over the whole commits after event `after`. When it has ended, `tail` is what was left out."""
 
     def __init__(self, store: Store, session: str, after: int = 0, *, bodies: bool = True) -> None:
-        self._store, self._session, self._after, self._bodies = store, check_session_id(session), after, bodies
+        self._store, self._session = check_store(store), check_session_id(session)
+        self._after, self._bodies = after, bodies
         self.tail: Tail | None = None
 
     async def batches(self) -> AsyncGenerator[Batch, None]:
         store, session = self._store, self._session
         given, last_line = self._after, b""
-        # A repair or an erasure under a reader shows it parts of two logs. Damage is what a second look finds too.
+        # If a repair or an erasure rewrites the log during a read, the reader sees parts of two logs, which looks like
+        # damage. So the log is read a second time, and only damage that is still there is reported.
         with suppress(DamagedLog):
             async with aclosing(self._look()) as scanned:
                 async for events, lines in scanned:
@@ -79,6 +83,13 @@ async def head_at(store: Store, session: str, seq: int) -> str | None:
         async for lines in stored:
             return split(lines[0])[1].decode(errors="replace") if seq_of(lines[0]) == seq else None
     return None
+
+
+async def require_session(store: Store, session: str) -> None:
+    """Raises `SessionNotFound` without taking a lock, which would create the session's directory."""
+    # A session whose first line is damaged has no first hash, but is listed.
+    if not await head_at(check_store(store), check_session_id(session), 1) and session not in await store.sessions():
+        raise not_found(session)
 
 
 async def batches(store: Store, session: str, *, after: int = 0, follow: bool = False) -> AsyncGenerator[Batch, None]:
@@ -138,4 +149,9 @@ async def turns(store: Store, session: str, seqs: Sequence[int], known: Mapping[
     entries = await look_up(list(seqs))
     quotes = {seq: mail.quotes for seq, mail in entries.items() if isinstance(mail, MessageSent) and mail.quotes}
     quoted = await look_up(list(quotes.values()))
-    return [as_turn(entries[seq], quoted.get(quotes.get(seq, 0))) for seq in seqs]
+    return [_own_copy(as_turn(entries[seq], quoted.get(quotes.get(seq, 0)))) for seq in seqs]
+
+
+def _own_copy(turn: Turn) -> Turn:
+    """The journal keeps its recent events, and a caller who changed their data would change the next answer."""
+    return turn if turn.data is None else replace(turn, data=map_strings(turn.data, str))

@@ -7,15 +7,13 @@ from itertools import takewhile
 from rlmlog.core.errors import DamagedLog, InvalidInput
 from rlmlog.core.events import Event
 from rlmlog.core.format.lines import GENESIS, split
-from rlmlog.core.ports.store import Store
+from rlmlog.core.ports.store import Store, check_store
 from rlmlog.core.text import check_session_id
 from rlmlog.projections.fold import BrokenRule, fold
 from rlmlog.projections.state import State
-from rlmlog.runtime.log.caches import CacheCodec
 from rlmlog.runtime.log.clock import timestamp
 from rlmlog.runtime.log.reading import Scan, head_at, not_found
-
-SNAPSHOTS = CacheCodec(State, version=1)
+from rlmlog.runtime.log.snapshots import SNAPSHOTS
 
 Point = int | datetime | None
 
@@ -38,6 +36,7 @@ async def replay(store: Store, session: str, *, at: Point = None, cache: bool = 
 
 async def load(store: Store, session: str, *, at: Point = None, cache: bool = True) -> tuple[State, int]:
     """The state, which is empty for a new session, and the seq of the snapshot that it started from."""
+    check_store(store)
     state = (await _snapshot(store, check_session_id(session), at) if cache else None) or State(head=GENESIS.decode())
     start = state.seq
     scan = Scan(store, session, start, bodies=False)

@@ -1,9 +1,12 @@
 """A few lines on each session, for listing and for spend across sessions."""
 
+import asyncio
+from operator import attrgetter
+
 from msgspec import Struct
 
 from rlmlog.core.errors import InvalidInput, RlmlogError, SessionNotFound
-from rlmlog.core.ports.store import Store
+from rlmlog.core.ports.store import Store, check_store
 from rlmlog.core.text import is_session_id, valid_unicode
 from rlmlog.core.usage import UNKNOWN, Usage, total
 from rlmlog.projections.state import State
@@ -12,6 +15,8 @@ from rlmlog.runtime.log.reading import fetch, head_at, not_found
 from rlmlog.runtime.log.replay import replay
 
 _TITLE_LENGTH = 100
+_SESSIONS_A_TURN = 250
+"""How many summaries are decoded before other tasks get the event loop."""
 
 
 class SpendRow(Struct, frozen=True, array_like=True, gc=False):
@@ -81,7 +86,9 @@ def spend_rows(state: State) -> list[SpendRow]:
 async def sessions(store: Store) -> list[Summary]:
     """Every session, the most recently written first."""
     summaries = []
-    for session, cached in (await store.sessions()).items():
+    for count, (session, cached) in enumerate((await check_store(store).sessions()).items(), 1):
+        if not count % _SESSIONS_A_TURN:
+            await asyncio.sleep(0)
         try:
             summary = SUMMARIES.unpack(cached) or await summarise(store, session, await replay(store, session))
         except SessionNotFound:
@@ -90,7 +97,7 @@ async def sessions(store: Store) -> list[Summary]:
             summary = Summary(session, "damaged", str(error).partition("\n")[0])
         summary.session = session
         summaries.append(summary)
-    return sorted(summaries, key=lambda summary: (summary.updated_at, summary.session), reverse=True)
+    return sorted(summaries, key=attrgetter("updated_at", "session"), reverse=True)
 
 
 async def find_session(store: Store, reference: str | None) -> str:

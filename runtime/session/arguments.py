@@ -1,12 +1,11 @@
 """Checking what callers give a `Session`, before any rule runs: a rule that fails half-way closes the session."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, TypeVar
 
 from rlmlog.core.errors import InvalidInput
-from rlmlog.core.events import Body, Role, ToolCall
+from rlmlog.core.events import Body, ToolCall
 from rlmlog.core.format.lines import encode_tail
-from rlmlog.core.state import Agent
 from rlmlog.core.text import check_label, check_text, plain
 
 T = TypeVar("T")
@@ -34,10 +33,11 @@ def body(text: str, data: Any = None, calls: tuple[ToolCall, ...] = ()) -> Body:
     return checked
 
 
-def new_tool_calls(agent: Agent, role: Role, given: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
+def tool_calls(given: Iterable[ToolCall], taken: Collection[str] = ()) -> tuple[ToolCall, ...]:
+    """The calls of one message. `taken` are the ids of earlier calls that are still open."""
     calls = tuple(given) if isinstance(given, Iterable) else None
-    if calls is None or (calls and role != "assistant") or not all(isinstance(call, ToolCall) for call in calls):
-        raise InvalidInput("tool_calls must be a list of rlmlog.ToolCall, on an assistant message")
+    if calls is None or not all(isinstance(call, ToolCall) for call in calls):
+        raise InvalidInput("tool_calls must be a list of rlmlog.ToolCall")
     calls = tuple(
         ToolCall(
             label(call.id, "a tool call's id"),
@@ -46,7 +46,7 @@ def new_tool_calls(agent: Agent, role: Role, given: Iterable[ToolCall]) -> tuple
         )
         for call in calls
     )
-    if len({call.id for call in calls} - agent.open_tools.keys()) < len(calls):
+    if len({call.id for call in calls if call.id not in taken}) < len(calls):
         raise InvalidInput("each open tool call needs an id of its own")
     return calls
 

@@ -1,18 +1,15 @@
-"""The library for code that is not async. Each call runs on one shared event loop in a daemon thread."""
+"""Stores and sessions for code that is not async. Each call runs on one shared event loop in a daemon thread."""
 
 import asyncio
+import contextlib
 import functools
 import os
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from rlmlog import stores
 from rlmlog.core.errors import InvalidInput
 from rlmlog.core.ports import store as port
-from rlmlog.runtime.audit import verification
-from rlmlog.runtime.log import reading, summaries
-from rlmlog.runtime.log import replay as replaying
 from rlmlog.runtime.session import session
 
 T = TypeVar("T")
@@ -29,22 +26,35 @@ def background_loop() -> asyncio.AbstractEventLoop:
         with _starting:
             if process not in _loops:
                 loop = asyncio.new_event_loop()
-                threading.Thread(target=loop.run_forever, name="rlmlog", daemon=True).start()
+                # Not `run_forever`: older anyio keeps its threads only for as long as the loop's first task lasts.
+                threading.Thread(target=loop.run_until_complete, args=(_forever(),), name="rlmlog", daemon=True).start()
                 _loops[process] = loop
     return _loops[process]
 
 
+async def _forever() -> None:
+    while True:
+        await asyncio.sleep(86400)
+
+
 def wait(call: Callable[[], Awaitable[T]], loop: asyncio.AbstractEventLoop) -> T:
-    """The call's result, from another thread's loop. Ctrl-C cancels it."""
+    """The call's result, from another thread's loop. Ctrl-C cancels it, and waits until it has let go of its locks."""
+    with contextlib.suppress(RuntimeError):  # This thread runs no loop.
+        if asyncio.get_running_loop() is loop:
+            raise InvalidInput("a blocking call from rlmlog's own callback would wait for itself: make it afterwards")
+    at_work = threading.Lock()
 
     async def run() -> T:
-        return await call()
+        with at_work:
+            return await call()
 
     running = asyncio.run_coroutine_threadsafe(run(), loop)
     try:
         return running.result()
     finally:
-        running.cancel()
+        if running.cancel():
+            at_work.acquire()
+            at_work.release()
 
 
 def iterate(items: AsyncGenerator[T, None], loop: asyncio.AbstractEventLoop) -> Iterator[T]:
@@ -70,13 +80,24 @@ class _Facade(Generic[C]):
         self.close()
 
 
-def _unwrap(facade: _Facade[C]) -> C:
+def _unwrap(facade: _Facade[C] | port.Store) -> C:
     if not isinstance(facade, _Facade):
         raise InvalidInput(f"a blocking call needs a store from rlmlog.blocking.open_store, not {facade!r:.60}")
     return facade.wrapped
 
 
-def _blocking(function: Callable[Concatenate[C, P], Awaitable[T]]) -> Callable[Concatenate[_Facade[C], P], T]:
+def _unwrapped(function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], T]:
+    """The call with each store that it is given, such as the target of a copy, as the async object behind it."""
+
+    def unwrap(value: Any) -> Any:
+        return _unwrap(value) if isinstance(value, _Facade | port.Store) else value
+
+    return functools.partial(function, *map(unwrap, args), **{name: unwrap(value) for name, value in kwargs.items()})
+
+
+def blocking_call(function: Callable[Concatenate[C, P], Awaitable[T]]) -> Callable[Concatenate[_Facade[C], P], T]:
+    """For a method, or a function whose first argument is its only store. Type checkers see its other parameters."""
+
     @functools.wraps(function)
     def call(facade: _Facade[C], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return wait(lambda: function(_unwrap(facade), *args, **kwargs), background_loop())
@@ -84,12 +105,22 @@ def _blocking(function: Callable[Concatenate[C, P], Awaitable[T]]) -> Callable[C
     return call
 
 
-def _iterating(
+def blocking_function(function: Callable[..., Awaitable[T]]) -> Callable[..., T]:
+    """For a function that takes a store anywhere else."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> T:
+        return wait(_unwrapped(function, args, kwargs), background_loop())
+
+    return call
+
+
+def blocking_iterator(
     function: Callable[Concatenate[C, P], AsyncGenerator[T, None]],
 ) -> Callable[Concatenate[_Facade[C], P], Iterator[T]]:
     @functools.wraps(function)
-    def call(facade: _Facade[C], /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
-        return iterate(function(_unwrap(facade), *args, **kwargs), background_loop())
+    def call(*args: Any, **kwargs: Any) -> Iterator[T]:
+        return iterate(_unwrapped(function, args, kwargs)(), background_loop())
 
     return call
 
@@ -98,14 +129,6 @@ class Store(_Facade[port.Store]):
     """A store that belongs to the background loop. Any thread may use it."""
 
 
-def open_store(location: str | os.PathLike[str]) -> Store:
-    return Store(stores.open_store(location))
-
-
-replay = _blocking(replaying.replay)
-verify = _blocking(verification.verify)
-sessions = _blocking(summaries.sessions)
-events = _iterating(reading.events)
 _Session = session.Session
 
 
@@ -121,26 +144,26 @@ class Session(_Facade[_Session]):
         return self.wrapped.id
 
     # Named one by one only so that type checkers and editors see each signature.
-    record = _blocking(_Session.record)
-    tool_result = _blocking(_Session.tool_result)
-    spend = _blocking(_Session.spend)
-    correct = _blocking(_Session.correct)
-    spawn = _blocking(_Session.spawn)
-    send = _blocking(_Session.send)
-    receive = _blocking(_Session.receive)
-    finish = _blocking(_Session.finish)
-    fail = _blocking(_Session.fail)
-    cancel = _blocking(_Session.cancel)
-    delete = _blocking(_Session.delete)
-    compact = _blocking(_Session.compact)
-    passivate = _blocking(_Session.passivate)
-    hydrate = _blocking(_Session.hydrate)
-    set_max_depth = _blocking(_Session.set_max_depth)
-    emit = _blocking(_Session.emit)
-    publish = _blocking(_Session.publish)
-    tree = _blocking(_Session.tree)
-    registry = _blocking(_Session.registry)
-    message = _blocking(_Session.message)
-    inbox = _blocking(_Session.inbox)
-    context = _blocking(_Session.context)
-    events = _iterating(_Session.events)
+    record = blocking_call(_Session.record)
+    tool_result = blocking_call(_Session.tool_result)
+    spend = blocking_call(_Session.spend)
+    correct = blocking_call(_Session.correct)
+    spawn = blocking_call(_Session.spawn)
+    send = blocking_call(_Session.send)
+    receive = blocking_call(_Session.receive)
+    finish = blocking_call(_Session.finish)
+    fail = blocking_call(_Session.fail)
+    cancel = blocking_call(_Session.cancel)
+    delete = blocking_call(_Session.delete)
+    compact = blocking_call(_Session.compact)
+    passivate = blocking_call(_Session.passivate)
+    hydrate = blocking_call(_Session.hydrate)
+    set_max_depth = blocking_call(_Session.set_max_depth)
+    emit = blocking_call(_Session.emit)
+    publish = blocking_call(_Session.publish)
+    tree = blocking_call(_Session.tree)
+    registry = blocking_call(_Session.registry)
+    message = blocking_call(_Session.message)
+    inbox = blocking_call(_Session.inbox)
+    context = blocking_call(_Session.context)
+    events = blocking_iterator(_Session.events)

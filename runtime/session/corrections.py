@@ -7,7 +7,7 @@ from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.pricing import price
 
 
-async def correction(journal: Journal, seq: int, usage: Usage, *, cache_write_1h: int = 0, at: str = "") -> Rule:
+async def correction(journal: Journal, seq: int, usage: Usage, *, cache_write_1h: int = 0) -> Rule:
     """Looks the call up, and returns the rule that corrects it at the prices of its own time."""
     state = journal.state
     call = await journal.fetch(seq) if type(seq) is int and 1 <= seq <= state.seq else None
@@ -21,7 +21,6 @@ async def correction(journal: Journal, seq: int, usage: Usage, *, cache_write_1h
 
     def rule() -> Rule:
         yield UsageCorrected(
-            at=at,
             agent=call.agent,
             of=seq,
             day=call.at[:10],

@@ -1,6 +1,6 @@
 """rlmlog as a storage layer: the caller's own agent does the work, and a `Session` keeps the record."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Sequence
 from types import TracebackType
 from typing import Any, TypeVar, get_args
 
@@ -16,7 +16,6 @@ from rlmlog.core.events import (
     MessageSent,
     Role,
     Rule,
-    Spawned,
     StatusChanged,
     ToolCall,
     ToolResult,
@@ -38,10 +37,10 @@ from rlmlog.runtime.pricing import price
 from rlmlog.runtime.session import arguments
 from rlmlog.runtime.session.arguments import exact, label
 from rlmlog.runtime.session.corrections import correction
+from rlmlog.runtime.session.idempotency import KeyedCommits
 from rlmlog.runtime.session.projection import kind_of
 
 T = TypeVar("T")
-E = TypeVar("E", bound=Event)
 _ROLES = get_args(Role)
 
 
@@ -74,7 +73,7 @@ class Session(Closing):
     def __init__(self, journal: Journal) -> None:
         self.journal = journal
         self.id = journal.session
-        self._state = journal.state
+        self._state, self._keyed = journal.state, KeyedCommits(journal)
 
     @classmethod
     def open(
@@ -83,8 +82,6 @@ class Session(Closing):
         """Create the session, or recover it. With `recover=False`, tool calls that have no result stay open."""
 
         async def opener() -> Session:
-            if not isinstance(store, Store):
-                raise InvalidInput(f"store must come from rlmlog.open_store, not {store!r:.60}")
             changed(Settings(), settings)
             journal = await Journal.open(store, session, clock=clock)
             try:
@@ -122,7 +119,9 @@ class Session(Closing):
             speaker = self._state.agent(agent)
             if role not in _ROLES:
                 raise InvalidInput(f"role must be one of {', '.join(_ROLES)}, not {role!r:.40}")
-            calls = arguments.new_tool_calls(speaker, role, tool_calls) if tool_calls else ()
+            calls = arguments.tool_calls(tool_calls, speaker.open_tools) if tool_calls else ()
+            if calls and role != "assistant":
+                raise InvalidInput("tool_calls belong on an assistant message")
             message = Message(agent=speaker.id, role=exact(role), body=arguments.body(text, data, calls))
             if calls:
                 message.tool_calls = tuple(call.id for call in calls)
@@ -135,8 +134,8 @@ class Session(Closing):
             yield from accounting.charge(speaker, message)
 
         if key is not None:
-            return (await self._once(rule(), key, Message, agent, text, role=role)).seq
-        # The commonest call takes the short way.
+            return (await self._keyed.once(rule(), key, Message, agent, text, role=role)).seq
+        # This is the commonest call, so it skips the layers that a key needs.
         last = self.journal.stage(rule())[-1]
         await self.journal.sync()
         return last.of if isinstance(last, UsageAttributed) else last.seq
@@ -151,7 +150,7 @@ class Session(Closing):
             body = arguments.body(text, data)
             yield ToolResult(agent=caller.id, tool_call=call, outcome="error" if error else "ok", body=body)
 
-        return (await self._once(rule(), key, ToolResult, agent, text, tool_call=tool_call)).seq
+        return (await self._keyed.once(rule(), key, ToolResult, agent, text, tool_call=tool_call)).seq
 
     async def spend(
         self, agent: str, usage: Usage, *, model: str | None = None, purpose: str = "call", key: str | None = None
@@ -166,12 +165,12 @@ class Session(Closing):
             call.usage = call.usage or NOTHING
             yield from accounting.charge(spender, call)
 
-        return (await self._once(rule(), key, CallEnded, agent, purpose=purpose)).seq
+        return (await self._keyed.once(rule(), key, CallEnded, agent, purpose=purpose)).seq
 
     async def correct(self, seq: int, usage: Usage, *, key: str | None = None) -> int:
         """Replace the usage of an earlier assistant message or call."""
         rule = await correction(self.journal, seq, checked(usage))
-        return (await self._once(rule, key, UsageCorrected, of=seq)).seq
+        return (await self._keyed.once(rule, key, UsageCorrected, of=seq)).seq
 
     async def spawn(
         self,
@@ -201,11 +200,8 @@ class Session(Closing):
             if state.mode != "run":
                 yield from messaging.deliver(state, state.agents[spawner.children[-1]])
 
-        events = await self._commit(rule(), key)
-        self._pick(events, key, MessageSent, None, prompt, {"kind": "task"})
-        spawned = self._pick(events, key, Spawned, None, None, {})
-        if key is not None and not (self._is(spawned.parent, parent) and _named(spawned, name)):
-            raise _reused(key)
+        events = await self._keyed.commit(rule(), key)
+        spawned = self._keyed.pick_spawn(events, key, parent, prompt, name)
         return Child(spawned.agent, spawned.body.name, spawned.model, "running", "active")
 
     async def send(
@@ -218,23 +214,23 @@ class Session(Closing):
             cause = self._turn_of(source, caused_by) if source else None
             yield from messaging.send(self._state, source, self._state.agent(receiver), exact(text), cause)
 
-        return (await self._once(rule(), key, MessageSent, receiver, text, kind="message")).seq
+        return (await self._keyed.once(rule(), key, MessageSent, receiver, text, kind="message")).seq
 
     async def receive(self, agent: str, *, key: str | None = None) -> list[Turn]:
         """Move the agent's unread messages and notices into its context, and return them."""
-        events = await self._commit(self._rule(messaging.deliver, agent), key)
+        events = await self._keyed.commit(self._rule(messaging.deliver, agent), key)
         if events:
-            self._pick(events, key, MessageDelivered, agent, None, {})
+            self._keyed.pick(events, key, MessageDelivered, agent, None, {})
         return await self.journal.turns([event.sent for event in events if isinstance(event, MessageDelivered)])
 
     async def finish(self, agent: str, answer: str | None = None, *, key: str | None = None) -> None:
         """End the agent's run and tell its parent. The answer defaults to its latest assistant message."""
         rule = self._rule(endings.finish, agent, exact(answer))
-        await self._once(rule, key, StatusChanged, agent, answer, status="done")
+        await self._keyed.once(rule, key, StatusChanged, agent, answer, status="done")
 
     async def fail(self, agent: str, error: str, *, key: str | None = None) -> None:
         rule = self._rule(endings.fail, agent, exact(error))
-        await self._once(rule, key, StatusChanged, agent, error, status="failed")
+        await self._keyed.once(rule, key, StatusChanged, agent, error, status="failed")
 
     async def cancel(self, agent: str, reason: str = "cancelled by the operator") -> None:
         await self.journal.commit(self._rule(endings.cancel, agent, exact(reason)))
@@ -255,7 +251,7 @@ class Session(Closing):
                 break
         cut = compaction.safe_cut(turns, len(turns) - keep)
         rule = compaction.compact(self._state, compacted, exact(summary), cut, turns[cut:])
-        return (await self._once(rule, key, Compacted, agent, summary)).seq
+        return (await self._keyed.once(rule, key, Compacted, agent, summary)).seq
 
     async def passivate(self, agent: str) -> None:
         await self.journal.commit(self._rule(lifecycle.passivate, agent, "requested"))
@@ -274,7 +270,7 @@ class Session(Closing):
         def rule() -> Rule:
             yield Custom(agent=self._state.agent(agent).id, kind=label(kind, "kind"), body=arguments.body(text, data))
 
-        return (await self._once(rule(), key, Custom, agent, text, kind=kind)).seq
+        return (await self._keyed.once(rule(), key, Custom, agent, text, kind=kind)).seq
 
     async def publish(self, agent: str, event: object, *, key: str | None = None) -> int:
         """Record a dataclass or a msgspec struct under its type's name, for a `Projection` to read back."""
@@ -323,55 +319,3 @@ class Session(Closing):
     def _rule(self, rule: Callable[..., Rule], agent: str, *rest: object) -> Rule:
         """The agent is looked up late, so that a repeated key is answered even if its name has since been reused."""
         yield from rule(self._state, self._state.agent(agent), *rest)
-
-    async def _once(
-        self,
-        rule: Iterable[Event],
-        key: str | None,
-        event_type: type[E],
-        agent: str | None = None,
-        text: str | None = None,
-        **facts: object,
-    ) -> E:
-        return self._pick(await self._commit(rule, key), key, event_type, agent, text, facts)
-
-    async def _commit(self, rule: Iterable[Event], key: str | None) -> list[Event]:
-        if key is None or (key := label(key, "key")) not in self._state.keys:
-            return await self.journal.commit(rule, key=key)
-        events = [await self.journal.fetch(self._state.keys[key])]
-        while events[-1].more:
-            events.append(await self.journal.fetch(events[-1].seq + 1))
-        return events
-
-    def _pick(
-        self,
-        events: list[Event],
-        key: str | None,
-        event_type: type[E],
-        agent: str | None,
-        text: str | None,
-        facts: dict[str, object],
-    ) -> E:
-        """The call's own event. A commit that was found by its key must be that of the same call."""
-        for event in events:
-            if isinstance(event, event_type) and (
-                key is None
-                or (
-                    (agent is None or self._is(event.agent, agent))
-                    and (text is None or event.erased or self.journal.masked(check_text(text, "text")) == event.text)
-                    and all(getattr(event, name) == value for name, value in facts.items())
-                )
-            ):
-                return event
-        raise _reused(key)
-
-    def _is(self, agent: str, reference: str) -> bool:
-        return reference in (agent, self._state.agents[agent].name)
-
-
-def _named(spawned: Spawned, name: str | None) -> bool:
-    return spawned.erased or name is None or spawned.body.name == str(exact(name)).strip()
-
-
-def _reused(key: str | None) -> InvalidInput:
-    return InvalidInput(f"the key {key!r} was already used for a different call: give each call its own")

@@ -9,4 +9,10 @@ except ImportError:
 
 from rlmlog.stores.postgres.store import PostgresStore
 
-__all__ = ["PostgresStore"]
+__all__ = ["PostgresStore", "open_location"]
+
+
+def open_location(address: str) -> PostgresStore:
+    store = PostgresStore(url := f"postgresql:{address}")
+    store.location = url
+    return store

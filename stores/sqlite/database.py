@@ -17,17 +17,20 @@ import os
 import sqlite3
 import threading
 import time
+import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from rlmlog.core.errors import NewerFormat, StoreError
-from rlmlog.stores.disk import Disk, Stat, failure
+from rlmlog.stores.disk import QUICK_BYTES, Disk, Stat, failure
 from rlmlog.stores.per_loop import PerLoop
+from rlmlog.stores.sqlite.bulk_reads import ReadConnection, Rows, fetch_all
 from rlmlog.stores.sqlite.process_forks import disconnect_at_forks
 
 T = TypeVar("T")
+C = TypeVar("C", bound=sqlite3.Connection)
 Job = Callable[[sqlite3.Connection], T]
 
 LAYOUT = 1
@@ -61,33 +64,82 @@ class Busy(Exception):
     """Another connection is in the way. Waiting is done on the event loop, never inside SQLite."""
 
 
+class TooLarge(Exception):
+    """A value that a read asked for is over its limit."""
+
+
 class SqliteDatabase:
     def __init__(self, path: str, files: str, disk: Disk) -> None:
         self.path, self._files, self._disk = path, files, disk
-        self._reader: sqlite3.Connection | None = None
+        self._reader: ReadConnection | None = None
+        self._connect_reader: Callable[[], ReadConnection]
+        """Makes another connection in the way that worked for `_reader`."""
+        self._bulk_readers: weakref.WeakSet[ReadConnection] = weakref.WeakSet()
         self._writer: sqlite3.Connection | None = None
         self._lock: int | None = None
         self._turn = PerLoop(asyncio.Lock)
         self._frozen: list[Stat | None] | None = None
         """The files as they were when a reader that takes no locks was opened."""
-        self._reading, self._writing = threading.Lock(), threading.Lock()
+        self._reading, self._writing = threading.RLock(), threading.Lock()
         disconnect_at_forks(self)
 
-    async def read(self, job: Job[T]) -> T | None:
-        """None if nothing was ever written here."""
+    async def read(self, statement: str, *arguments: object, take: Callable[[sqlite3.Cursor], Rows] = list) -> Rows:
+        """A lookup, on the event loop: it takes a twentieth of the time of a hop to a thread and back.
 
-        async def attempt() -> T | None:
+        `take` may stop before the last row. Raises `TooLarge` at a value of more than `QUICK_BYTES`. There are no rows
+        if nothing was ever written here.
+        """
+
+        async def attempt() -> Rows:
             with self._reading:
-                if self._reader is None and os.path.exists(self.path):
-                    self._open_reader()
-                try:
-                    return None if self._reader is None else job(self._reader)
-                finally:
-                    if self._frozen is not None and self._frozen != self._files_now():
-                        self._close_reader()
-                        raise Busy
+                if (reader := self._ready_reader()) is None:
+                    return []
+                with self._guarding(limited=True), contextlib.closing(reader.cursor()) as cursor:
+                    return take(cursor.execute(statement, arguments))
 
         return await self._patiently("read", attempt)
+
+    async def read_in_bulk(self, statement: str, *arguments: object, limit: int | None = None) -> Rows:
+        """The same in aiosqlite's thread, with `limit` as the size of the largest value."""
+
+        def connect() -> ReadConnection:
+            with self._reading:
+                self._bulk_readers.add(connection := self._connect_reader())
+                if limit is not None:
+                    connection.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, limit)
+                return connection
+
+        async def attempt() -> Rows:
+            with self._reading:
+                if self._ready_reader() is None:
+                    return []
+            with self._guarding(limited=limit is not None):
+                return await fetch_all(connect, statement, arguments)
+
+        return await self._patiently("read", attempt)
+
+    @contextlib.contextmanager
+    def _guarding(self, *, limited: bool) -> Iterator[None]:
+        """Has a read tried again if a fork closed its connection, or if the files changed under one without locks."""
+        frozen = self._frozen
+        try:
+            yield
+        except sqlite3.ProgrammingError:
+            raise Busy from None
+        except sqlite3.DataError:
+            if limited:
+                raise TooLarge from None
+            raise
+        finally:
+            if frozen is not None and frozen != self._files_now():
+                with self._reading:
+                    self._close_reader()
+                raise Busy
+
+    def _ready_reader(self) -> ReadConnection | None:
+        if self._reader is None and os.path.exists(self.path):
+            self._open_reader()
+        return self._reader
 
     def _open_reader(self) -> None:
         try:
@@ -106,12 +158,19 @@ class SqliteDatabase:
             self._frozen = files if self._reader else None
 
     def _try_reader(self, mode: str, *pragmas: str) -> None:
+        def connect() -> ReadConnection:
+            with contextlib.ExitStack() as on_failure:
+                on_failure.callback((connection := self._connect(mode, ReadConnection)).close)
+                for pragma in pragmas:
+                    connection.execute(f"PRAGMA {pragma}")
+                on_failure.pop_all()
+                return connection
+
         with contextlib.ExitStack() as unless_kept:
-            unless_kept.callback((reader := self._connect(mode)).close)
-            for pragma in pragmas:
-                reader.execute(f"PRAGMA {pragma}").fetchall()
+            unless_kept.callback((reader := connect()).close)
             if self._has_layout(reader):
-                self._reader = reader
+                reader.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, QUICK_BYTES)
+                self._reader, self._connect_reader = reader, connect
                 unless_kept.pop_all()
 
     def _files_now(self) -> list[Stat | None]:
@@ -126,7 +185,7 @@ class SqliteDatabase:
     async def write(self, job: Job[T], *, quick: bool = False, transaction: bool = True) -> T:
         locked = partial(self._locked, job, transaction)
         async with self._turn():
-            return await self._patiently("write", lambda: self._disk.run(locked, alone=quick))
+            return await self._patiently("write", lambda: self._disk.run(locked, small=quick, alone=True))
 
     def try_write(self, job: Job[object], *, transaction: bool) -> bool:
         """Write on the event loop, if that is quick and nobody is in the way."""
@@ -170,6 +229,8 @@ class SqliteDatabase:
         """From any thread. The next read or write connects again."""
         with self._reading, self._writing:
             self._close_reader()
+            for reader in list(self._bulk_readers):
+                reader.close()
             if self._writer is not None and self._lock is not None:
                 deadline = time.monotonic() + _PATIENCE_SECONDS
                 while not self._disk.try_lock(self._lock) and time.monotonic() < deadline:
@@ -183,9 +244,9 @@ class SqliteDatabase:
             self._disk.close(self._lock)
             self._lock = None
 
-    def _connect(self, mode: str) -> sqlite3.Connection:
+    def _connect(self, mode: str, kind: type[C]) -> C:
         uri = f"{Path(self.path).as_uri()}?mode={mode}"
-        connection = sqlite3.connect(uri, uri=True, timeout=0, isolation_level=None, check_same_thread=False)
+        connection = kind(uri, uri=True, timeout=0, isolation_level=None, check_same_thread=False)
         connection.text_factory = bytes
         return connection
 
@@ -201,7 +262,7 @@ class SqliteDatabase:
         # would drop SQLite's own locks on it, so an existing one is not touched.
         if not os.path.exists(self.path):
             self._disk.close(self._disk.open(self.path, write=True))
-        writer = self._connect("rw")
+        writer = self._connect("rw", sqlite3.Connection)
         try:
             ready = self._has_layout(writer)
             for pragma in _PRAGMAS:

@@ -12,13 +12,21 @@ from typing import NamedTuple
 from rlmlog.core.errors import Displaced, SessionLocked, StoreError
 from rlmlog.core.ports.store import DONE, Store, Writer
 from rlmlog.core.text import check_session_id
-from rlmlog.stores.disk import Disk, failure
-from rlmlog.stores.sqlite.database import Busy, SqliteDatabase
+from rlmlog.stores.disk import QUICK_BYTES, QUICK_SESSIONS, Disk, failure
+from rlmlog.stores.sqlite.bulk_reads import Rows
+from rlmlog.stores.sqlite.database import Busy, SqliteDatabase, TooLarge
+from rlmlog.stores.sqlite.line_ranges import lines_between
+from rlmlog.stores.threads import until_done
 
 # A row's position is its session's key times SPAN, plus its seq: one B-tree, with each session's rows together.
 SPAN = 1 << 32
-_LARGEST_BATCH = 256 * 1024
+
 _LAST = "SELECT max(position) FROM rlmlog_lines WHERE position > {0} << 32 AND position < ({0} + 1) << 32"
+_SPAN_OF = f"SELECT key, ifnull(({_LAST.format('key')}), 0) % {SPAN} FROM rlmlog_sessions WHERE id = ?"
+"""A session's key and its last seq."""
+_SUMMARIES = f"""SELECT id, CAST(summary AS BLOB) FROM rlmlog_sessions AS s LEFT JOIN rlmlog_summaries AS cached
+                 ON cached.key = s.key AND cached.position = ({_LAST.format("s.key")})"""
+_SNAPSHOT = "SELECT CAST(snapshot AS BLOB) FROM rlmlog_snapshots JOIN rlmlog_sessions USING (key) WHERE id = ?"
 _ADD_SESSION = "INSERT INTO rlmlog_sessions (id) VALUES (?)"
 _INSERT = "INSERT INTO rlmlog_lines VALUES (?, CAST(? AS TEXT))"
 
@@ -34,7 +42,7 @@ class SqliteStore(Store):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.path.realpath(path)
         self.disk = Disk()
-        self.file = SqliteDatabase(self.path, f"{self.path}.files", self.disk)
+        self.database = SqliteDatabase(self.path, f"{self.path}.files", self.disk)
         self.writers: dict[Writer, None] = {}
         self.last_appender: Writer | None = None
         self.summaries: list[tuple[int, int, bytes]] = []
@@ -45,7 +53,7 @@ class SqliteStore(Store):
         return Path(f"{self.path}.files/{check_session_id(session)}")
 
     async def writer(self, session: str) -> Writer:
-        await self.file.write(lambda _: None, quick=True, transaction=False)
+        await self.database.write(lambda _: None, quick=True, transaction=False)
         try:
             lock = self.disk.lock_directory(str(self.directory(session)))
         except OSError as error:
@@ -68,7 +76,8 @@ class SqliteStore(Store):
             group = list(self._waiting)
             outcomes: Sequence[Exception | None]
             try:
-                outcomes = await self.file.write(partial(self._insert_group, group), quick=True)
+                quick = sum(len(line) for append in group for line in append.lines) <= QUICK_BYTES
+                outcomes = await self.database.write(partial(self._insert_group, group), quick=quick)
             except Exception as error:
                 outcomes = [error] * len(group)
             self._answer(outcomes)
@@ -111,32 +120,31 @@ class SqliteStore(Store):
     async def _save_summaries(self) -> None:
         if self.summaries:
             with contextlib.suppress(StoreError):  # They are caches, so a full disk stops no listing and no close.
-                await self.file.write(self.write_summaries)
+                await self.database.write(self.write_summaries)
 
     async def read(self, session: str, start: int = 1) -> AsyncGenerator[list[bytes], None]:
-        span = await self.file.read(partial(span_of, session))
-        if span is None:
-            return
-        position, last = span[0] * SPAN + start, span[0] * SPAN + span[1]
-        size = 4096
-        while position <= last:
-            lines, position = await self.file.read(partial(_batch, position, last, size)) or ([], last + 1)
-            size = min(size * 4, _LARGEST_BATCH)
-            if lines:
-                yield lines
-                await asyncio.sleep(0)
+        for key, last in await self.database.read(_SPAN_OF, session):
+            async with contextlib.aclosing(
+                lines_between(self.database, key * SPAN + min(start, SPAN), key * SPAN + last)
+            ) as found:
+                async for lines in found:
+                    yield lines
 
     async def sessions(self) -> dict[str, bytes | None]:
-        query = f"""SELECT id, CAST(summary AS BLOB) FROM rlmlog_sessions AS s LEFT JOIN rlmlog_summaries AS cached
-                    ON cached.key = s.key AND cached.position = ({_LAST.format("s.key")})"""
         await self._save_summaries()
-        rows = await self.file.read(lambda connection: connection.execute(query).fetchall())
-        return {session.decode(): summary for session, summary in rows or ()}
+        many = await self.database.read("SELECT 1 FROM rlmlog_sessions LIMIT 1 OFFSET ?", QUICK_SESSIONS)
+        rows = await (self.database.read_in_bulk(_SUMMARIES) if many else self._read_any_size(_SUMMARIES))
+        return {session.decode(): summary for session, summary in rows}
 
     async def snapshot(self, session: str) -> bytes | None:
-        query = "SELECT CAST(snapshot AS BLOB) FROM rlmlog_snapshots JOIN rlmlog_sessions USING (key) WHERE id = ?"
-        rows = await self.file.read(lambda connection: connection.execute(query, (session,)).fetchall())
+        rows = await self._read_any_size(_SNAPSHOT, session)
         return rows[0][0] if rows else None
+
+    async def _read_any_size(self, statement: str, *arguments: object) -> Rows:
+        try:
+            return await self.database.read(statement, *arguments)
+        except TooLarge:
+            return await self.database.read_in_bulk(statement, *arguments)
 
     async def locate(self, session: str, seq: int) -> str:
         return f"{self.path}, view rlmlog_events"
@@ -147,27 +155,11 @@ class SqliteStore(Store):
         try:
             await self._save_summaries()
         finally:
-            await self.file.close()
+            await self.database.close()
 
 
-def span_of(session: str, connection: sqlite3.Connection) -> tuple[int, int] | None:
-    """The session's key and its last seq."""
-    query = f"SELECT key, ({_LAST.format('key')}) FROM rlmlog_sessions WHERE id = ?"
-    rows = connection.execute(query, (session,)).fetchall()
-    return (rows[0][0], (rows[0][1] or 0) % SPAN) if rows else None
-
-
-def _batch(first: int, last: int, size: int, connection: sqlite3.Connection) -> tuple[list[bytes], int]:
-    """About `size` bytes of lines, and the position after them. No read stays open to hold up a checkpoint."""
-    query = "SELECT position, CAST(line AS BLOB) FROM rlmlog_lines WHERE position BETWEEN ? AND ? ORDER BY position"
-    lines = []
-    with contextlib.closing(connection.execute(query, (first, last))) as rows:
-        for position, line in rows:
-            lines.append(line)
-            size -= len(line)
-            if size <= 0:
-                return lines, position + 1
-    return lines, last + 1
+def _span_of(session: str, connection: sqlite3.Connection) -> tuple[int, int] | None:
+    return next(iter(connection.execute(_SPAN_OF, (session,)).fetchall()), None)
 
 
 class _SqliteWriter(Writer):
@@ -191,7 +183,7 @@ class _SqliteWriter(Writer):
     def insert(self, connection: sqlite3.Connection, first: int, lines: Sequence[bytes]) -> int:
         self._require_lock()
         if first != self._next:
-            key, last = span_of(self._session, connection) or (None, 0)
+            key, last = _span_of(self._session, connection) or (None, 0)
             if first != last + 1:
                 raise Displaced(self._session)
             self._key = key or connection.execute(_ADD_SESSION, (self._session,)).lastrowid or 0
@@ -208,9 +200,9 @@ class _SqliteWriter(Writer):
     def append(self, first: int, lines: Sequence[bytes]) -> Awaitable[None]:
         alone, self._store.last_appender = self._store.last_appender is self, self
         # A lone statement is its own transaction.
-        if alone and first == self._next:
+        if alone and first == self._next and sum(map(len, lines)) <= QUICK_BYTES:
             insert = partial(self.insert, first=first, lines=lines)
-            if self._store.file.try_write(insert, transaction=len(lines) > 1):
+            if self._store.database.try_write(insert, transaction=len(lines) > 1):
                 self._next = first + len(lines)
                 return DONE
         return self._append(first, lines)
@@ -229,40 +221,41 @@ class _SqliteWriter(Writer):
             connection.executemany("UPDATE rlmlog_lines SET line = CAST(? AS TEXT) WHERE position = ?", rows)
             _drop_caches(connection, key)
 
-        await self._store.file.write(replace)
+        await self._store.database.write(replace)
         # Splitting a page can leave stale copies of rows in its unused part; only a rebuild removes those.
-        await self._store.file.write(lambda connection: connection.execute("VACUUM"), transaction=False)
-        await self._store.file.write(_empty_wal, transaction=False)
+        await self._store.database.write(lambda connection: connection.execute("VACUUM"), transaction=False)
+        await self._store.database.write(_empty_wal, transaction=False)
 
     async def remove(self) -> None:
         def delete(connection: sqlite3.Connection) -> None:
             self._require_lock()
             self._store.write_summaries(connection)
-            if span := span_of(self._session, connection):
+            if span := _span_of(self._session, connection):
                 bounds = (span[0] * SPAN, span[0] * SPAN + span[1])
                 connection.execute("DELETE FROM rlmlog_lines WHERE position BETWEEN ? AND ?", bounds)
                 connection.execute("DELETE FROM rlmlog_sessions WHERE key = ?", span[:1])
                 _drop_caches(connection, span[0])
 
-        await self._store.file.write(delete)
+        await self._store.database.write(delete)
         try:
-            self._store.disk.remove_tree(self._directory)
+            await self._store.disk.run(lambda: self._store.disk.remove_tree(self._directory))
         except OSError as error:
             raise failure("remove", self._directory, error) from error
 
     async def save_snapshot(self, snapshot: bytes) -> None:
         query = "REPLACE INTO rlmlog_snapshots SELECT key, ? FROM rlmlog_sessions WHERE id = ?"
-        await self._store.file.write(lambda connection: connection.execute(query, (snapshot, self._session)))
+        await self._store.database.write(lambda connection: connection.execute(query, (snapshot, self._session)))
 
     async def save_summary(self, summary: bytes) -> None:
         self._require_lock()
-        if span := await self._store.file.read(partial(span_of, self._session)):
-            self._store.summaries.append((span[0], span[0] * SPAN + span[1], summary))
+        for key, last in await self._store.database.read(_SPAN_OF, self._session):
+            self._store.summaries.append((key, key * SPAN + last, summary))
 
     async def close(self) -> None:
         try:
             if self._unsettled and self._lock is not None:
-                await self._store.file.write(lambda _: self._release(), transaction=False)
+                release = self._store.database.write(lambda _: self._release(), transaction=False)
+                await until_done(asyncio.ensure_future(release))
         finally:
             self._release()
             self._store.writers.pop(self, None)

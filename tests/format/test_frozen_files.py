@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import rlmlog
+from rlmlog.adapters.kernel.pickling import CellUnpickler
 from rlmlog.adapters.providers.scripted import Answer
 from support.plays import cell, staged
 
@@ -28,7 +29,7 @@ assert data == {"text": "café", "numbers": [1, 2.5, None], "set": {3}, "bytes":
 assert numbers is data["numbers"] and rate == 2
 assert dataclasses.MISSING and xml.dom.minidom.parseString("<a/>")
 assert (Session, Turn, open_store, replay) == (rlmlog.Session, rlmlog.Turn, rlmlog.open_store, rlmlog.replay)
-assert (blocking, errors, BlockingSession) == (rlmlog.blocking, rlmlog.errors, rlmlog.blocking.Session)
+assert (blocking, errors.Refused, BlockingSession) == (rlmlog.blocking, rlmlog.errors.Refused, rlmlog.blocking.Session)
 assert usage == rlmlog.Usage(input=900, output=40, cost_usd=decimal.Decimal("0.25"))
 assert call == rlmlog.ToolCall("call-1", "ipython", "{}")
 assert turn == rlmlog.Turn("assistant", "Hello", (call,))
@@ -96,3 +97,13 @@ async def test_every_variable_and_file_comes_back_on_resume(location, tmp_path):
     assert [event.outcome for event in results] == ["ok", "ok"], [event.text for event in results]
     assert {event.text.splitlines()[-1] for event in results} == {"the root's notes", "the child's report"}
     assert {"another version of Python" in event.text for event in results} == {not SAME_BYTECODE}
+
+
+async def test_what_the_python_api_gave_out_unpickles_as_what_it_gives_now(location):
+    with (FROZEN.parent / "api-values-0.1.0.pickle").open("rb") as file:
+        verified, listed, events, answer, functions = CellUnpickler(file).load()
+    async with rlmlog.open_store(location) as store:
+        assert (verified, listed) == (await rlmlog.verify(store, "saved"), await rlmlog.sessions(store))
+        assert events == [event async for event in rlmlog.events(store, "saved")]
+    assert (answer.session, answer.state.head) == ("saved", HEAD)
+    assert functions == (rlmlog.copy, rlmlog.events, rlmlog.fork, rlmlog.run, rlmlog.Store)

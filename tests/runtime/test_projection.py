@@ -4,9 +4,8 @@ from decimal import Decimal
 
 import pytest
 
-from rlmlog import Projection, Session, errors, open_store
+from rlmlog import Projection, Session, errors, open_store, redact
 from rlmlog.core.events import Message
-from rlmlog.runtime.audit.redaction import redact
 
 pytestmark = pytest.mark.anyio
 
@@ -73,5 +72,5 @@ async def test_an_event_that_no_longer_fits_its_type_is_named(store):
 
 
 async def test_erased_events_are_passed_over(store):
-    await redact(store, "s", seqs=[2])
+    await redact(store, "s", seq=[2])
     assert await collecting(Refund).catch_up(store, "s") == (refund("2.20"),)

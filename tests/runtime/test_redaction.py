@@ -2,9 +2,10 @@ from base64 import b64encode
 
 import pytest
 
+from rlmlog import redact
 from rlmlog.core.errors import InvalidInput
 from rlmlog.core.events import ROOT, Body, Custom, ModelCalled
-from rlmlog.runtime.audit.redaction import redact
+from rlmlog.errors import TextRemains
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.session.session import Session
 from rlmlog.stores.memory import MemoryStore
@@ -22,18 +23,24 @@ async def holding(*values):
     return store, events
 
 
+async def remains(store, *texts):
+    with pytest.raises(TextRemains) as raised:
+        await redact(store, "s", text=texts)
+    return raised.value.redaction
+
+
 async def test_text_that_stays_as_a_number_or_in_base64_is_reported():
     encoded = [b64encode(b"x" * offset + b"swordfish!!").decode() for offset in range(3)]
     store, events = await holding(*encoded, 4711, 14711, "plain")
     hiding = [event.seq for event in events[:4]]
-    assert (await redact(store, "s", texts=["swordfish", "4711"])).in_data == hiding
-    assert (await redact(store, "s", texts=["swordfish", "4711"], seqs=hiding)).in_data == []
+    assert (await remains(store, "swordfish", "4711")).in_data == hiding
+    assert (await redact(store, "s", text=["swordfish", "4711"], seq=hiding)).in_data == []
 
 
 async def test_a_time_or_a_field_name_is_not_taken_for_the_text():
     store, (event,) = await holding("anything")
-    assert (await redact(store, "s", texts=[event.at[:4], "synced"])).in_facts == []
-    assert (await redact(store, "s", texts=["note"])).in_facts == [event.seq]
+    assert (await redact(store, "s", text=[event.at[:4], "synced"])).in_facts == []
+    assert (await remains(store, "note")).in_facts == [event.seq]
 
 
 async def test_a_frameworks_session_is_redacted_but_keeps_its_structure():
@@ -41,8 +48,8 @@ async def test_a_frameworks_session_is_redacted_but_keeps_its_structure():
     saved = Custom(agent=ROOT, kind="langgraph.writes", body=Body(data={"first": 0, "nodes": [["list", None, 0]]}))
     async with await Journal.open(store, "s") as journal:
         await journal.commit([saved, ModelCalled(agent=ROOT, model="m", purpose="turn")])
-    found = await redact(store, "s", texts=["swordfish"])
+    found = await redact(store, "s", text=["swordfish"])
     assert (found.events, found.requests) == ([event.seq], [])
     for word in ("list", "first"):
         with pytest.raises(InvalidInput, match=f"event {saved.seq} needs that text"):
-            await redact(store, "s", texts=[word])
+            await redact(store, "s", text=[word])

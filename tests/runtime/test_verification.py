@@ -2,7 +2,7 @@
 
 import pytest
 
-from rlmlog import Session, Usage, open_store, replay
+from rlmlog import Session, Usage, copy, open_store, replay
 from rlmlog.core.errors import DamagedLog, NewerFormat
 from rlmlog.core.format import lines
 from rlmlog.runtime.audit.verification import verify
@@ -77,3 +77,18 @@ async def test_a_newer_format_is_refused(store):
     rewrite(store, lambda head: [head.replace(b'"format":1', b'"format":2')])
     with pytest.raises(NewerFormat, match="upgrade"):
         await replay(store, "s")
+
+
+async def test_salvage_keeps_what_comes_before_an_event_that_is_invalid_despite_its_hash(store):
+    rewrite(store, lambda head: [head.replace(b'"status":"done"', b'"status":"dome"')])
+    with pytest.raises(DamagedLog, match="not a valid event") as damage:
+        await verify(store, "s")
+    assert (await copy(store, "s", store, "saved", salvage=True)).seq == damage.value.seq - 1 > 5
+
+
+async def test_salvage_fails_if_no_whole_commit_comes_before_the_damage(store):
+    head, _, tail = lines.split(store.logs["s"][0])
+    store.logs["s"][0], _ = lines.seal(lines.GENESIS, head.rpartition(b',"synced"')[0], tail, more=True, synced=0)
+    with pytest.raises(DamagedLog, match="event 2"):
+        await copy(store, "s", store, "saved", salvage=True)
+    assert list(store.logs) == ["s"]

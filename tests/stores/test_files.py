@@ -11,7 +11,7 @@ import pytest
 
 from rlmlog import Session, Usage, errors, events, open_store, replay, sessions
 from rlmlog.runtime.audit.verification import verify
-from rlmlog.runtime.log import journal
+from rlmlog.runtime.log import snapshots
 from rlmlog.runtime.log.clock import Clock
 
 pytestmark = pytest.mark.anyio
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.anyio
 
 @pytest.fixture(autouse=True)
 def frequent_snapshots(monkeypatch):
-    monkeypatch.setattr(journal, "SNAPSHOT_EVENTS", 4)
+    monkeypatch.setattr(snapshots, "SNAPSHOT_EVENTS", 4)
 
 
 async def write(location, count=5, **options):

@@ -6,9 +6,8 @@ from random import Random
 
 import pytest
 
-from rlmlog import Session, Usage, events
-from rlmlog.runtime.audit.copying import copy, fork
-from rlmlog.runtime.audit.redaction import redact
+from rlmlog import Session, Usage, copy, events, redact
+from rlmlog.runtime.audit.copying import fork
 from rlmlog.runtime.audit.verification import verify
 from rlmlog.testkit.disk import Killed, SimulatedDisk
 from rlmlog.testkit.plans import Crash
@@ -37,9 +36,9 @@ async def interrupted(command):
 
 
 async def test_an_interrupted_redaction_loses_nothing_and_a_second_leaves_no_trace():
-    async for store in interrupted(lambda store: redact(store, "s", texts=["hunter2"])):
+    async for store in interrupted(lambda store: redact(store, "s", text=["hunter2"])):
         assert (await verify(store, "s")).state.tree.total.input == 3
-        await redact(store, "s", texts=["hunter2"])
+        await redact(store, "s", text=["hunter2"])
         files = [store.disk.read_file(store.file("s", name)) for name in store.disk.names(store.file("s"))]
         assert b"hunter2" not in b"".join(files)
         assert [event.text async for event in events(store, "s", after=2, limit=2)] == [

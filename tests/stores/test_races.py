@@ -5,8 +5,7 @@ import contextlib
 
 import pytest
 
-from rlmlog import Session, errors, events, open_store
-from rlmlog.runtime.audit.redaction import redact
+from rlmlog import Session, errors, events, open_store, redact
 
 pytestmark = pytest.mark.anyio
 
@@ -39,7 +38,7 @@ async def test_a_repair_under_a_reader_is_not_taken_for_damage(tmp_path):
 async def test_an_erasure_under_a_reader_is_not_taken_for_damage(location):
     async with open_store(location) as store:
         await write(store, ["x" * 1000] * 100 + ["hunter2"])
-        found = await read_around(store, lambda: redact(store, "s", seqs=[102]))
+        found = await read_around(store, lambda: redact(store, "s", seq=[102]))
         assert [event.seq for event in found][:102] == list(range(1, 103))
 
 

@@ -6,7 +6,7 @@ from decimal import Decimal
 
 from rlmlog import Session, Usage, open_store
 from rlmlog.core.events import CellStarted, Gap, ModelCalled, ToolCall
-from rlmlog.projections.timeline import read_timeline
+from rlmlog.runtime.audit.timelines import read_timeline
 from rlmlog.runtime.log.clock import Clock, timestamp
 
 HOSTILE = '</script><img src=x onerror="document.title=1"><!-- <script> $data \x1b[2J \0 \u202e \ud800 end'

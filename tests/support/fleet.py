@@ -81,7 +81,7 @@ class Fleet(contextlib.ExitStack):
 
         async def work(store):
             for session in sessions:
-                await submit(store, session, session, config)
+                await submit(session, store=store, session=session, config=config)
 
         self.with_store(work)
 

@@ -3,7 +3,8 @@
 import pytest
 
 from rlmlog.core import events as e
-from rlmlog.projections.fold import fold
+from rlmlog.core.settings import Settings, as_data, changed
+from rlmlog.projections.fold import fold_new
 from rlmlog.projections.state import State
 
 WORKING = ["queued", "running", "waiting"]
@@ -16,7 +17,7 @@ class Log:
 
     def __init__(self, mode="embedded", **settings):
         self.state = State()
-        self.add(e.SessionStarted, format=1, mode=mode, body=e.Body(data=settings))
+        self.add(e.SessionStarted, format=1, mode=mode, body=e.Body(data=as_data(changed(Settings(), settings))))
         self.root = self.state.agents["root"]
 
     def stage(self, rule):
@@ -24,7 +25,7 @@ class Log:
         events = []
         for event in rule:
             event.seq, event.at = self.state.seq + 1, event.at or "2027-01-31T14:30:00.000000Z"
-            fold(self.state, [event])
+            fold_new(self.state, event)
             events.append(event)
         return events
 

@@ -16,7 +16,8 @@ from rlmlog.runtime.agents.supervisor import Supervisor
 from rlmlog.runtime.log import replay
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.stores.disk import Disk
-from rlmlog.stores.jsonl import line_file, store
+from rlmlog.stores.jsonl import line_file
+from rlmlog.stores.jsonl.writer import JsonlWriter
 from rlmlog.testkit.machine import SessionMachine
 from rlmlog.testkit.plans import Crash, Plan, plan_for
 from rlmlog.testkit.simulator import shrink, simulate
@@ -50,8 +51,8 @@ def doubled(kind):
 
 @breaks("durable", "readable")
 def no_fsync(patch):
-    real = store._JsonlWriter._sync
-    patch.setattr(store._JsonlWriter, "_sync", lambda writer: writer._entries_synced or real(writer))
+    real = JsonlWriter._sync
+    patch.setattr(JsonlWriter, "_sync", lambda writer: writer._entries_synced or real(writer))
 
 
 @breaks("durable")
@@ -83,7 +84,7 @@ def a_short_write_taken_for_whole(patch):
 
 @breaks("durable", "readable")
 def trusting_the_cache_after_a_failed_fsync(patch):
-    patch.setattr(store._JsonlWriter, "_rewrite_last_group", lambda writer: None)
+    patch.setattr(JsonlWriter, "_rewrite_last_group", lambda writer: None)
 
 
 @breaks("durable", "readable", plans=two_early_crashes)
@@ -96,7 +97,7 @@ def appending_after_a_torn_tail(patch):
     async def set_aside(writer, after):
         return "nowhere", 0
 
-    patch.setattr(store._JsonlWriter, "set_aside", set_aside)
+    patch.setattr(JsonlWriter, "set_aside", set_aside)
 
 
 @breaks("atomic", "notices")

@@ -6,11 +6,14 @@ from collections.abc import Iterator
 import msgspec
 from msgspec import Struct
 
-from rlmlog.adapters.cli.terminal import dollars, safe
+from rlmlog.adapters.exporters.json_text import as_json
+from rlmlog.adapters.presentation.amounts import dollars, tokens
 from rlmlog.adapters.presentation.event_words import content, describe, thinking_of
+from rlmlog.adapters.presentation.plain_text import safe
 from rlmlog.core import events
+from rlmlog.core.tool_arguments import parse_arguments
 from rlmlog.core.usage import Usage
-from rlmlog.projections.timeline import Timeline, ToolUse, arguments_of, as_json, microseconds
+from rlmlog.projections.timeline import Timeline, ToolUse, microseconds
 from rlmlog.projections.transcript import text_of
 
 Part = tuple[str, str, str]
@@ -129,7 +132,7 @@ def _mail(timeline: Timeline, seq: int, mail: events.Event, note: str) -> Entry:
 
 def _cell(cell: ToolUse) -> Iterator[Part]:
     """A string argument is shown as its own text, not as escaped JSON."""
-    name, arguments = safe(cell.call.name), arguments_of(cell.call)
+    name, arguments = safe(cell.call.name), parse_arguments(cell.call.arguments)
     if not arguments:
         yield "code", name, safe(cell.call.arguments)
     elif len(arguments) == 1 and isinstance(only := next(iter(arguments.values())), str):
@@ -169,10 +172,9 @@ def _bill(timeline: Timeline, call: events.Metered) -> str:
 
 
 def _spent(usage: Usage) -> str:
-    if not usage.complete and not usage.total_tokens:
-        return "usage unknown"
-    cost = "price unknown" if usage.cost_usd is None else dollars(usage)
-    return f"{usage.total_tokens - usage.output:,} in, {usage.output:,} out · {cost}"
+    if usage.cost_usd is None:
+        return _joined(tokens(usage), "price unknown" if usage.total_tokens else "")
+    return _joined(tokens(usage), dollars(usage))
 
 
 def _joined(*phrases: str) -> str:

@@ -22,9 +22,9 @@ function moveTo(seq, scroll = true) {
   $("seq").value = view.seq;
   $("clock").textContent = `${timeOf(view.seq).slice(0, 19)} UTC`;
   $("slider").setAttribute("aria-valuetext", `event ${view.seq}, ${$("clock").textContent}`);
-  const spawned = data.agents.map(factsOf).filter(Boolean);
-  const living = spawned.filter((facts) => facts.status !== "deleted");
-  const those = (residency) => count(living.filter((facts) => facts.residency === residency).length);
+  const spawned = data.agents.map(stateOf).filter(Boolean);
+  const living = spawned.filter((agentState) => agentState.status !== "deleted");
+  const those = (residency) => count(living.filter((agentState) => agentState.residency === residency).length);
   $("census").textContent = `${plural(spawned.length, "agent")} · ${those("active")} at work · ${those("passivated")} passivated`;
   keepCursorInSight();
   drawTree();

@@ -40,7 +40,7 @@ function lastUpTo(items, limit, key) {
 }
 
 // What the folds said of the agent at the slider's event, or null before its spawn.
-function factsOf(agent) {
+function stateOf(agent) {
   if (view.seq < agent.history.standing[0][0]) return null;
   const now = (changes) => changes[lastUpTo(changes, view.seq, (change) => change[0])].slice(1);
   const usage = ([input, output, read, write, tokens, cost, complete]) => {

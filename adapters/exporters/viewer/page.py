@@ -5,14 +5,15 @@ from hashlib import sha256
 from importlib.resources import files
 from string import Template
 
-from rlmlog.adapters.cli.terminal import one_line, safe
+from rlmlog.adapters.exporters.json_text import as_json
 from rlmlog.adapters.exporters.viewer.entries import transcripts
 from rlmlog.adapters.exporters.viewer.tree_changes import tree_changes
+from rlmlog.adapters.presentation.plain_text import one_line, safe
 from rlmlog.core import events
 from rlmlog.core.errors import InvalidInput
-from rlmlog.projections.timeline import Timeline, as_json, microseconds
+from rlmlog.projections.timeline import Timeline, microseconds
 
-# Chromium holds no string of 512 MiB.
+# The page's data is one string, and Chromium cannot hold one of 512 MiB.
 MAX_PAGE_BYTES = 450 * 2**20
 _SCRIPTS = ("model.js", "tree.js", "timeline.js", "transcript.js", "search.js", "main.js")
 

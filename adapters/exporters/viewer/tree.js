@@ -20,23 +20,23 @@ function unfoldedAgents() {
 }
 
 function treeRow(agent) {
-  const facts = factsOf(agent);
+  const agentState = stateOf(agent);
   const name = element("span", "name", element("span", "twisty"), agent.name);
   name.style.paddingLeft = `${Math.min(agent.depth, DEEPEST_INDENT) * 14}px`;
   name.title = agent.name;
   const figures = element("div", "figures", name);
-  if (facts) {
-    const status = element("span", facts.residency === "passivated" ? "status asleep" : "status", facts.status);
-    status.dataset.status = facts.status;
-    status.title = facts.residency;
+  if (agentState) {
+    const status = element("span", agentState.residency === "passivated" ? "status asleep" : "status", agentState.status);
+    status.dataset.status = agentState.status;
+    status.title = agentState.residency;
     figures.append(
       status,
-      element("span", "tokens", facts.total.unknown ? "?" : brief(facts.total.tokens)),
-      element("span", "own", facts.own.cost),
-      element("span", "total", facts.total.cost),
+      element("span", "tokens", agentState.total.unknown ? "?" : brief(agentState.total.tokens)),
+      element("span", "own", agentState.own.cost),
+      element("span", "total", agentState.total.cost),
     );
   }
-  const row = element("div", facts ? "row" : "row unborn", figures);
+  const row = element("div", agentState ? "row" : "row unborn", figures);
   row.setAttribute("role", "treeitem");
   row.setAttribute("aria-level", agent.depth + 1);
   if (parents.has(agent.id)) row.setAttribute("aria-expanded", !folded.has(agent.id));
@@ -61,16 +61,16 @@ function toggleFold(agent) {
 
 function drawDetails() {
   const { agent } = view;
-  const facts = factsOf(agent);
+  const agentState = stateOf(agent);
   const parent = agents.get(agent.parent);
   const described = [
     ["Id", element("code", "", agent.id)],
     ["Model", agent.model ?? "unknown"],
     ["Parent", parent && link(parent.name, () => follow(parent, agent.history.standing[0][0]))],
-    ["Status", facts ? `${facts.status}, ${facts.residency}` : "not spawned yet"],
-    ["Context", facts && plural(facts.context, "token")],
+    ["Status", agentState ? `${agentState.status}, ${agentState.residency}` : "not spawned yet"],
+    ["Context", agentState && plural(agentState.context, "token")],
   ].flatMap(([term, value]) => (value ? [element("dt", "", term), element("dd", "", value)] : []));
-  $("details").replaceChildren(element("h2", "", agent.name), element("dl", "", ...described), facts ? bill(facts) : "");
+  $("details").replaceChildren(element("h2", "", agent.name), element("dl", "", ...described), agentState ? bill(agentState) : "");
 }
 
 function bill({ own, total }) {

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct, field
 
-from rlmlog.adapters.cli.terminal import dollars
+from rlmlog.adapters.presentation.amounts import dollars
 from rlmlog.core.events import Event, Tombstone
 from rlmlog.core.usage import NOTHING, Tally, Usage
 from rlmlog.projections.fold import fold

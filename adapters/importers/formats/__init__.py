@@ -1,1 +1,62 @@
-"""A module for each agent's transcript format."""
+"""The importers that come with rlmlog."""
+
+from rlmlog.adapters.importers.formats import (
+    atif,
+    atif_identity,
+    claude_code,
+    codex,
+    nano_rlm,
+    prime_agent,
+    prime_agent_home,
+)
+from rlmlog.adapters.importers.importer import Importer
+
+ATIF = Importer(
+    title="ATIF",
+    recognise=atif.recognise,
+    read=atif.read,
+    group=atif.group,
+    surroundings=atif.surroundings,
+    document_sign=rb'"ATIF-v\d',
+    identify=atif_identity.identify,
+    checks_itself=True,
+)
+CLAUDE_CODE = Importer(
+    title="Claude Code",
+    recognise=claude_code.recognise,
+    read=claude_code.read,
+    group=claude_code.group,
+    surroundings=claude_code.surroundings,
+    line_sign=b'"parentUuid"',
+    merges_files=True,  # A session that is resumed in another folder gets a second file. Its lines have ids.
+    first_call=claude_code.first_call,
+    checks_itself=True,
+)
+CODEX = Importer(
+    title="Codex",
+    recognise=codex.recognise,
+    read=codex.read,
+    group=codex.group,
+    surroundings=codex.surroundings,
+    line_sign=b'"session_meta"|"response_item"',
+    checks_itself=True,
+)
+NANO_RLM = Importer(
+    title="nano-rlm",
+    recognise=nano_rlm.recognise,
+    read=nano_rlm.read,
+    group=nano_rlm.group,
+    surroundings=nano_rlm.surroundings,
+    line_sign=b'"turn":',
+    document_sign=b'"prompt_preview"',
+    checks_itself=True,
+)
+PRIME_AGENT = Importer(
+    title="pi, Prime Agent",
+    recognise=prime_agent_home.recognise,
+    read=prime_agent.read,
+    group=prime_agent_home.group,
+    surroundings=prime_agent_home.surroundings,
+    line_sign=b'"parentId"|"rlmDepth"',
+    checks_itself=True,
+)

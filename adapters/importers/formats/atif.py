@@ -37,8 +37,6 @@ from rlmlog.core.errors import InvalidInput
 from rlmlog.core.events import ROOT
 from rlmlog.core.usage import UNKNOWN, Usage, total
 
-NAME = "atif"
-
 
 class _Extra(Struct):
     """What Harbor's and rlmlog's exports add to a step's metrics."""
@@ -207,9 +205,7 @@ def recognise(path: str, record: dict[str, Any]) -> SourceFile | None:
         if step.source == "agent"
     ]
     export_of = document.session_id if str(document.agent.version).startswith("rlmlog ") else None
-    return SourceFile(
-        NAME, path, path, document.session(), details=Outline(document.marks(), references, calls, export_of)
-    )
+    return SourceFile(path, path, document.session(), details=Outline(document.marks(), references, calls, export_of))
 
 
 def surroundings(found: SourceFile) -> Iterator[tuple[Path, str]]:
@@ -236,7 +232,7 @@ def group(found: list[SourceFile]) -> list[Source]:
         if session in sources and sources[session].files[0].details.marks[: len(marks)] != marks:
             session += f"-{digest(marks)[:8]}"
         members = [by_path[path] for path in paths if path in by_path]
-        sources.setdefault(session, Source(NAME, session, members, [path for path in paths if path not in by_path]))
+        sources.setdefault(session, Source(session, members, [path for path in paths if path not in by_path]))
     return list(sources.values())
 
 

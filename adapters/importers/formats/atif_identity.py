@@ -13,13 +13,14 @@ from rlmlog.core.events import ROOT
 from rlmlog.core.ports.store import Store
 
 
-async def identify(store: Store, sources: list[Source], stamps: Mapping[str, str]) -> None:
-    """Give each run the id under which it is stored, or else one that no other run has."""
+async def identify(store: Store, sources: list[Source], stamps: Mapping[str, str]) -> dict[str, str]:
+    """Give each run the id under which it is stored, or else one that no other run has. Refuse our own exports."""
+    refused = {}
     suffixed = defaultdict(list)
     for session in sorted(stamps):
         suffixed[session.rpartition("-")[0]].append(session)
     taken: set[str] = set()
-    for source in (source for source in sources if source.format == atif.NAME):
+    for source in sources:
         name, outline, stamp = str(source.files[0].parent), source.files[0].details, fingerprint(source)
         stored = [one for one in (name, *suffixed[name]) if one in stamps and one not in taken]
         for session in sorted(stored, key=lambda session: stamps[session] != stamp):
@@ -30,6 +31,10 @@ async def identify(store: Store, sources: list[Source], stamps: Mapping[str, str
             if source.session in stamps or source.session in taken:
                 source.session = f"{name}-{digest(outline.marks)[:8]}"
         taken.add(source.session)
+        if (original := outline.export_of) in stamps:
+            path = source.files[0].path
+            refused[path] = f"{path} is an export of session {original}, which this store holds: use another --store"
+    return refused
 
 
 async def _agrees(store: Store, session: str, outline: atif.Outline) -> bool:

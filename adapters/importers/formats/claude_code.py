@@ -37,8 +37,6 @@ from rlmlog.adapters.importers.values import (
 from rlmlog.core.events import ROOT, Status
 from rlmlog.core.usage import NOTHING, UNKNOWN, Usage
 
-NAME = "claude-code"
-
 _SPAWNING_TOOLS = ("Task", "Agent")
 _NOTIFICATION = re.compile(r"<task-id>([^<]*)</task-id>.{0,2000}?<status>([^<]*)</status>", re.DOTALL)
 _OUTCOMES: dict[str, Status] = {"completed": "done", "failed": "failed", "killed": "cancelled", "stopped": "cancelled"}
@@ -116,9 +114,9 @@ def recognise(path: str, record: dict[str, Any]) -> SourceFile | None:
         return None
     stem = Path(path).stem
     if record.get("isSidechain") and (record.get("agentId") or stem.startswith("agent-")):
-        return SourceFile(NAME, path, label(str(record.get("agentId") or stem.removeprefix("agent-"))), session)
+        return SourceFile(path, label(str(record.get("agentId") or stem.removeprefix("agent-"))), session)
     # A resumed session may open with lines that still carry the id of the one that it copied.
-    return SourceFile(NAME, path, stem if UUID.fullmatch(stem) else session)
+    return SourceFile(path, stem if UUID.fullmatch(stem) else session)
 
 
 def surroundings(found: SourceFile) -> Iterator[tuple[Path, str]]:
@@ -131,7 +129,7 @@ def group(found: list[SourceFile]) -> list[Source]:
     by_session = defaultdict(list)
     for file in sorted(found, key=lambda file: (True, 0) if file.parent else (False, file.modified_ns)):
         by_session[session_id(file.parent or file.id)].append(file)
-    return [Source(NAME, session, members) for session, members in by_session.items()]
+    return [Source(session, members) for session, members in by_session.items()]
 
 
 def first_call(source: Source) -> tuple[str, str] | None:

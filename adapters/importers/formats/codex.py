@@ -37,8 +37,6 @@ from rlmlog.core.events import ROOT, Status
 from rlmlog.core.text import plain
 from rlmlog.core.usage import UNKNOWN, Usage
 
-NAME = "codex"
-
 _FOLDERS = ("sessions", "archived_sessions")
 _LINE_TYPES = ("session_meta", "turn_context", "response_item", "event_msg")
 _ENDINGS: dict[str, Status] = {"task_complete": "done", "turn_complete": "done", "turn_aborted": "cancelled"}
@@ -86,7 +84,7 @@ def recognise(path: str, record: dict[str, Any]) -> SourceFile | None:
         return None
     if record["type"] != "session_meta":
         stem = Path(path).stem
-        return SourceFile(NAME, path, session_id([stem, *UUID.findall(stem)][-1]))
+        return SourceFile(path, session_id([stem, *UUID.findall(stem)][-1]))
     spawn = meta
     for field in ("source", "subagent", "thread_spawn"):
         spawn = inner if isinstance(inner := spawn.get(field), dict) else {}
@@ -94,7 +92,7 @@ def recognise(path: str, record: dict[str, Any]) -> SourceFile | None:
     # A fork with a `history_base` refers to its source's history instead of copying it, so it repeats no calls.
     fork_of = None if parent or meta.get("history_base") else meta.get("forked_from_id")
     parent, fork_of, root = (session_id(id) if id else None for id in (parent, fork_of, meta.get("session_id")))
-    return SourceFile(NAME, path, session_id(meta["id"]), parent, fork_of, root)
+    return SourceFile(path, session_id(meta["id"]), parent, fork_of, root)
 
 
 def surroundings(found: SourceFile) -> Iterator[tuple[Path, str]]:
@@ -115,7 +113,7 @@ def group(found: list[SourceFile]) -> list[Source]:
     sources = []
     for root, members in by_root.items():
         parents_first = [file for _, file in sorted(members, key=lambda member: member[0])]
-        sources.append(Source(NAME, root, parents_first, fork_of=parents_first[0].fork_of))
+        sources.append(Source(root, parents_first, fork_of=parents_first[0].fork_of))
     return sources
 
 
@@ -268,7 +266,7 @@ class _Thread:
         if kind != "token_count" and call in self.calls:
             return
         self.calls.add(call)
-        reply, self._reply = self._reply or ReplyStep(key, at, []), None
+        reply, self._reply = self._reply or ReplyStep(key, at, [], usage=None), None
         self._unpaid.pop(reply.key, None)
         if self._copied or call in self._replayed:
             reply.usage = None

@@ -28,7 +28,6 @@ from rlmlog.core.errors import InvalidInput
 from rlmlog.core.events import ROOT
 from rlmlog.core.usage import Usage
 
-NAME = "nano-rlm"
 META = "meta.json"
 _LOG = "messages.jsonl"
 _INNER_CALLS = "programmatic_tool_calls.jsonl"
@@ -81,9 +80,7 @@ def recognise(path: str, record: dict[str, Any]) -> SourceFile | None:
     except (InvalidInput, KeyError):
         id = root.name
     line = folder.relative_to(root).parts
-    return SourceFile(
-        NAME, path, "/".join((*line, META if is_meta else _LOG)), session_id(id), details=(str(root), line)
-    )
+    return SourceFile(path, "/".join((*line, META if is_meta else _LOG)), session_id(id), details=(str(root), line))
 
 
 def surroundings(found: SourceFile) -> Iterator[tuple[Path, str]]:
@@ -94,7 +91,7 @@ def group(found: list[SourceFile]) -> list[Source]:
     by_root = defaultdict(list)
     for file in sorted(found, key=lambda file: file.details[1]):
         by_root[str(file.parent)].append(file)
-    return [Source(NAME, root, members) for root, members in by_root.items()]
+    return [Source(root, members) for root, members in by_root.items()]
 
 
 def read(source: Source) -> Transcript:
@@ -158,7 +155,7 @@ class _Reader:
             calls = line.tool_calls or ()
             said.calls = tuple(tool_call(agent.key("call"), call.name, call.args) for call in calls)
             self._open = deque(call.id for call in said.calls)
-            agent.steps.append(ReplyStep(key, at, [said], agent.model))
+            agent.steps.append(ReplyStep(key, at, [said], agent.model, usage=None))
         elif line.type == "tool_result":
             self._answered = self._open.popleft() if self._open else None
             agent.steps.append(ResultStep(key, at, self._answered or key, content(line.content)))

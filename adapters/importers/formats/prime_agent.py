@@ -10,7 +10,6 @@ from msgspec import Struct, field
 
 from rlmlog.adapters.importers import source_files
 from rlmlog.adapters.importers.formats import prime_agent_home
-from rlmlog.adapters.importers.formats.prime_agent_home import NAME, group, recognise, surroundings
 from rlmlog.adapters.importers.steps import (
     CompactionStep,
     Content,
@@ -26,8 +25,6 @@ from rlmlog.adapters.importers.steps import (
 from rlmlog.adapters.importers.values import Count, Dollars, Moment, content, label, model_name, moment, money
 from rlmlog.core.events import ROOT, MailKind, Status
 from rlmlog.core.usage import FREE, UNKNOWN, Usage, total
-
-__all__ = ["NAME", "group", "read", "recognise", "surroundings"]
 
 _ENDINGS: dict[str, Status] = {"stop": "done", "length": "done", "error": "failed", "aborted": "cancelled"}
 _NOTICES: dict[str, MailKind] = {

@@ -14,7 +14,6 @@ from rlmlog.adapters.importers import source_files
 from rlmlog.adapters.importers.steps import Source, SourceFile
 from rlmlog.adapters.importers.values import UUID, session_id
 
-NAME = "prime-agent"
 CHILD_FILE = "rlm-subagent.json"
 OLD_REGISTRY = "rlm-subagents.jsonl"
 
@@ -49,14 +48,14 @@ def recognise(path: str, record: dict[str, Any]) -> SourceFile | None:
     origin = record.get("parentSession") or record.get("branchedFrom")
     root, line = place(path)
     if line and record.get("rlmDepth") != 0:
-        return SourceFile(NAME, path, id, root, details=line)
+        return SourceFile(path, id, root, details=line)
     if origin and record.get("rlmDepth"):  # A child's file that was taken out of its folder.
         root, line = place(origin)
         tasks = (str((entry.get("details") or {}).get("id")) for entry in source_files.records(path))
         child = next((task.removeprefix("spawn:") for task in tasks if task.startswith("spawn:")), None)
         if child and _CHILD_FOLDER.fullmatch(child):
-            return SourceFile(NAME, path, id, root, details=[*line, child])
-    return SourceFile(NAME, path, id, fork_of=origin and _session_in(origin), details=[])
+            return SourceFile(path, id, root, details=[*line, child])
+    return SourceFile(path, id, fork_of=origin and _session_in(origin), details=[])
 
 
 def _home(found: SourceFile) -> Path:
@@ -81,7 +80,7 @@ def group(found: list[SourceFile]) -> list[Source]:
         home = _home(members[0])
         folder = home / _ARTIFACTS / root
         beside = sorted(str(path) for name in (CHILD_FILE, OLD_REGISTRY) for path in folder.rglob(name))
-        sources.append(Source(NAME, root, members, beside, ledgers[home].get(root, []), members[0].fork_of))
+        sources.append(Source(root, members, beside, ledgers[home].get(root, []), members[0].fork_of))
     return sources
 
 

@@ -81,7 +81,7 @@ def test_a_name_is_no_formula_in_csv(tmp_path):
     ("arguments", "cause"),
     [
         (("--since", "yesterday"), "--since"),
-        (("--since", "2027-03-02", "--until", "2027-03-01"), "is after --until"),
+        (("--since", "2027-03-02", "--until", "2027-03-01"), "is after until"),
         (("--json", "--csv"), "give one"),
     ],
 )

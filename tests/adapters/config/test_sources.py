@@ -1,9 +1,10 @@
 import pytest
 
-from rlmlog.adapters.config.secrets import endpoints_for, kernel_environment
+from rlmlog.adapters.config.secrets import kernel_environment
 from rlmlog.adapters.config.skill_files import load_skills
 from rlmlog.adapters.config.sources import configure
-from rlmlog.adapters.operations.running import RunSetup
+from rlmlog.adapters.operations.run_setup import RunSetup
+from rlmlog.adapters.providers.endpoints import endpoints_for
 from rlmlog.core.errors import BadSettings, InvalidInput
 
 FILE = 'model = "openai/m"\nmax_depth = 3\nskills = ["house"]\nappend_to_system_prompt = """caf\u00e9\ntwo"""\n'
@@ -47,7 +48,7 @@ def test_a_file_as_editors_save_it_reads_the_same(tmp_path, saved):
         ("max-depth = 2", "did you mean max_depth"),
         ("max_depth = -1", "max_depth = -1"),
         ("max_depth = true", "max_depth"),
-        ("max_cost_usd = nan", "dollars"),
+        ("max_cost_usd = nan", "max_cost_usd = nan: .*finite"),
         ("skill_mode = false", "skill_mode"),
         ('api_key = "hunter2hunter2"', "RLMLOG_API_KEY"),
         ('[models."openai/m"]\nprice = 1', "price"),
@@ -117,3 +118,13 @@ def test_a_password_that_is_a_common_word_does_not_cost_kernels_their_path():
     kept = {"PATH": "/usr/lib/postgresql/bin", "HOME": "/home/postgres"}
     config = configure({}, None, {**kept, "DB_PASSWORD": "postgres", "DSN": "user:postgres@db"})
     assert kernel_environment(config, ["postgres"]) == kept
+
+
+@pytest.mark.parametrize(
+    ("given", "is_shown"), [("MY_KEY", True), ("sk-proj-hunter2", False), ("AKIA" + "Q7" * 8, False)]
+)
+def test_a_key_that_is_pasted_where_its_variable_belongs_is_not_echoed(given, is_shown):
+    config = configure({"models": {"openai/m": {"api_key_env": given}}}, None, {})
+    with pytest.raises(BadSettings, match="which is not set") as raised:
+        endpoints_for(["openai/m"], config, {})
+    assert (given in str(raised.value)) == is_shown

@@ -9,7 +9,7 @@ from atif import Trajectory
 from google.protobuf.json_format import ParseDict
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from rlmlog import Usage, open_store
+from rlmlog import Usage, open_store, redact
 from rlmlog.adapters.exporters.event_table import export_csv
 from rlmlog.adapters.exporters.spans import export_otlp
 from rlmlog.adapters.exporters.spreadsheet import as_csv
@@ -18,9 +18,8 @@ from rlmlog.adapters.exporters.viewer.page import export_html
 from rlmlog.core.format import lines
 from rlmlog.core.settings import MAX_NESTED_AGENTS
 from rlmlog.core.usage import total
-from rlmlog.projections.timeline import read_timeline
 from rlmlog.runtime.audit.copying import fork
-from rlmlog.runtime.audit.redaction import redact
+from rlmlog.runtime.audit.timelines import read_timeline
 from support.audited import BILL, cell, hostile, opened, review, spent
 
 pytestmark = pytest.mark.anyio
@@ -162,7 +161,7 @@ async def test_an_interrupted_call_is_unknown_in_every_format():
 async def test_text_that_is_not_json_or_unicode_exports_validly():
     record = await hostile("memory:")
     calls = trajectories(record)["root"]["steps"][1]["tool_calls"]
-    assert [list(call["arguments"]) for call in calls] == [["raw"]] * 3
+    assert [list(call["arguments"]) for call in calls] == [["raw"], ["code"], ["raw"]]
     assert len(spans(record, with_text=True)) == 6
     assert table(export_csv(record))[2]["text"].startswith("'=1+1\n'=cmd()> </script>")
 
@@ -190,7 +189,7 @@ async def test_erased_text_is_in_no_export_and_the_bill_stands(tmp_path):
     before = await review(tmp_path)
     assert all(b"Check logins" in content for content in every_format(before))
     async with open_store(tmp_path) as store:
-        await redact(store, "review", seqs=[event.seq for event in before.events if "Check logins" in repr(event.body)])
+        await redact(store, "review", seq=[event.seq for event in before.events if "Check logins" in repr(event.body)])
         record = await read_timeline(store, "review")
     assert not any(b"Check logins" in content for content in every_format(record))
     assert trajectories(record)["root"]["final_metrics"]["total_cost_usd"] == BILL.cost_usd

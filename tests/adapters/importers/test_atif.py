@@ -3,7 +3,7 @@ from decimal import Decimal
 import pytest
 
 from rlmlog.adapters.exporters.trajectory import export_atif
-from rlmlog.projections.timeline import read_timeline
+from rlmlog.runtime.audit.timelines import read_timeline
 from support.transcripts import paid, trajectory, write
 
 pytestmark = pytest.mark.anyio

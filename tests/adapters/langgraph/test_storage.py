@@ -15,10 +15,9 @@ from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.types import Send
 
-from rlmlog import Session, errors, open_store, replay, verify
+from rlmlog import Session, errors, open_store, redact, replay, verify
 from rlmlog.adapters.frameworks import pool
 from rlmlog.adapters.langgraph import Checkpointer
-from rlmlog.runtime.audit.redaction import redact
 from support.graphs import chat, thread
 
 pytestmark = pytest.mark.anyio
@@ -133,7 +132,7 @@ async def test_redaction_reaches_the_graphs_state(store):
         async with Checkpointer(store, serde=SERDE) as saver:
             await put(saver, "t", messages=[HumanMessage("The password is hunter2222 today")], box=Box("hunter2222"))
         await get(reader, "t")
-        await redact(store, "t", texts=["hunter2222"])
+        await redact(store, "t", text=["hunter2222"])
         values = await get(reader, "t")
     assert "hunter2222" not in repr(values)
     assert values["messages"][0].text.endswith("today")

@@ -15,10 +15,9 @@ from agents import (
 )
 from openai import APIStatusError, AsyncOpenAI, DefaultAsyncHttpxClient
 
-from rlmlog import Session, Usage, blocking, errors, open_store, replay, sessions, verify
+from rlmlog import Session, Usage, blocking, errors, open_store, redact, replay, sessions, verify
 from rlmlog.adapters.openai_agents import Sessions
 from rlmlog.adapters.providers.scripted import Answer, ScriptedModel
-from rlmlog.runtime.audit.redaction import redact
 from support.commands import rlmlog, rlmlog_json
 
 pytestmark = pytest.mark.anyio
@@ -259,7 +258,7 @@ async def test_redacted_and_erased_events_leave_the_rest_readable(store):
         for text in ("The first message, with hunter2222", "Second", "Third", "Fourth"):
             await opened.session("chat").add_items([{"role": "user", "content": text}])
         await opened.session("chat").pop_item()
-    await redact(store, "chat", texts=["hunter2222"], seqs=[6])
+    await redact(store, "chat", text=["hunter2222"], seq=[6])
     async with Sessions(store) as opened:
         first, third = await opened.session("chat").get_items()
     assert ("hunter2222" in first["content"], third["content"]) == (False, "Third")

@@ -87,4 +87,4 @@ async def test_max_tokens_leaves_room_beyond_a_thinking_budget(anthropic):
 
 async def test_a_withheld_reply_is_an_error_with_its_cost(anthropic):
     error = await anthropic.failure(stream([text("Half")], "refusal"))
-    assert (error.failure, error.usage) == ("refused", Usage(10, 20, 70, 30))
+    assert (error.failure, error.usage) == ("withheld", Usage(10, 20, 70, 30))

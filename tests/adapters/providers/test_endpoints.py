@@ -4,7 +4,8 @@ import sys
 import pytest
 from rich.pretty import pretty_repr
 
-from rlmlog.adapters.providers.endpoints import Endpoint, resolve_endpoint, secret_names
+from rlmlog.adapters.config.secrets import secret_names
+from rlmlog.adapters.providers.endpoints import Endpoint, resolve_endpoint
 from rlmlog.core.errors import BadSettings
 
 KEYS = {"OPENAI_API_KEY": "sk-openai", "ANTHROPIC_API_KEY": "sk-ant", "OPENAI_ORG_ID": "org"}

@@ -73,4 +73,4 @@ async def test_opaque_fields_go_back_as_they_came(openai):
 async def test_a_refusal_is_text_and_a_filtered_reply_is_an_error_with_its_cost(openai):
     assert (await openai.ask(Answer(events=[chunk("stop", refusal="No."), DONE]))).text == "No."
     error = await openai.failure(Answer(events=[{**chunk("content_filter"), "usage": counts(120)}, DONE]))
-    assert (error.failure, error.usage) == ("refused", Usage(100, 20))
+    assert (error.failure, error.usage) == ("withheld", Usage(100, 20))

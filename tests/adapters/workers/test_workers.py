@@ -131,7 +131,7 @@ def test_a_session_that_breaks_the_workers_code_is_set_aside_with_the_error(flee
     async def broken(*_, **__):
         raise RecursionError("too deep")
 
-    monkeypatch.setattr(running, "resume_configured", broken)
+    monkeypatch.setattr(running, "resume", broken)
     fleet.submit("a")
     work_here(fleet)
     state, log = fleet.verified("a")

@@ -8,7 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from rlmlog import open_store
 from rlmlog.adapters.exporters.viewer.page import export_html
-from rlmlog.projections.timeline import read_timeline
+from rlmlog.runtime.audit.timelines import read_timeline
 from support.audited import alter, hostile, opened, review
 
 PIXELS_OF_COLOUR = """(name) => {

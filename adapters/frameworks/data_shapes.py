@@ -1,0 +1,31 @@
+"""How the framework adapters lay out their events. Redaction must know that even where no framework is installed."""
+
+from typing import Any
+
+from rlmlog.core.events import Custom, Event
+from rlmlog.core.ports.data_shapes import DataShape
+
+
+class FrameworkData(DataShape):
+    """An adapter writes `custom` events whose kinds start with its `name` and a dot. Their data is read by key."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def structure(self, event: Event, data: Any) -> object:
+        ours = isinstance(event, Custom) and event.kind.startswith(f"{self.name}.") and isinstance(data, dict)
+        return self._labels(data) if ours else None
+
+    def _labels(self, data: dict[str, Any]) -> object:
+        return [*data]
+
+
+class _GraphData(FrameworkData):
+    def _labels(self, data: dict[str, Any]) -> object:
+        """A node starts with its kind, and a message's goes on with its class. See `langgraph/values.py`."""
+        return [*data], [node[: 2 if node[0] == "message" else 1] for node in data.get("nodes", ())]
+
+
+LANGGRAPH = _GraphData("langgraph")
+OPENAI_AGENTS = FrameworkData("openai-agents")
+ALL = (LANGGRAPH, OPENAI_AGENTS)

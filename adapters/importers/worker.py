@@ -1,0 +1,47 @@
+"""A process that imports batches of sessions for `parallel.py`. They come on stdin, and results go to stdout."""
+
+import asyncio
+import contextlib
+import gc
+import os
+import pickle
+import queue
+import threading
+from typing import Any
+
+from rlmlog.adapters.importers.parallel import LENGTH_BYTES, Job, import_batch
+from rlmlog.adapters.importers.session_import import SessionImport
+from rlmlog.adapters.importers.shared_calls import SessionLinks
+from rlmlog.stores import open_store
+
+
+def _receive(messages: queue.SimpleQueue[Any]) -> None:
+    """Ends the process when its parent does: a worker that outlived a killed import would keep sessions locked."""
+    try:
+        with contextlib.suppress(EOFError), open(0, "rb") as parent:
+            while True:
+                messages.put(pickle.load(parent))
+    finally:
+        os._exit(1)
+
+
+async def _import(location: str, batch: list[Job], session_links: SessionLinks) -> list[SessionImport]:
+    async with open_store(location) as store:
+        return await import_batch(store, batch, session_links)
+
+
+def main() -> None:
+    gc.set_threshold(100_000)  # Decoded lines hold no cycles.
+    messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_receive, args=(messages,), daemon=True).start()
+    with open(os.dup(1), "wb") as results:
+        os.dup2(2, 1)  # What a plug-in prints must not be taken for a result.
+        location, session_links = messages.get()
+        while True:
+            result = pickle.dumps(asyncio.run(_import(location, messages.get(), session_links)))
+            results.write(len(result).to_bytes(LENGTH_BYTES) + result)
+            results.flush()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,138 @@
+"""What a session is about to run with: its settings, its skills, and real providers and kernels or the caller's."""
+
+import contextlib
+import os
+from collections.abc import AsyncIterator
+from typing import Any
+
+from rlmlog.adapters.config import secrets
+from rlmlog.adapters.config.locations import agents_directory
+from rlmlog.adapters.config.skill_files import load_skills
+from rlmlog.adapters.config.sources import Config, laid_over
+from rlmlog.adapters.operations.checked_ports import CheckedKernels, CheckedProvider
+from rlmlog.adapters.operations.workspaces import workspace_for
+from rlmlog.adapters.providers.endpoints import Endpoint, endpoints_for
+from rlmlog.adapters.providers.spec import split_model
+from rlmlog.core import settings
+from rlmlog.core.errors import BadSettings, InvalidInput, MissingExtra
+from rlmlog.core.events import ROOT, Body, ContextAttached, Event, SkillsCompiled
+from rlmlog.core.ports.kernels import Kernels, Toolbox
+from rlmlog.core.ports.provider import Provider
+from rlmlog.core.settings import CALLERS_PROVIDER, RUN_DEFAULTS, Settings
+from rlmlog.core.skills import compile_skills
+from rlmlog.core.text import check_text
+from rlmlog.core.usage import Usage
+from rlmlog.projections.state import State
+from rlmlog.runtime.agents.supervisor import Supervisor
+from rlmlog.runtime.log.clock import SYSTEM_CLOCK
+from rlmlog.runtime.log.journal import Journal
+from rlmlog.runtime.pricing import price
+
+_SKILL_KEYS = ("skills", "disabled_skills", "skill_mode")
+
+
+class RunSetup:
+    """The settings, skills and endpoints that a session is about to run with, checked before anything is written."""
+
+    def __init__(
+        self, config: Config, state: State | None, provider: Provider | None = None, kernels: Kernels | None = None
+    ) -> None:
+        """`state` is None for a new session."""
+        self.config = config
+        self.kernels = None if kernels is None else CheckedKernels(kernels)
+        self.provider = None if provider is None else CheckedProvider(provider)
+        self.endpoints: dict[str, Endpoint] = {}
+        old = state.settings if state else Settings()
+        self._given = laid_over(settings.as_data(old) if state else _defaults(config), config.given)
+        self.settings = new = settings.changed(old, self._given)
+        if new.model is None and provider is not None:
+            raise BadSettings("no model is set: give model= the name that the provider should be asked for")
+        if new.model is None:
+            raise BadSettings("no model is set: give --model provider/id, such as openai/gpt-5, or set RLMLOG_MODEL")
+        in_use = [agent.model for agent in state.agents.values() if agent.parent and not agent.gone] if state else []
+        self._models = list(dict.fromkeys([*new.catalogue, *filter(None, in_use)]))
+        for model in self._models:
+            if provider is None:
+                if old.addresses.get(model) == CALLERS_PROVIDER and config.base_url is None:
+                    raise BadSettings(
+                        f"{model} was served by the provider= of a Python program: pass it to rlmlog.resume again"
+                    )
+                split_model(model)
+            if new.max_cost_usd is not None and not price(Usage(1), model, SYSTEM_CLOCK.now(), new.models)[0].complete:
+                raise BadSettings(
+                    f"max_cost_usd is set, but {model} has no known price: "
+                    f'give input_price and output_price under [models."{model}"] in the settings file'
+                )
+        if "cwd" in config.given and not os.path.isdir(new.cwd or os.curdir):
+            raise BadSettings(f"cwd is {new.cwd}, which is not a directory")
+        # Skills are read once. A resume keeps the recorded block, whatever has happened to the files.
+        self._skills = None
+        if state is None or any(getattr(old, key) != getattr(new, key) for key in _SKILL_KEYS):
+            self._skills = compile_skills(new, load_skills(new.skills) if new.skill_mode == "on" else {})
+
+    def connect(self) -> None:
+        """Find where each model's requests go."""
+        noted = self.settings.addresses
+        addresses = dict.fromkeys(self._models, CALLERS_PROVIDER)
+        if self.provider is None:
+            self.endpoints = endpoints_for(self._models, self.config, noted)
+            addresses = {model: endpoint.address for model, endpoint in self.endpoints.items()}
+        self._given["addresses"] = noted | addresses
+
+    def secrets(self, journal: Journal) -> set[str]:
+        of_endpoints = (secret for endpoint in self.endpoints.values() for secret in endpoint.secrets)
+        return {*secrets.secrets_of(self.config), *of_endpoints, *journal.store.secrets}
+
+    def check_new(self, journal: Journal) -> None:
+        if journal.state.seq:
+            raise InvalidInput(f"session {journal.session} exists: carry it on with rlmlog resume, or pick another id")
+
+    def record(self, journal: Journal, context: str | None = None) -> list[Event]:
+        """The events that start the session, or that change its settings."""
+        directory = agents_directory(journal.store, journal.session)
+        journal.mask(self.secrets(journal), "\n".join([self.settings.cwd or "", str(directory), *self._models]))
+        events = list(journal.begin("run", self._given))
+        if self._skills is not None:
+            events.append(SkillsCompiled(agent=ROOT, body=Body(self._skills)))
+        if context is not None:
+            events.append(ContextAttached(agent=ROOT, body=Body(check_text(context, "the context"))))
+        return events
+
+
+def _defaults(config: Config) -> dict[str, Any]:
+    defaults = {**RUN_DEFAULTS, "cwd": os.getcwd()}
+    if (depth := config.environ.get("RLM_MAX_DEPTH", "").strip()) and "max_depth" not in config.given:
+        if not depth.isdecimal():
+            raise BadSettings(f"RLM_MAX_DEPTH is {depth!r:.40}: set it to a whole number, or unset it")
+        defaults["max_depth"] = int(depth)
+    return defaults
+
+
+@contextlib.asynccontextmanager
+async def supervising(journal: Journal, setup: RunSetup) -> AsyncIterator[Supervisor]:
+    """A supervisor for a setup that is connected and recorded. What the caller passed stays the caller's to close."""
+    environment = secrets.kernel_environment(setup.config, setup.secrets(journal))
+    async with contextlib.AsyncExitStack() as stack:
+        workspace = stack.enter_context(workspace_for(journal))
+        kernels: Kernels | None = setup.kernels
+        if kernels is None:
+            from rlmlog.adapters.kernel.pool import KernelPool
+
+            kernels = await stack.enter_async_context(KernelPool(environment))
+        provider: Provider | None = setup.provider
+        if provider is None:
+            from rlmlog.adapters.providers.router import Router  # Loads while the fork server warms up.
+
+            provider = await stack.enter_async_context(Router(setup.endpoints))
+        toolbox: Toolbox | None = None
+        lines: list[str] = []
+        if setup.config.mcp_servers:
+            try:
+                from rlmlog.adapters.mcp.toolbox import open_toolbox, prompt_lines
+            except ImportError:
+                raise MissingExtra("acp") from None
+            toolbox = await stack.enter_async_context(
+                open_toolbox(setup.config.mcp_servers, environment, workspace.cwd)
+            )
+            lines = prompt_lines(toolbox.tools)
+        yield await stack.enter_async_context(Supervisor(journal, provider, kernels, workspace, toolbox, lines))

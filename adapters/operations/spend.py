@@ -1,0 +1,81 @@
+"""Spend across sessions."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from datetime import date, datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from rlmlog.core.errors import InvalidInput
+from rlmlog.core.ports.store import Store
+from rlmlog.core.text import valid_unicode
+from rlmlog.core.usage import UNKNOWN, Tally, Usage, total
+from rlmlog.runtime.audit.shared_spend import bills
+from rlmlog.runtime.log.summaries import SpendRow, Summary
+
+Grouping = Literal["session", "agent", "model", "day"]
+_Key = tuple[str | None, ...]
+_GROUPS: dict[Grouping, tuple[tuple[str, ...], Callable[[str, SpendRow], _Key]]] = {
+    "session": (("session",), lambda session, spend: (session,)),
+    "agent": (("session", "agent", "name"), lambda session, spend: (session, spend.agent, valid_unicode(spend.name))),
+    "model": (("model",), lambda session, spend: (spend.model,)),
+    "day": (("day",), lambda session, spend: (spend.day,)),
+}
+
+
+class UsageRow(Struct, frozen=True):
+    group: dict[str, str | None]
+    """A value for each of the report's columns. None is unknown."""
+    usage: Usage
+
+
+class UsageReport(Struct, frozen=True):
+    columns: tuple[str, ...]
+    rows: list[UsageRow]
+    """Days in order, models by name, and sessions newest first."""
+    total: Usage
+    sessions: int
+    """How many sessions the store has."""
+    damaged: dict[str, str]
+    """Why each of these sessions cannot be read. They make the total a lower bound."""
+    counted_under: dict[str, str]
+    """For each copy of another session: the one under which the events that they share are counted."""
+
+
+async def usage(
+    store: Store, *, by: Grouping = "session", since: date | str | None = None, until: date | str | None = None
+) -> UsageReport:
+    """Each call counts once, under the agent that made it and the UTC day that it ended. Both days are included."""
+    if not isinstance(by, str) or by not in _GROUPS:
+        raise InvalidInput(f"by must be one of {', '.join(_GROUPS)}, not {by!r:.40}")
+    first, last = _day(since, "since") or "", _day(until, "until") or "9999-99-99"
+    if first > last:
+        raise InvalidInput(f"since {first} is after until {last}: swap them")
+    listed, counted_under = await bills(store)
+    columns = _GROUPS[by][0]
+    rows = [UsageRow(dict(zip(columns, key, strict=True)), spent) for key, spent in _grouped(listed, by, first, last)]
+    damaged = {one.session: one.title for one in listed if one.status == "damaged"}
+    return UsageReport(columns, rows, total(row.usage for row in rows), len(listed), damaged, counted_under)
+
+
+def _day(given: date | str | None, what: str) -> str | None:
+    try:
+        if isinstance(given, datetime):
+            raise TypeError  # Spend is kept by the day, so a time could not be honoured.
+        return given if given is None else (given if isinstance(given, date) else date.fromisoformat(given)).isoformat()
+    except (TypeError, ValueError):
+        raise InvalidInput(f"{what} must be a date, or text such as 2027-01-31, not {given!r:.60}") from None
+
+
+def _grouped(listed: list[Summary], by: Grouping, first: str, last: str) -> list[tuple[_Key, Usage]]:
+    columns, key_of = _GROUPS[by]
+    tallies: defaultdict[_Key, Tally] = defaultdict(Tally)
+    for summary in listed:
+        if summary.status == "damaged":
+            tallies[tuple(summary.session if column == "session" else None for column in columns)].add(UNKNOWN)
+        for spend in summary.spend:
+            if first <= spend.day <= last:
+                tallies[key_of(summary.session, spend)].add(spend.usage)
+    rows = [(key, tally.usage()) for key, tally in tallies.items()]
+    return rows if "session" in columns else sorted(rows, key=lambda row: (row[0][0] is None, row[0][0]))

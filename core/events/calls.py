@@ -1,0 +1,129 @@
+"""Events about calls to models and tools, and about what they cost."""
+
+from decimal import Decimal
+from typing import Literal
+
+from rlmlog.core.events.agents import Origin
+from rlmlog.core.events.base import Event, Traits
+from rlmlog.core.usage import Usage
+
+Role = Literal["system", "user", "assistant", "tool"]
+CallOutcome = Literal["ok", "failed", "interrupted", "cancelled"]
+ToolOutcome = Literal["ok", "error", "timeout", "unknown", "cancelled"]
+
+
+class ModelCalled(Event, kw_only=True, tag="model_called"):
+    """A request is about to be sent. `body.data` has its hash, and the recipe that rebuilds it."""
+
+    traits = Traits("detail")
+    model: str
+    """The model that it goes to."""
+    purpose: str
+    """`turn`, `compaction`, `model_call` or `llm_query`."""
+    estimate: int = 0
+    """The request's tokens, as estimated. Budgets hold them back while the call is in flight."""
+    estimate_usd: Decimal | None = None
+    """The dollars that are held back, if the session has a limit on cost."""
+
+
+class Metered(Event, kw_only=True):
+    """The base of the events that can carry spend."""
+
+    call: int | None = None
+    """The seq of the `model_called` that this ends, if there is one."""
+    model: str | None = None
+    """The model that was paid."""
+    usage: Usage | None = None
+    """Its tokens and cost. None if nothing was spent, or if that is counted elsewhere."""
+    rates: str | None = None
+    """The dollars a million tokens that the cost was worked out with, joined by `/`."""
+
+
+class Message(Metered, kw_only=True, tag="message"):
+    """Enters the agent's context. `body.data` is what must go back to the provider with it, such as signed thinking."""
+
+    traits = Traits("headline", data_is_foreign=True)
+    role: Role
+    """Who speaks."""
+    tool_calls: tuple[str, ...] = ()
+    """The ids of `body.tool_calls`. They stand here too so that results find their calls after an erasure."""
+
+
+class CallEnded(Metered, kw_only=True, tag="call_ended"):
+    """A model call that adds no message to the context. `body.text` is its reply or its error."""
+
+    traits = Traits("headline")
+    purpose: str
+    """As on its `model_called`, or the caller's own label."""
+    outcome: CallOutcome
+    """`interrupted` if the host stopped during the call, and `cancelled` if the agent was stopped."""
+
+
+class CellStarted(Event, kw_only=True, tag="cell_started"):
+    """A kernel is about to run a tool call's code. From here on, the code is never run again."""
+
+    traits = Traits("bookkeeping")
+    tool_call: str
+    """The id of that tool call."""
+
+
+class ToolResult(Event, kw_only=True, tag="tool_result"):
+    """Enters the agent's context as the answer to a tool call. `body.text` is the output."""
+
+    traits = Traits("headline", data_is_foreign=True)
+    tool_call: str
+    """The id of the call that it answers."""
+    outcome: ToolOutcome
+    """`unknown` if the host stopped during the call, which may have had effects."""
+
+
+class McpCalled(Event, kw_only=True, tag="mcp_called"):
+    """A cell calls an MCP tool. `body.name` is the server and tool, and `body.data` the arguments."""
+
+    traits = Traits("detail", data_is_foreign=True, data_is_content=True)
+
+
+class McpReturned(Event, kw_only=True, tag="mcp_returned"):
+    """An MCP call has ended. `body.data` is its result, or `body.text` its error."""
+
+    traits = Traits("detail", data_is_foreign=True, data_is_content=True)
+    call: int
+    """The seq of its `mcp_called`."""
+    outcome: ToolOutcome
+    """`unknown` if no result came, so that the tool may have had effects."""
+
+
+class UsageAttributed(Event, kw_only=True, tag="usage_attributed"):
+    """Puts a child's call on the bill of a message of its parent, `agent`. It repeats spend and adds none."""
+
+    traits = Traits("bookkeeping")
+    child: str
+    """The id of the agent that made the call."""
+    of: int
+    """The seq of the call, which is the event just before this one."""
+    origin: Origin
+    """What started the child's run."""
+    target: int | None = None
+    """The seq of the parent's assistant message that is billed. None if the parent had none."""
+    usage: Usage
+    """The call's usage."""
+
+
+class UsageCorrected(Event, kw_only=True, tag="usage_corrected"):
+    """Replaces an earlier call's usage. It repeats what the folds need of that call, so they need not read it."""
+
+    traits = Traits("detail")
+    of: int
+    """The seq of the call."""
+    day: str
+    """The call's UTC day."""
+    model: str | None = None
+    """The call's model."""
+    target: int | None = None
+    """The message that the call was attributed to."""
+    was: Usage
+    """The usage that is replaced."""
+    usage: Usage
+    """The usage from now on."""
+    rates: str | None = None
+    """The rates that the new cost was worked out with."""
