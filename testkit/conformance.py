@@ -318,6 +318,18 @@ class StoreConformance:
         assert await _read(new_store()) == written
 
     @_in_a_loop
+    async def test_removing_or_erasing_a_session_spares_those_with_similar_ids(self, new_store: Opener) -> None:
+        """Catches a match by prefix, by SQL's LIKE or by a regular expression."""
+        store, others = new_store(), ["chat", "chat_1.0", "chat_1.a0", "chat-1.a", "chat_1-a", "my-chat_1.a"]
+        for name in (*others, "chat_1.a"):
+            await _write(store, _lines(1, 2), name)
+        async with await store.writer("chat_1.a") as writer:
+            await writer.erase({1: _lines(1, 1, "")[0]}, 3, _lines(3, 1)[0])
+            await writer.remove()
+        assert sorted(await store.sessions()) == sorted(others)
+        assert [await _read(store, name) for name in others] == [_lines(1, 2)] * len(others)
+
+    @_in_a_loop
     async def test_a_session_with_no_events_can_be_removed(self, new_store: Opener) -> None:
         store = new_store()
         async with await store.writer("s") as writer:

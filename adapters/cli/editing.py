@@ -96,6 +96,8 @@ async def redact(
 
     with interruptible():
         wanted = [sys.stdin.read().strip("\ufeff\r\n") if text == "-" else text for text in texts]
+    if not dry_run:
+        _confirm(f"Erase it from session {session} for good?", session)
     remains = None
     try:
         found = await redacting.redact(store, session, text=wanted, seq=seqs, dry_run=dry_run)
@@ -118,11 +120,20 @@ async def redact(
 
 @store_command("rm")
 @click.argument("session")
-@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask, if SESSION is a whole id.")
 async def rm(store: Store, session: str, yes: bool) -> None:
     """Remove a session with its log, its spend and its agents' files. It asks first."""
-    if not yes:
-        with interruptible():
-            click.confirm(f"Remove session {session} and its files for good?", abort=True, err=True)
+    _confirm(f"Remove session {session} and its files for good?", session, always=not yes)
     await remove(store, session)
     say(f"Removed {session}.")
+
+
+def _confirm(question: str, session: str, *, always: bool = False) -> None:
+    """A prefix is never taken on trust: once job-1 is removed, the same command would match job-17."""
+    given = click.get_current_context().params["session"]
+    is_prefix = given not in (None, session)
+    if is_prefix and not (sys.stdin and sys.stdin.isatty()):
+        raise InvalidInput(f"no session has the id {given}, though {session} starts with it: give the whole id")
+    if is_prefix or always:
+        with interruptible():
+            click.confirm(question, abort=True, err=True)

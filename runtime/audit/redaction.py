@@ -1,10 +1,10 @@
 """Erasing text from a log for good, while its hashes and its totals stand."""
 
-import json
 import re
 from base64 import b64encode
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import aclosing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +29,15 @@ from rlmlog.core.events import (
 from rlmlog.core.format import lines
 from rlmlog.core.ports.data_shapes import DataShape
 from rlmlog.core.ports.store import Store
+from rlmlog.core.spellings import Spellings
 from rlmlog.projections.fold import BrokenRule, fold
 from rlmlog.projections.state import State
 from rlmlog.projections.transcript import REDACTED
 from rlmlog.runtime.agents.requests import Recipe
+from rlmlog.runtime.log.clock import SYSTEM_CLOCK
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.log.reading import Scan, fetch, not_found
+from rlmlog.runtime.log.replay import replay
 
 SHORTEST_TEXT = 4
 # An erased event's text is sought elsewhere too, unless it is so short that others may hold it by chance.
@@ -79,29 +82,15 @@ async def erase(
     """
     if any(len(text.strip()) < SHORTEST_TEXT for text in texts) or not (texts or seqs):
         raise InvalidInput(f"name what to erase: a text of at least {SHORTEST_TEXT} characters, or an event's seq")
+    if dry_run:  # A writer would move an unfinished tail aside, and so change the log.
+        return (await _rehearse(store, session, await replay(store, session, cache=False), texts, seqs, shapes)).found
     journal = await Journal.open(store, session, cache=False)
     # Only the writer is closed: the journal would save caches that still hold the text.
     async with journal.writer as writer:
-        state = journal.state
-        if not state.seq:
+        if not (state := journal.state).seq:
             raise not_found(session)
-        for seq in seqs:
-            if not 1 <= seq <= state.seq:
-                raise InvalidInput(f"session {session} has no event {seq}: its last is {state.seq}")
-        named = (await fetch(store, session, seqs)).values()
-        quoted = [event.quotes for event in named if isinstance(event, MessageSent) and event.quotes]
-        wholes = [*named, *(await fetch(store, session, quoted)).values()]
-        if any(isinstance(event, SessionStarted | Configured) for event in wholes):
-            raise InvalidInput("that event holds the session's settings: erase a text in it instead")
-        sought = [*texts, *(event.text for event in wholes if len(event.text) >= _SHORTEST_REPEAT)]
-        eraser = _Eraser(sought, {*seqs, *quoted}, [_OwnData(), *shapes], journal.clock.salt)
-        async with aclosing(Scan(store, session).batches()) as scanned:
-            async for events, stored in scanned:
-                for event, line in zip(events, stored, strict=True):
-                    eraser.take(event, line)
-        if dry_run:
-            return eraser.found
-        await purge(sought, eraser.found)
+        eraser = await _rehearse(store, session, state, texts, seqs, shapes)
+        await purge(eraser.texts, eraser.found)
         if eraser.replacements or eraser.may_have_left_traces:
             remains = {seq: lines.remains_digest(line) for seq, line in eraser.replacements.items()}
             record = Redacted(seq=state.seq + 1, at=journal.clock.now(), agent=ROOT, remains=remains)
@@ -111,13 +100,25 @@ async def erase(
     return eraser.found
 
 
-def spellings(text: str) -> set[str]:
-    """The text as it also stands inside code, printed values and JSON arguments, two levels deep."""
-    found = {text}
-    for _ in range(2):
-        for form in list(found):
-            found |= {json.dumps(form)[1:-1], json.dumps(form, ensure_ascii=False)[1:-1], repr(form)[1:-1]}
-    return found
+async def _rehearse(
+    store: Store, session: str, state: State, texts: Collection[str], seqs: Collection[int], shapes: Sequence[DataShape]
+) -> "_Eraser":
+    """Work out every change, and make none."""
+    for seq in seqs:
+        if not 1 <= seq <= state.seq:
+            raise InvalidInput(f"session {session} has no event {seq}: its last is {state.seq}")
+    named = (await fetch(store, session, seqs)).values()
+    quoted = [event.quotes for event in named if isinstance(event, MessageSent) and event.quotes]
+    wholes = [*named, *(await fetch(store, session, quoted)).values()]
+    if any(isinstance(event, SessionStarted | Configured) for event in wholes):
+        raise InvalidInput("that event holds the session's settings: erase a text in it instead")
+    sought = [*texts, *(event.text for event in wholes if len(event.text) >= _SHORTEST_REPEAT)]
+    eraser = _Eraser(sought, {*seqs, *quoted}, [_OwnData(), *shapes], SYSTEM_CLOCK.salt)
+    async with aclosing(Scan(store, session).batches()) as scanned:
+        async for events, stored in scanned:
+            for event, line in zip(events, stored, strict=True):
+                eraser.take(event, line)
+    return eraser
 
 
 def _in_base64(text: str) -> Iterator[str]:
@@ -167,8 +168,7 @@ class _Eraser:
         self.found, self._wholes, self._shapes, self._salt = Redaction(), wholes, shapes, salt
         self.replacements: dict[int, bytes] = {}
         self.may_have_left_traces = False
-        forms = sorted({form for text in texts for form in spellings(text)}, key=len, reverse=True)
-        self._pattern = re.compile("|".join(map(re.escape, forms)) or "(?!)")
+        self.texts, self._mask = texts, partial(Spellings(texts).replace, REDACTED)
         self._encoded = [core for text in texts for core in _in_base64(text)]
         self._numbers = {text for text in texts if re.fullmatch(r"-?[\d.]+", text)}
         self._state = State()
@@ -177,7 +177,7 @@ class _Eraser:
         self._models_changed = False
 
     def take(self, event: Event, line: bytes) -> None:
-        if any(map(self._pattern.search, _leaves([getattr(event, name, None) for name in _NAMING_FACTS]))):
+        if any(self._mask(fact) != fact for fact in _leaves([getattr(event, name, None) for name in _NAMING_FACTS])):
             self.found.in_facts.append(event.seq)
         # An interrupted redaction, or torn bytes that were moved aside, can hold text that the log does not.
         if isinstance(event, Redacted) or (isinstance(event, Recovered) and event.torn_bytes):
@@ -219,9 +219,6 @@ class _Eraser:
             any(core in leaf for core in self._encoded) if isinstance(leaf, str) else str(leaf) in self._numbers
             for leaf in _leaves(data)
         )
-
-    def _mask(self, text: str) -> str:
-        return self._pattern.sub(REDACTED, text)
 
     def _was_built_from_erased(self, call: ModelCalled) -> bool:
         # A call that an embedding framework made has no recipe and no hash.

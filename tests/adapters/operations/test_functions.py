@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import pty
 import subprocess
 import sys
 from datetime import UTC, date, datetime
@@ -66,6 +67,30 @@ async def test_redact_takes_one_text_or_several_and_can_be_repeated(store):
     assert (found.events, found.relatives, "4111" in repr(found)) == ([2, 3], ["branch"], False)
     assert (await rlmlog.redact(store, "a", text="4111 1111")).events == []
     assert (await rlmlog.redact(store, "b", seq=2)).events == [2]
+
+
+async def test_a_dry_run_needs_no_lock_and_changes_no_byte_even_of_a_cut_log(store):
+    log = store.directory("a") / "events.jsonl"
+    log.write_bytes(log.read_bytes()[:-20])
+    before = {file: file.read_bytes() for file in log.parent.iterdir()}
+    assert (await rlmlog.redact(store, "a", text="4111 1111", dry_run=True)).events == [2]
+    assert {file: file.read_bytes() for file in log.parent.iterdir()} == before
+    async with Session.open(store, "b"):
+        assert (await rlmlog.redact(store, "b", text="4111 1111", dry_run=True)).events == [2]
+
+
+@pytest.mark.parametrize("command", [("rm", "--yes"), ("redact", "--text", "4111 1111")])
+async def test_a_destructive_command_takes_a_prefix_only_from_a_person_who_confirms_it(store, command):
+    await rlmlog.fork(store, "a", "job-17")
+    arguments, log = (*command, "job-1", "--store", store.location), store.directory("job-17") / "events.jsonl"
+    assert "job-17 starts with it" in commands.rlmlog(*arguments, status=2, input="y\n").stderr
+    keyboard, terminal = pty.openpty()
+    for typed, status in ((b"n\n", 1), (b"y\n", 0)):
+        assert b"4111" in log.read_bytes()
+        os.write(keyboard, typed)
+        assert "session job-17" in commands.rlmlog(*arguments, status=status, input=None, stdin=terminal).stderr
+    assert not log.exists() or b"4111" not in log.read_bytes()
+    os.close(keyboard), os.close(terminal)
 
 
 async def test_redact_keeps_the_keys_of_a_models_prices(store):
