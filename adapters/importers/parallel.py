@@ -34,9 +34,9 @@ async def import_all(
     batches = _batches(jobs)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     count = min(cores, _MAX_WORKERS, len(batches), sum(map(_size, batches)) // _BYTES_A_WORKER)
-    if store.location is not None and count > 1:
+    if store.import_worker_location is not None and count > 1:
         shares = await concurrently(
-            *[partial(_in_worker, store.location, session_links, iter(batches), advance)] * count
+            *[partial(_in_worker, store.import_worker_location, session_links, iter(batches), advance)] * count
         )
         return [outcome for share in shares for outcome in share]
     outcomes = []

@@ -90,8 +90,8 @@ class Store(Closing):
 
     in_memory = False
     """Whether its sessions end with this object. Their agents' files are then temporary too."""
-    location: str | None = None
-    """If set, other processes may open the same store with `open_store(location)`, to share a large import."""
+    import_worker_location: str | None = None
+    """If set, other processes may open the same store by giving this to `open_store`, to share a large import."""
 
     @abstractmethod
     async def writer(self, session: str) -> Writer:

@@ -14,5 +14,5 @@ __all__ = ["PostgresStore", "open_location"]
 
 def open_location(address: str) -> PostgresStore:
     store = PostgresStore(url := f"postgresql:{address}")
-    store.location = url
+    store.import_worker_location = url
     return store

@@ -82,7 +82,7 @@ async def test_a_dry_run_needs_no_lock_and_changes_no_byte_even_of_a_cut_log(sto
 @pytest.mark.parametrize("command", [("rm", "--yes"), ("redact", "--text", "4111 1111")])
 async def test_a_destructive_command_takes_a_prefix_only_from_a_person_who_confirms_it(store, command):
     await rlmlog.fork(store, "a", "job-17")
-    arguments, log = (*command, "job-1", "--store", store.location), store.directory("job-17") / "events.jsonl"
+    arguments, log = (*command, "job-1", "--store", store.path), store.directory("job-17") / "events.jsonl"
     assert "job-17 starts with it" in commands.rlmlog(*arguments, status=2, input="y\n").stderr
     keyboard, terminal = pty.openpty()
     for typed, status in ((b"n\n", 1), (b"y\n", 0)):
@@ -103,13 +103,13 @@ async def test_redact_keeps_the_keys_of_a_models_prices(store):
 async def test_usage_is_what_the_command_prints(store):
     report = await rlmlog.usage(store, by="model", since=date(2020, 1, 1))
     assert [(row.group, row.usage.input) for row in report.rows] == [({"model": MODEL}, 1000)]
-    assert commands.rlmlog_json("usage", "--store", store.location)["total"] == report.total.as_json()
+    assert commands.rlmlog_json("usage", "--store", store.path)["total"] == report.total.as_json()
     assert (await rlmlog.usage(store, until="2020-01-01")).rows == []
 
 
 async def test_a_call_has_the_same_words_in_replay_and_in_the_viewer(store):
     words = "900 in, 0 out, 9,000 cache read, 1,000 cache write"
-    assert words in commands.rlmlog("replay", "a", "--store", store.location).stdout
+    assert words in commands.rlmlog("replay", "a", "--store", store.path).stdout
     assert words in (await rlmlog.export(store, "a", "html")).content.decode()
 
 
@@ -135,9 +135,9 @@ async def test_export_writes_what_it_returns_and_refuses_a_damaged_log_unless_as
         (errors.SessionNotFound, lambda store: rlmlog.remove(store, "c")),
         (errors.SessionNotFound, lambda store: rlmlog.redact(store, "c", text="4111")),
         (errors.InvalidInput, lambda store: rlmlog.remove(store, "../a")),
-        (errors.InvalidInput, lambda store: rlmlog.remove(store.location, "a")),
-        (errors.InvalidInput, lambda store: rlmlog.replay(store.location, "a")),
-        (errors.InvalidInput, lambda store: rlmlog.usage(store.location)),
+        (errors.InvalidInput, lambda store: rlmlog.remove(store.path, "a")),
+        (errors.InvalidInput, lambda store: rlmlog.replay(store.path, "a")),
+        (errors.InvalidInput, lambda store: rlmlog.usage(store.path)),
         (errors.InvalidInput, lambda store: rlmlog.copy(store, "a", "memory:")),
         (errors.InvalidInput, lambda store: rlmlog.copy(store, "a", open_store("memory:"), "../c")),
         (errors.InvalidInput, lambda store: rlmlog.redact(store, "a")),
