@@ -11,6 +11,7 @@ from enum import Enum, auto
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
+from msgspec import Meta
 
 from rlmlog.core.errors import BadSettings
 from rlmlog.core.events import Capability
@@ -33,9 +34,11 @@ class Spelling(Enum):
     """A table that may also be given as a list of its keys."""
 
 
-Count = Annotated[int, Number(ge=0, le=10**15)]
-Positive = Annotated[int, Number(ge=1, le=10**15)]
-Seconds = Annotated[float, Number(gt=0, le=10**9)]
+# ACP's contract and an MCP server's table use these three too, through msgspec, which takes no text as a number.
+_COUNT, _POSITIVE, _SECONDS = Meta(ge=0, le=10**15), Meta(ge=1, le=10**15), Meta(gt=0, le=10**9)
+Count = Annotated[int, _COUNT, Number(ge=_COUNT.ge, le=_COUNT.le)]
+Positive = Annotated[int, _POSITIVE, Number(ge=_POSITIVE.ge, le=_POSITIVE.le)]
+Seconds = Annotated[float, _SECONDS, Number(gt=_SECONDS.gt, le=_SECONDS.le)]
 Dollars = Annotated[Decimal, Number(ge=0, lt=10**9)]
 Prose = Annotated[str, Spelling.PROSE]
 PathText = Annotated[str, Spelling.PATH]

@@ -1,10 +1,10 @@
 """nano-rlm's runtime contract: the metadata with which its clients configure a session, and what they read back."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+from msgspec import UNSET, Struct, UnsetType
 
 from rlmlog.adapters.config.secrets import check_headers, check_variables
 from rlmlog.adapters.config.sources import Config
@@ -12,14 +12,11 @@ from rlmlog.adapters.providers.spec import PROVIDERS
 from rlmlog.core import settings
 from rlmlog.core.errors import BadSettings
 from rlmlog.core.settings import Count, Positive, Seconds, Settings
-from rlmlog.core.validation import StrictKeys, validate
 from rlmlog.projections.state import State
 
 CONTRACT = "ai.prime.rlm/contract-v1"
 RUNTIME = "ai.prime.rlm/runtime-v1"
 SNAPSHOT = "ai.prime.rlm/session-v1"
-_UNSET: Any = object()
-"""The default of a field for which null is a choice of its own."""
 
 # Fields that ask for what rlmlog lacks, and the values besides null that ask for nothing.
 _LACKING: dict[str, tuple[Any, ...]] = {
@@ -53,37 +50,37 @@ _POLICY_DEFAULTS = {"max_total_tokens": 1_000_000, "max_concurrent_calls": 4}
 _APPENDS = ("append_to_system_prompt", "subagent_append_to_system_prompt", "leaf_append_to_system_prompt")
 
 
-@dataclass(frozen=True, repr=False)
-class _Provider(StrictKeys):
+class _Provider(Struct, frozen=True, forbid_unknown_fields=True):
     base_url: str | None = None
     api_key: str | None = None
     headers: dict[str, str] | None = None
     max_retries: Count | None = None
 
 
-@dataclass(frozen=True, repr=False)
-class _Policy(StrictKeys):
-    max_depth: Count | None = _UNSET
-    max_total_tokens: Count | None = _UNSET
-    max_concurrent_subagents: Positive | None = _UNSET
-    max_subagent_calls: Count | None = _UNSET
-    exec_timeout: Seconds | None = _UNSET
-    summarize_at_tokens: Positive | None = _UNSET
+class _Policy(Struct, frozen=True, forbid_unknown_fields=True):
+    max_depth: Count | UnsetType | None = UNSET
+    max_total_tokens: Count | UnsetType | None = UNSET
+    max_concurrent_subagents: Positive | UnsetType | None = UNSET
+    max_subagent_calls: Count | UnsetType | None = UNSET
+    exec_timeout: Seconds | UnsetType | None = UNSET
+    summarize_at_tokens: Positive | UnsetType | None = UNSET
     # rlmlog always teaches delegation and has no Git guard: true is honoured, and false is the contract's default.
     delegation_prompt: bool | None = None
     allow_git: bool | None = None
 
 
-@dataclass(frozen=True, repr=False)
-class Runtime(StrictKeys):
+class Runtime(Struct, frozen=True, forbid_unknown_fields=True):
     session_id: str | None = None
     model: str | None = None
     provider: _Provider | None = None
     policy: _Policy | None = None
-    append_to_system_prompt: str | None = _UNSET
-    subagent_append_to_system_prompt: str | None = _UNSET
-    leaf_append_to_system_prompt: str | None = _UNSET
+    append_to_system_prompt: str | UnsetType | None = UNSET
+    subagent_append_to_system_prompt: str | UnsetType | None = UNSET
+    leaf_append_to_system_prompt: str | UnsetType | None = UNSET
     kernel_env: dict[str, str] | None = None
+
+    def __repr__(self) -> str:
+        return f"Runtime({self.session_id!r})"
 
 
 def read_runtime(meta: Mapping[str, Any]) -> Runtime:
@@ -109,8 +106,8 @@ def read_runtime(meta: Mapping[str, Any]) -> Runtime:
     if refused:
         raise BadSettings(f"rlmlog cannot honour {', '.join(refused)} of {RUNTIME}: send null, or leave it out")
     try:
-        return validate(Runtime, honoured)
-    except ValueError as error:
+        return msgspec.convert(honoured, Runtime)
+    except msgspec.ValidationError as error:
         raise BadSettings(f"bad {RUNTIME}: {error!s:.300}. docs/acp.md lists its fields") from None
 
 
@@ -120,7 +117,7 @@ def configured(config: Config, runtime: Runtime) -> Config:
     given = dict(config.given)
     if runtime.policy is not None:
         given = _POLICY_DEFAULTS | given | _policy_settings(runtime.policy)
-    given |= {name: value for name in _APPENDS if (value := getattr(runtime, name)) is not _UNSET}
+    given |= {name: value for name in _APPENDS if (value := getattr(runtime, name)) is not UNSET}
     if runtime.model is not None:
         # A gateway's own names look like rlmlog's, as in openai/gpt-5, and must reach it whole.
         selector = provider.base_url is None and any(runtime.model.startswith(f"{name}/") for name in PROVIDERS.names())
@@ -140,7 +137,7 @@ def _policy_settings(policy: _Policy) -> dict[str, Any]:
     return {
         _POLICY_SETTINGS[name]: value
         for name, value in stated.items()
-        if value is not _UNSET and (value is not None or name in _NULL_IS_A_CHOICE)
+        if value is not UNSET and (value is not None or name in _NULL_IS_A_CHOICE)
     }
 
 

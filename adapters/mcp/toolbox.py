@@ -9,7 +9,6 @@ import re
 import shutil
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import httpx2
@@ -29,7 +28,6 @@ from rlmlog.core.errors import BadSettings, RlmlogError
 from rlmlog.core.ports.kernels import ExternalTool, OutcomeUnknown, Toolbox
 from rlmlog.core.settings import Seconds
 from rlmlog.core.text import check_label
-from rlmlog.core.validation import StrictKeys, validate
 from rlmlog.stores.threads import until_done
 
 MAX_SERVERS = 100
@@ -44,13 +42,12 @@ class McpError(RlmlogError):
     """An MCP server could not be started, or a call to it failed."""
 
 
-@dataclass(frozen=True, repr=False)
-class _Spec(StrictKeys):
+class _Spec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     command: str = ""
     args: tuple[str, ...] = ()
-    env: dict[str, str] = field(default_factory=dict)
+    env: dict[str, str] = {}
     url: str = ""
-    headers: dict[str, str] = field(default_factory=dict)
+    headers: dict[str, str] = {}
     type: Literal["stdio", "http", "streamable-http", "sse"] | None = None
     start_seconds: Seconds = 60
     call_seconds: Seconds = 300
@@ -76,8 +73,8 @@ class _Server:
     def __init__(self, name: str, given: Mapping[str, Any], environment: Mapping[str, str], cwd: str | None) -> None:
         self.name = check_label(name, "an MCP server's name")
         try:
-            self._spec = validate(_Spec, given)
-        except ValueError as error:
+            self._spec = msgspec.convert(given, _Spec)
+        except msgspec.ValidationError as error:
             raise BadSettings(f"bad MCP server {name!r}: {error}. docs/acp.md lists its fields") from None
         self._environment, self._cwd = environment, cwd
         self._secrets = sorted(secrets_of_server(given), key=len, reverse=True)

@@ -180,7 +180,7 @@ async def test_the_runtime_contract_is_honoured_and_its_secrets_stay_off_the_log
         ({"skills": ["bash"], "policy": {"max_total_turns": 3}}, "skills, policy.max_total_turns"),
         ({"system_prompt_path": "/p"}, "system_prompt_path"),
         ({"policy": {"compaction": False}}, "policy.compaction"),
-        ({"policy": {"max_depth": "two"}}, "policy.max_depth"),
+        ({"policy": {"max_depth": "2"}}, "policy.max_depth"),
         ({"policy": {"max_depth": 999}}, "max_depth"),
         ({"policy": {"novel": 1}}, "novel"),
         ({"provider": {"headers": {"X-A": "b\nc"}}}, "X-A"),

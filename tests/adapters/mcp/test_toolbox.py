@@ -83,8 +83,8 @@ async def test_a_server_that_ends_or_stays_silent_is_named_and_none_is_left():
     [
         ({}, "either command or url"),
         ({"command": "sh", "url": "http://127.0.0.1"}, "either command or url"),
-        ({"command": "sh", "arg": []}, "arg: there is no such key"),
-        ({"command": "sh", "args": "-c true"}, "args: Input should be a list"),
+        ({"command": "sh", "arg": []}, "unknown field `arg`"),
+        ({"command": "sh", "args": "-c true"}, r"\$.args"),
         ({"command": "sh", "env": {"A=B": "c"}}, "environment variable"),
         ({"command": "sh -c true"}, "no program"),
         ({"url": "localhost:1"}, "must start with http"),
