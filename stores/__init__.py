@@ -7,12 +7,12 @@ from collections.abc import Callable
 from hashlib import sha256
 
 from rlmlog.core.errors import InvalidInput, PluginError
-from rlmlog.core.ports.entry_points import Registry
+from rlmlog.core.ports.entry_points import Plugins
 from rlmlog.core.ports.store import Store
 from rlmlog.stores.disk import check_path
 
 Opener = Callable[[str], Store]
-STORES: Registry[Opener] = Registry("rlmlog.stores", callable, "a function or a class that takes a location")
+STORES: Plugins[Opener] = Plugins("rlmlog.stores", callable, "a function or a class that takes a location")
 # Our own entry points again. Reading the metadata of every installed package would slow each command by a sixth.
 BUILT_IN = {
     "jsonl": "rlmlog.stores.jsonl:open_location",

@@ -74,12 +74,11 @@ class Pool(Generic[V]):
     def loop_to_wait_on(self) -> asyncio.AbstractEventLoop:
         if self._closed and self.loop is not blocking.background_loop():
             raise _closed()
-        with suppress(RuntimeError):
-            if asyncio.get_running_loop() is self.loop:
-                raise InvalidInput(
-                    "a blocking call would stop the event loop that serves it: "
-                    "use the async one (such as ainvoke), call it in a thread, or open with `with`, not `async with`"
-                )
+        if blocking.runs_here(self.loop):
+            raise InvalidInput(
+                "a blocking call would stop the event loop that serves it: "
+                "use the async one (such as ainvoke), call it in a thread, or open with `with`, not `async with`"
+            )
         return self.loop
 
     async def read(self, name: str, answer: Callable[[V], T]) -> T:

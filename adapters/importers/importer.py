@@ -7,7 +7,7 @@ from typing import Any
 
 from rlmlog.adapters.importers.steps import Source, SourceFile, Transcript
 from rlmlog.adapters.importers.values import session_id
-from rlmlog.core.ports.entry_points import Registry
+from rlmlog.core.ports.entry_points import Plugins
 from rlmlog.core.ports.store import Store
 
 
@@ -24,7 +24,7 @@ class Importer:
     recognise: Callable[[str, dict[str, Any]], SourceFile | None]
     """Given a file's path and one of its first objects: what the file is, if that object is of this format."""
     read: Callable[[Source], Transcript]
-    """The session in these files. It runs in a thread or in another process."""
+    """The session in these files. It may run in a thread or in another process."""
     group: Callable[[list[SourceFile]], list[Source]] = _one_session_a_file
     """Which of the recognised files make up each session."""
     surroundings: Callable[[SourceFile], Iterable[tuple[Path, str]]] = lambda _: ()
@@ -46,7 +46,7 @@ class Importer:
     """Whether `read` gives only valid keys, times, text and usage. If not, each step is checked first."""
 
 
-IMPORTERS: Registry[Importer] = Registry(
+IMPORTERS: Plugins[Importer] = Plugins(
     "rlmlog.importers", lambda loaded: isinstance(loaded, Importer), "an rlmlog.plugins.Importer"
 )
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable
-from typing import cast
 
 from msgspec import Struct
 
@@ -16,6 +15,7 @@ from rlmlog.core.errors import RlmlogError
 from rlmlog.core.ports.store import Store
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.log.summaries import sessions
+from rlmlog.runtime.session.arguments import one_or_several
 from rlmlog.stores.disk import check_path
 from rlmlog.stores.threads import in_thread
 
@@ -38,8 +38,7 @@ async def import_transcripts(
 
     `progress` gets the bytes done and due.
     """
-    several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
-    given = [check_path(path, "each of paths") for path in (cast(Iterable[object], paths) if several else [paths])]
+    given = [check_path(path, "each of paths") for path in one_or_several(paths)]
     sources, unreadable = await in_thread(lambda: discover(given), abandon=True)
     stored = await sessions(store)
     stamps = {summary.session: (summary.fingerprint or "").partition(" ")[0] for summary in stored}

@@ -12,6 +12,7 @@ from rlmlog.core.ports.store import Store
 from rlmlog.runtime.audit.redaction import Redaction, erase
 from rlmlog.runtime.audit.shared_spend import relatives
 from rlmlog.runtime.log.reading import require_session
+from rlmlog.runtime.session.arguments import one_or_several
 from rlmlog.stores.threads import in_thread
 
 T = TypeVar("T")
@@ -50,7 +51,7 @@ async def redact(
 
 
 def _each(given: T | Iterable[T], kind: type[T], what: str) -> list[T]:
-    values = list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]
+    values = one_or_several(given)
     checked = [value for value in values if isinstance(value, kind) and not isinstance(value, bool)]
     if len(checked) < len(values):
         raise InvalidInput(f"{what} must be one {kind.__name__}, or a list of them")

@@ -8,7 +8,7 @@ from rlmlog.adapters.providers.reader import ReplyReader
 from rlmlog.adapters.providers.request_repair import Json
 from rlmlog.core.errors import BadSettings
 from rlmlog.core.ports.data_shapes import DataShape
-from rlmlog.core.ports.entry_points import Registry
+from rlmlog.core.ports.entry_points import Plugins
 from rlmlog.core.ports.provider import Request
 
 
@@ -42,7 +42,7 @@ class ProviderSpec:
     """Describes `Reply.data` to redaction."""
 
 
-PROVIDERS: Registry[ProviderSpec] = Registry(
+PROVIDERS: Plugins[ProviderSpec] = Plugins(
     "rlmlog.providers", lambda loaded: isinstance(loaded, ProviderSpec), "an rlmlog.plugins.ProviderSpec"
 )
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Registry(Generic[T]):
+class Plugins(Generic[T]):
     """The entry points of one group. Each is imported when it is first asked for, and must pass `accepts`."""
 
     def __init__(self, group: str, accepts: Callable[[object], bool], wanted: str) -> None:

@@ -55,3 +55,7 @@ def count(value: int, what: str) -> int:
     if type(value) is not int or value < 0:
         raise InvalidInput(f"{what} must be a whole number from 0, not {value!r:.40}")
     return value
+
+
+def one_or_several(given: object) -> list[object]:
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str | bytes) else [given]

@@ -1,7 +1,6 @@
 """Stores and sessions for code that is not async. Each call runs on one shared event loop in a daemon thread."""
 
 import asyncio
-import contextlib
 import functools
 import os
 import threading
@@ -37,11 +36,18 @@ async def _forever() -> None:
         await asyncio.sleep(86400)
 
 
+def runs_here(loop: asyncio.AbstractEventLoop) -> bool:
+    """Whether the calling thread is the one that runs this loop, and so cannot wait for it."""
+    try:
+        return asyncio.get_running_loop() is loop
+    except RuntimeError:
+        return False
+
+
 def wait(call: Callable[[], Awaitable[T]], loop: asyncio.AbstractEventLoop) -> T:
     """The call's result, from another thread's loop. Ctrl-C cancels it, and waits until it has let go of its locks."""
-    with contextlib.suppress(RuntimeError):  # This thread runs no loop.
-        if asyncio.get_running_loop() is loop:
-            raise InvalidInput("a blocking call from rlmlog's own callback would wait for itself: make it afterwards")
+    if runs_here(loop):
+        raise InvalidInput("a blocking call from rlmlog's own callback would wait for itself: make it afterwards")
     at_work = threading.Lock()
 
     async def run() -> T:
