@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from rlmlog.adapters.operations.requests import request as request
     from rlmlog.adapters.operations.running import resume as resume
     from rlmlog.adapters.operations.running import run as run
+    from rlmlog.adapters.operations.sealing import seal as seal
+    from rlmlog.adapters.operations.sealing import verify_all as verify_all
     from rlmlog.adapters.operations.spend import usage as usage
     from rlmlog.adapters.operations.submitting import submit as submit
     from rlmlog.core.errors import RlmlogError as RlmlogError
@@ -60,10 +62,12 @@ _HOMES = {
     "request": "adapters.operations.requests",
     "resume": "adapters.operations.running",
     "run": "adapters.operations.running",
+    "seal": "adapters.operations.sealing",
     "sessions": "runtime.log.summaries",
     "submit": "adapters.operations.submitting",
     "usage": "adapters.operations.spend",
     "verify": "runtime.audit.verification",
+    "verify_all": "adapters.operations.sealing",
 }
 _MODULES = ("blocking", "errors", "plugins")
 

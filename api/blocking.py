@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 import rlmlog
 from rlmlog.adapters.operations.copying import Copied
+from rlmlog.runtime.audit.seals import Verdict
 from rlmlog.runtime.session.blocking import Session, Store, blocking_call, blocking_function, blocking_iterator
 
 __all__ = [
@@ -23,10 +24,12 @@ __all__ = [
     "request",
     "resume",
     "run",
+    "seal",
     "sessions",
     "submit",
     "usage",
     "verify",
+    "verify_all",
 ]
 
 
@@ -44,9 +47,11 @@ redact = blocking_call(rlmlog.redact)
 remove = blocking_call(rlmlog.remove)
 replay = blocking_call(rlmlog.replay)
 request = blocking_call(rlmlog.request)
+seal = blocking_call(rlmlog.seal)
 sessions = blocking_call(rlmlog.sessions)
 usage = blocking_call(rlmlog.usage)
 verify = blocking_call(rlmlog.verify)
+verify_all: Callable[..., Iterator[Verdict]] = blocking_iterator(rlmlog.verify_all)
 
 copy = blocking_function(rlmlog.copy)
 resume = blocking_function(rlmlog.resume)

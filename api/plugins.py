@@ -21,6 +21,7 @@ from rlmlog.adapters.providers.spec import ProviderSpec
 from rlmlog.core.ports.data_shapes import DataShape
 from rlmlog.core.ports.kernels import CellResult, HostCall, Kernel, Kernels, KernelSpec, Variables
 from rlmlog.core.ports.provider import Provider, Reply, Request, Tool
+from rlmlog.core.ports.store import Footprint
 
 __all__ = [
     "CellResult",
@@ -28,6 +29,7 @@ __all__ = [
     "Content",
     "DataShape",
     "EndStep",
+    "Footprint",
     "HostCall",
     "Importer",
     "Kernel",

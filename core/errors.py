@@ -31,6 +31,13 @@ class MissingExtra(RlmlogError, ImportError):
         super().__init__(f"this needs the {extra!r} extra: run pip install '.[{extra}]' in an rlmlog checkout")
 
 
+class NoSandbox(BadSettings):
+    """Cells cannot be confined here as the settings ask."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"cells cannot be confined: {reason}. To run them with your own rights, give --sandbox off")
+
+
 class PluginError(RlmlogError):
     """An installed store, provider or importer cannot be loaded, or broke its contract."""
 
@@ -82,10 +89,15 @@ class SessionLocked(StoreError):
 
 
 class Displaced(StoreError):
-    """This writer has lost the session and can never append again."""
+    """This writer has lost the session and can never append again. `what` happened to the store's files, if known."""
 
-    def __init__(self, session: str) -> None:
-        super().__init__(f"session {session} was changed or taken over by another writer: open it again to go on")
+    def __init__(self, session: str, what: str = "") -> None:
+        super().__init__(
+            f"{what} while session {session} was being written, so nothing more is recorded: "
+            "put the store's files back if you can, then open it again to go on"
+            if what
+            else f"session {session} was changed or taken over by another writer: open it again to go on"
+        )
 
 
 class SessionClosed(StoreError):
@@ -111,6 +123,21 @@ class DamagedLog(StoreError):
 
 class HeadMissing(StoreError):
     """The log no longer holds a hash that was noted earlier."""
+
+
+class ErasedSince(HeadMissing):
+    """The log has the noted hash, but the text of `events`, which that hash covered, was erased or replaced later."""
+
+    def __init__(self, session: str, noted_at: int, events: list[int]) -> None:
+        self.session, self.events = session, events
+        super().__init__(
+            f"session {session} has the noted head at event {noted_at}, but the text of these events was erased or "
+            f"replaced afterwards: {', '.join(map(str, events))}. If that was meant, note the new head"
+        )
+
+
+class SealBroken(StoreError):
+    """A seal's signature is not that of the signer, or the seal was changed after it was signed."""
 
 
 class TextRemains(StoreError):

@@ -94,6 +94,10 @@ class Settings(StrictKeys):
     stall_seconds: Seconds = setting(300, "Longest wait for content from a model.")
     cell_timeout_seconds: Seconds = setting(300, "Longest run of a cell.")
     cwd: PathText | None = setting(None, "Where cells run. [here]")
+    sandbox: Literal["on", "off"] = setting("on", "on, or off to run cells with your own rights.")
+    writable: tuple[PathText, ...] = setting((), "Further paths that cells may change.")
+    readable: tuple[PathText, ...] = setting((), "Hidden paths that cells may read, such as ~/.ssh.")
+    network: bool = setting(True, "Whether cells can reach the network: true or false.")
     addresses: dict[str, str] = field(default_factory=dict)
     """Where each model's requests went. Noted only to compare on resume."""
 

@@ -19,20 +19,28 @@ _ESCAPE = re.compile(
 _CONTROLS = {"b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t"}
 
 
+def replace_spans(text: str, spans: list[tuple[int, int]], replacement: str) -> str:
+    """The spans are in order. Those that overlap become one."""
+    kept, end = [], 0
+    for start, stop in spans:
+        if start >= end:
+            kept += [text[end:start], replacement]
+        end = max(end, stop)
+    return "".join([*kept, text[end:]]) if kept else text
+
+
 class Spellings:
     def __init__(self, texts: Collection[str]) -> None:
         self._texts = texts
 
     def replace(self, replacement: str, text: str) -> str:
-        """The text with every spelling replaced. Finds that overlap become one."""
-        if "\\" not in text and not any(map(text.__contains__, self._texts)):
-            return text
-        kept, end = [], 0
-        for start, stop in sorted(self._spans(text, _LEVELS)):
-            if start >= end:
-                kept += [text[end:start], replacement]
-            end = max(end, stop)
-        return "".join([*kept, text[end:]]) if kept else text
+        return replace_spans(text, self.spans(text), replacement)
+
+    def spans(self, text: str) -> list[tuple[int, int]]:
+        """Where each spelling starts and stops, in order."""
+        if not (self._texts and ("\\" in text or any(map(text.__contains__, self._texts)))):
+            return []
+        return sorted(self._spans(text, _LEVELS))
 
     def _spans(self, text: str, levels: int) -> Iterator[tuple[int, int]]:
         for sought in self._texts:

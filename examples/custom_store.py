@@ -13,6 +13,7 @@ from pathlib import Path
 
 from rlmlog import Session, Store, Usage, Writer, replay
 from rlmlog.errors import Displaced, SessionLocked
+from rlmlog.plugins import Footprint
 
 BATCH_LINES = 1000
 
@@ -52,6 +53,10 @@ class SegmentStore(Store):
     def directory(self, session: str) -> Path:
         """For the agents' own files."""
         return self.path / session / "files"
+
+    async def footprint(self) -> Footprint:
+        """What the sandbox hides from cells."""
+        return Footprint((str(self.path),))
 
     async def close(self) -> None:
         for writer in list(self.writers):

@@ -77,7 +77,11 @@ class Timeline:
 
     def text(self, event: Event) -> str:
         """A notice has the text that it quotes."""
-        return text_of(self.event(event.quotes) if isinstance(event, MessageSent) and event.quotes else event)
+        return text_of(self.source(event))
+
+    def source(self, event: Event) -> Event:
+        """The event that holds this one's text."""
+        return self.event(event.quotes) if isinstance(event, MessageSent) and event.quotes else event
 
     def usage(self, event: Event) -> Usage | None:
         """What a model call cost, as last corrected. None for any other event."""

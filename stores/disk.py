@@ -9,9 +9,11 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator
+from itertools import filterfalse
 from typing import NamedTuple, TypeVar
 
 from rlmlog.core.errors import InvalidInput, StoreError
+from rlmlog.stores import git
 from rlmlog.stores.threads import SharedThreads, in_thread
 
 T = TypeVar("T")
@@ -142,8 +144,25 @@ class Disk:
     def unlink(self, path: str) -> None:
         os.unlink(path)
 
+    def remove_directory(self, path: str) -> None:
+        os.rmdir(path)
+
     def remove_tree(self, path: str) -> None:
-        shutil.rmtree(path)
+        """Whatever is at the path. No link is followed."""
+        if os.path.islink(path) or not os.path.isdir(path):
+            os.unlink(path)
+            return
+        try:
+            shutil.rmtree(path)
+        except PermissionError:  # Some tools make their folders read-only.
+            os.chmod(path, 0o700)
+            for parent, folders, _ in os.walk(path):
+                for folder in filterfalse(os.path.islink, (os.path.join(parent, name) for name in folders)):
+                    os.chmod(folder, 0o700)
+            shutil.rmtree(path)
+
+    def exclude_from_git(self, *paths: str) -> None:
+        git.exclude(paths)
 
     # The rest is built from the calls above.
 
@@ -198,6 +217,13 @@ class Disk:
             self.sync_directory(os.path.dirname(path))
         except OSError as error:
             if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS, errno.EINVAL):
+                raise
+
+    def remove_if_empty(self, directory: str) -> None:
+        try:
+            self.remove_directory(directory)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT):
                 raise
 
     def lock_directory(self, path: str) -> int | None:

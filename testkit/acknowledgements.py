@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeAlias
 
+from msgspec.structs import replace
+
 from rlmlog.core.events import Event, MessageSent
 from rlmlog.core.format.lines import GENESIS
 from rlmlog.core.ports.store import Store
@@ -84,7 +86,10 @@ async def recover_twice(store: Store, session: str, folded: State, clock: Clock 
             return journal.state.seq
 
     if folded.tail:
-        _require_same(folded, (await load(store, session))[0])
+        loaded, _ = await load(store, session)
+        if loaded.tail is None or loaded.tail.missing:
+            raise Violation("losses", f"after event {folded.seq}, a crash is taken for: {loaded.tail or 'no fault'}")
+        _require_same(replace(folded, tail=loaded.tail), loaded)
     first = await recover(None if folded.tail else folded)
     if first > folded.seq and (second := await recover(None)) != first:
         raise Violation("idempotent", f"the first recovery ends at event {first} and the second at {second}")

@@ -164,8 +164,19 @@ class SimulatedDisk(Disk):
         entries, name = self._place(path)
         del entries[name]
 
-    def remove_tree(self, path: str) -> None:
+    def remove_directory(self, path: str) -> None:
+        if self.names(path):
+            raise _error(errno.ENOTEMPTY)
         self.unlink(path)
+
+    def remove_tree(self, path: str) -> None:
+        if isinstance(self._find(path), Directory):
+            for name in self.names(path):
+                self.remove_tree(f"{path}/{name}")
+        self.unlink(path)
+
+    def exclude_from_git(self, *paths: str) -> None:
+        return
 
 
 def _error(number: int) -> OSError:

@@ -16,14 +16,15 @@ from rlmlog.stores import BUILT_IN
 
 CHECKOUT = Path(__file__).parents[1]
 FUNCTIONS = """copy copy_all events export fork import_transcripts open_store redact remove replay request resume run
-    sessions submit usage verify"""
+    seal sessions submit usage verify verify_all"""
 CLASSES = "Event Projection RlmlogError Session State Store ToolCall Turn Usage Writer"
 ERRORS = """BadSettings DamagedLog DepthLimit Displaced HeadMissing InvalidInput KernelError LimitReached MissingExtra
     NameTaken NewerFormat NotAllowed OutcomeUnknown PluginError ProviderError Refused RequestRedacted RlmlogError
-    RunFailed RunPaused SessionClosed SessionLocked SessionNotFound StoreError TextRemains Undeliverable UnknownAgent"""
-PLUGINS = """CellResult CompactionStep Content DataShape EndStep HostCall Importer Kernel KernelSpec Kernels MailStep
-    MessageStep NoteStep Provider ProviderSpec Reply ReplyReader ReplyStep Request ResultStep Source SourceAgent
-    SourceFile Tool Transcript Variables chat_completions"""
+    RunFailed RunPaused SessionClosed SessionLocked SessionNotFound StoreError TextRemains Undeliverable UnknownAgent
+    ErasedSince NoSandbox SealBroken"""
+PLUGINS = """CellResult CompactionStep Content DataShape EndStep Footprint HostCall Importer Kernel KernelSpec Kernels
+    MailStep MessageStep NoteStep Provider ProviderSpec Reply ReplyReader ReplyStep Request ResultStep Source
+    SourceAgent SourceFile Tool Transcript Variables chat_completions"""
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from acp import schema
 
-from rlmlog.adapters.presentation.event_words import source_of
+from rlmlog.adapters.presentation.event_words import erasure_mark, source_of
 from rlmlog.adapters.presentation.plain_text import one_line
 from rlmlog.core import events
 from rlmlog.core.events import ROOT, Event
@@ -50,7 +50,7 @@ class UpdateStream:
     def _of_root(self, event: Event) -> Iterator[Update]:
         match event:
             case events.MessageSent(relation="operator"):
-                yield schema.UserMessageChunk(content=_block(text_of(event)), message_id=f"prompt-{event.seq}")
+                yield schema.UserMessageChunk(content=_block(_text(event)), message_id=f"prompt-{event.seq}")
             case events.ModelCalled(purpose="turn"):
                 self._call, self._streamed = event.seq, False
             case events.CallEnded(outcome="failed" | "interrupted") if event.call == self._call and self._streamed:
@@ -67,21 +67,21 @@ class UpdateStream:
             case events.CellStarted():
                 yield schema.ToolCallProgress(tool_call_id=self._cells[event.tool_call], status="in_progress")
             case events.ToolResult():
-                yield _end(self._cells.pop(event.tool_call), event.outcome == "ok", text_of(event))
+                yield _end(self._cells.pop(event.tool_call), event.outcome == "ok", _text(event))
             case events.McpCalled():
                 yield _start(f"mcp-{event.seq}", event.body.name or "MCP", "other", "in_progress", event.body.data)
             case events.McpReturned():
                 data = event.body.data
                 text = data if isinstance(data, str) else "" if data is None else json.dumps(data, ensure_ascii=False)
-                yield _end(f"mcp-{event.call}", event.outcome == "ok", text or text_of(event) or event.outcome)
+                yield _end(f"mcp-{event.call}", event.outcome == "ok", text or _text(event) or event.outcome)
 
     def _of_child(self, event: Event) -> Iterator[Update]:
         child, run = event.agent, self._runs.get(event.agent)
         match event:
             case events.MessageSent(kind="task"):
-                yield self._start_run(event, text_of(event))
+                yield self._start_run(event, _text(event))
             case events.MessageSent() if run is None:
-                self._said[child] = text_of(event)
+                self._said[child] = _text(event)
             case events.StatusChanged() if run is None:
                 if event.status in WORKING:
                     yield self._start_run(event, self._said.pop(child, ""))
@@ -91,9 +91,9 @@ class UpdateStream:
                 del self._runs[child]
                 said = self._said.pop(child, "")
                 done = event.status == "done"
-                yield _end(run, done, said if done else f"{event.status}: {text_of(event)}")
+                yield _end(run, done, said if done else f"{event.status}: {_text(event)}")
             case events.Message(role="assistant") if run:
-                self._said[child] = text_of(event)
+                self._said[child] = _text(event)
                 if doing := "\n\n".join(_fenced(source_of(call), "python") for call in event.body.tool_calls):
                     yield schema.ToolCallProgress(tool_call_id=run, content=[_content(doing)])
 
@@ -160,3 +160,7 @@ def _fenced(text: str, language: str = "") -> str:
 def _cut(text: str) -> str:
     more = len(text) - _SHOWN_LENGTH
     return text if more <= _SHOWN_LENGTH // 10 else f"{text[:_SHOWN_LENGTH]}\n[{more:,} more characters are in the log]"
+
+
+def _text(event: Event) -> str:
+    return text_of(event) + (erasure_mark(event) if event.text else "")

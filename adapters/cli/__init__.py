@@ -18,7 +18,8 @@ _COMMANDS = {
     "tree": ("inspecting", "Show the agents with their own and total spend"),
     "replay": ("replaying", "Show a session as it happened"),
     "request": ("replaying", "Print the exact body of a model call"),
-    "verify": ("inspecting", "Check a session's chain, rules and accounts"),
+    "verify": ("verifying", "Check the chain, rules and accounts of a session, or all"),
+    "seal": ("verifying", "Sign every session's head with an SSH key"),
     "import": ("importing", "Read other agents' transcripts"),
     "usage": ("usage", "Report spend across sessions"),
     "view": ("exporting", "Open a session as one self-contained web page"),
@@ -56,10 +57,20 @@ def rlmlog() -> None:
     """Run recursive LLM agents on a durable log, and audit what they did."""
 
 
+def _stand_in_for_closed_streams() -> None:
+    """Or the first file that is opened, perhaps a log, would get that stream's number and all that is written to it."""
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            if (null := os.open(os.devnull, os.O_RDWR)) != number:
+                os.dup2(null, number)
+            os.set_inheritable(number, True)
+            setattr(sys, name, open(number, "w" if number else "r", closefd=False))  # noqa: SIM115
+
+
 def main() -> None:
-    if sys.stdout:
-        # Always with a buffer: under PYTHONUNBUFFERED, a write that a full disk cuts short would pass unnoticed.
-        sys.stdout = open(1, "w", 1, sys.stdout.encoding, "backslashreplace", closefd=False)  # noqa: SIM115
+    _stand_in_for_closed_streams()
+    # Always with a buffer: under PYTHONUNBUFFERED, a write that a full disk cuts short would pass unnoticed.
+    sys.stdout = open(1, "w", 1, sys.stdout.encoding, "backslashreplace", closefd=False)  # noqa: SIM115
     try:
         rlmlog(prog_name="rlmlog")
     except errors.RlmlogError as error:

@@ -14,6 +14,7 @@ from rlmlog.adapters.cli.common import store_command
 from rlmlog.adapters.cli.inspecting import show_tree
 from rlmlog.adapters.cli.terminal import show
 from rlmlog.adapters.config.locations import default_store
+from rlmlog.adapters.operations.workspaces import can_confine
 from rlmlog.adapters.providers.scripted import Answer, ScriptedModel, Seen
 from rlmlog.core.errors import RlmlogError
 from rlmlog.core.events import CellStarted, MessageSent
@@ -61,17 +62,17 @@ def _script(seen: Seen, others_done: threading.Event) -> Answer:
 async def demo(store: Store) -> None:
     """Run a small tree of agents, kill it, resume it, and show the bill. It needs no key and no network."""
     given = click.get_current_context().params["store"]
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryDirectory() as cwd:
         # Two processes cannot share a store that is in memory.
         location = scratch if store.in_memory else given or default_store()
         async with open_store(location) as shared:
-            session = await _play(shared, location)
+            session = await _play(shared, location, cwd)
     if location != scratch:
         option = f" --store {'STORE' if store.secrets else shlex.quote(given)}" if given else ""
         show(f"\nLook further with:\n  rlmlog replay {session}{option}\n  rlmlog view {session}{option}")
 
 
-async def _play(store: Store, location: str) -> str:
+async def _play(store: Store, location: str, cwd: str) -> str:
     session, others_done = f"demo-{SYSTEM_CLOCK.random_hex(3)}", threading.Event()
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RLMLOG_")}
     show("The model is scripted, and priced as gpt-5 would be. The kernels, the log and the kill are real.")
@@ -85,8 +86,9 @@ async def _play(store: Store, location: str) -> str:
                 stderr=asyncio.subprocess.STDOUT,
             )
 
+        settings = ("--model", "openai/gpt-5", "--max-depth", "2", "--cwd", cwd, "--sandbox", await _sandbox(cwd))
         show(f"\n1. Run: {_TASK}")
-        host = await rlmlog("run", _TASK, "--session", session, "--model", "openai/gpt-5", "--max-depth", "2")
+        host = await rlmlog("run", _TASK, "--session", session, *settings)
         killer = asyncio.create_task(_kill_in_slow_cell(store, session, host, others_done))
         try:
             await _relay(host, expected=-9)
@@ -101,6 +103,13 @@ async def _play(store: Store, location: str) -> str:
     counted, served = state.tree.total.total_tokens, model.bill().total_tokens
     show(f"The log verifies. It counts {counted:,} tokens, and the model served {served:,}.")
     return session
+
+
+async def _sandbox(cwd: str) -> str:
+    if await can_confine(cwd):
+        return "on"
+    show("Cells cannot be confined on this machine. The demo's are harmless, so they run with --sandbox off.")
+    return "off"
 
 
 async def _kill_in_slow_cell(

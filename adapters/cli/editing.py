@@ -111,7 +111,11 @@ async def redact(
     if found.events and not dry_run:
         say("Copies, exports and imported source files are separate: erase it there too.")
         if found.relatives:
-            say(f"So are these sessions of this store, which share its history: {', '.join(found.relatives)}")
+            say(
+                f"So are these sessions of this store, which share its history or were left unfinished: {', '.join(found.relatives)}"
+            )
+    if found.beyond_reach:
+        say(found.beyond_reach)
     if remains:
         raise remains
     if not found.events:
@@ -124,15 +128,15 @@ async def redact(
 async def rm(store: Store, session: str, yes: bool) -> None:
     """Remove a session with its log, its spend and its agents' files. It asks first."""
     _confirm(f"Remove session {session} and its files for good?", session, always=not yes)
-    await remove(store, session)
-    say(f"Removed {session}.")
+    beyond_reach = await remove(store, session)
+    say(f"Removed {session}. {beyond_reach}".rstrip())
 
 
 def _confirm(question: str, session: str, *, always: bool = False) -> None:
     """A prefix is never taken on trust: once job-1 is removed, the same command would match job-17."""
     given = click.get_current_context().params["session"]
     is_prefix = given not in (None, session)
-    if is_prefix and not (sys.stdin and sys.stdin.isatty()):
+    if is_prefix and not sys.stdin.isatty():
         raise InvalidInput(f"no session has the id {given}, though {session} starts with it: give the whole id")
     if is_prefix or always:
         with interruptible():

@@ -1,13 +1,12 @@
-"""`ls`, `tree` and `verify`."""
+"""`ls` and `tree`."""
 
 import click
 
 from rlmlog.adapters.cli import trees
 from rlmlog.adapters.cli.common import at_option, json_option, report_oddities, session_argument, store_command
 from rlmlog.adapters.cli.terminal import say, show, show_json
-from rlmlog.adapters.presentation.amounts import counted, dollars
-from rlmlog.adapters.presentation.plain_text import one_line, safe, table
-from rlmlog.core.errors import DamagedLog, HeadMissing
+from rlmlog.adapters.presentation.amounts import dollars
+from rlmlog.adapters.presentation.plain_text import one_line, table
 from rlmlog.core.ports.store import Store
 from rlmlog.projections.state import State
 from rlmlog.runtime.log.replay import Point, replay
@@ -72,41 +71,3 @@ def show_tree(session: str, state: State) -> None:
         show("Some usage or price is unknown, so the totals are lower bounds.")
     if state.forked_from:
         show(f"Spend before event {state.forked_at} was inherited from {state.forked_from}.")
-
-
-@store_command("verify")
-@session_argument
-@click.option("--head", metavar="HASH", help="A head hash noted earlier. Fails unless the log still holds it.")
-@json_option
-async def verify(store: Store, session: str, head: str | None, as_json: bool) -> None:
-    """Check the hash chain, the rules and the accounts of a whole log, and print its head hash."""
-    from rlmlog.runtime.audit import verification
-
-    try:
-        result = await verification.verify(store, session, head=head)
-    except (DamagedLog, HeadMissing) as error:
-        if as_json:
-            place = error.seq if isinstance(error, DamagedLog) else None
-            show_json({"session": session, "ok": False, "damaged_at": place, "error": safe(str(error))})
-        raise
-    state = result.state
-    report_oddities(state)
-    if as_json:
-        show_json(
-            {
-                "session": session,
-                "ok": True,
-                "events": state.seq,
-                "agents": len(state.agents),
-                "head": state.head,
-                "erased": result.erased,
-                "noted_at": result.noted_at,
-                "unfinished_tail_bytes": state.tail.size if state.tail else 0,
-                "unknown_types": state.unknown_types,
-            }
-        )
-        return
-    erased = f" The text of {counted(result.erased, 'event')} was erased on record." if result.erased else ""
-    noted = f" The noted head is event {result.noted_at:,}." if result.noted_at else ""
-    show(f"{session}: ok. Chain, rules and accounts hold over {counted(state.seq, 'event')}.{erased}{noted}")
-    show(f"head {state.head}")

@@ -17,6 +17,12 @@ from rlmlog.core.state import WORKING
 from rlmlog.runtime.log.journal import Journal
 
 Listener = Callable[[list[Event]], None]
+_DENIALS = {
+    "writable": "writing outside its own places. To allow that, give --writable PATH",
+    "readable": "reading a hidden path. To allow that, give --readable PATH",
+    "network": "reaching the network. To allow that, give --network true",
+    "sandbox": "touching the store. Only --sandbox off allows that",
+}
 
 _REDRAW_SECONDS = 0.1
 
@@ -40,12 +46,23 @@ def note(text: str) -> None:
 @contextlib.contextmanager
 def watching(journal: Journal) -> Iterator[None]:
     note(f"session {journal.session}")
-    with (_live_tree if sys.stderr and sys.stderr.isatty() else _plain_lines)(journal) as listener:
-        journal.listeners.append(listener)
-        try:
-            yield
-        finally:
-            journal.listeners.remove(listener)
+    denied: set[str] = set()
+
+    def note_denials(events: list[Event]) -> None:
+        denied.update(event.denied for event in events if isinstance(event, kinds.ToolResult) and event.denied)
+
+    journal.listeners.append(note_denials)
+    try:
+        with (_live_tree if sys.stderr.isatty() else _plain_lines)(journal) as listener:
+            journal.listeners.append(listener)
+            try:
+                yield
+            finally:
+                journal.listeners.remove(listener)
+    finally:
+        journal.listeners.remove(note_denials)
+        for setting in sorted(denied & _DENIALS.keys()):
+            note(f"The sandbox stopped a cell from {_DENIALS[setting]}")
     if journal.durable and not journal.failure:
         bill = journal.state.spent.usage()
         note(f"{counted(len(journal.state.agents), 'agent')}, {bill.total_tokens:,} tokens, cost {dollars(bill)}")

@@ -7,7 +7,7 @@ import click
 
 from rlmlog.adapters.cli.common import at_option, json_option, report_oddities, session_argument, store_command
 from rlmlog.adapters.cli.terminal import say, show
-from rlmlog.adapters.presentation.event_words import content, describe, name_of, thinking_of
+from rlmlog.adapters.presentation.event_words import content, describe, erasure_mark, name_of, thinking_of
 from rlmlog.adapters.presentation.plain_text import safe
 from rlmlog.core import events as kinds
 from rlmlog.core.errors import InvalidInput, UnknownAgent
@@ -15,7 +15,7 @@ from rlmlog.core.events import EVENT_TYPES, Event
 from rlmlog.core.ports.store import Store
 from rlmlog.projections.state import State
 from rlmlog.projections.transcript import text_of
-from rlmlog.runtime.log import reading
+from rlmlog.runtime.log import reading, tails
 from rlmlog.runtime.log.replay import Point, fold_checked, replay, up_to
 from rlmlog.runtime.log.summaries import find_session
 
@@ -82,7 +82,8 @@ async def replay_command(
                 show("\n".join(shown))
             if len(wanted) < len(events) or state.seq == at:
                 break
-    state.tail = scan.tail
+        else:
+            state.tail = await tails.judge(store, session, state.seq, scan.tail, await store.snapshot(session))
     report_oddities(state)
 
 
@@ -96,7 +97,8 @@ async def _texts(store: Store, session: str, chosen: list[Event], batch: list[Ev
     quotes = {event.seq: event.quotes for event in chosen if isinstance(event, kinds.MessageSent) and event.quotes}
     known = {event.seq: event for event in batch}
     known |= await reading.fetch(store, session, set(quotes.values()) - known.keys())
-    return {one.seq: text_of(known[quotes[one.seq]]) if one.seq in quotes else _all_text(one) for one in chosen}
+    quoted = {seq: text_of(known[source]) + erasure_mark(known[source]) for seq, source in quotes.items()}
+    return {one.seq: quoted[one.seq] if one.seq in quoted else _all_text(one) for one in chosen}
 
 
 def _all_text(event: Event) -> str:

@@ -16,7 +16,7 @@ def show(text: str) -> None:
 
 def show_answer(text: str) -> None:
     """A pipe gets the text as it is."""
-    print(safe(text) if sys.stdout and sys.stdout.isatty() else valid_unicode(text))
+    print(safe(text) if sys.stdout.isatty() else valid_unicode(text))
 
 
 def say(text: str) -> None:

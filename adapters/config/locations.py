@@ -12,6 +12,10 @@ def data_directory() -> Path:
     return platformdirs.user_data_path("rlmlog")
 
 
+def cells_cache_directory() -> Path:
+    return platformdirs.user_cache_path("rlmlog") / "cells"
+
+
 def default_store() -> str:
     return os.environ.get("RLMLOG_STORE") or f"jsonl:{data_directory() / 'sessions'}"
 

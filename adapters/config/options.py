@@ -32,7 +32,7 @@ class AllSettings(Settings):
         {}, "Further models that children may ask for."
     )
     base_url: str | None = setting(None, "The server, if not the provider's own. Its key is RLMLOG_API_KEY.")
-    pass_env: tuple[str, ...] = setting((), "Variables that kernels get although they look like secrets.")
+    pass_env: tuple[str, ...] = setting((), "Further environment variables that kernels get.")
     mcp_servers: dict[str, dict[str, Any]] = setting({}, "MCP servers by name, as JSON.")
 
 
@@ -87,7 +87,7 @@ def _options() -> Iterator[Option]:
             parts, default = set(_parts(field.type)), RUN_DEFAULTS.get(field.name, field.default)
             yield Option(
                 field.name,
-                f"{description} [{default}]" if isinstance(default, int | str) else description,
+                f"{description} [{str(default).lower()}]" if isinstance(default, int | str) else description,
                 recorded=field.name in RECORDED_KEYS,
                 is_list=tuple in parts or Spelling.NAMES in parts,
                 is_table=dict in parts,

@@ -28,6 +28,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     kernel_env: dict[str, str] = {}
     mcp_servers: dict[str, dict[str, Any]] = {}
     environ: dict[str, str] = {}
+    file: str | None = None
     overridden: tuple[str, ...] = ()
     """The stated keys that the file or the environment has too."""
 
@@ -58,6 +59,7 @@ def configure(
         pass_env=whole.pass_env,
         mcp_servers=whole.mcp_servers,
         environ=environ,
+        file=None if file is None else os.path.abspath(file),
         overridden=overridden,
     )
 

@@ -1,7 +1,7 @@
 """A session as CSV: one row an event. The usage columns sum to the bill."""
 
 from rlmlog.adapters.exporters.spreadsheet import USAGE_COLUMNS, as_csv, usage_cells
-from rlmlog.adapters.presentation.event_words import content, describe
+from rlmlog.adapters.presentation.event_words import content, describe, erasure_mark
 from rlmlog.core.events import Event, Gap, MessageSent
 from rlmlog.core.usage import UNKNOWN
 from rlmlog.projections.timeline import Timeline
@@ -20,7 +20,7 @@ def export_csv(timeline: Timeline) -> bytes:
 
 
 def _row(timeline: Timeline, event: Event) -> list[object]:
-    agent = timeline.state.agents[event.agent]
+    agent, source = timeline.state.agents[event.agent], timeline.source(event)
     is_open_gap = isinstance(event, Gap) and event.seq in agent.gaps
     return [
         event.seq,
@@ -29,11 +29,11 @@ def _row(timeline: Timeline, event: Event) -> list[object]:
         agent.id,
         agent.name,
         agent.parent,
-        describe(event, timeline.state),
+        describe(event, timeline.state) + ("" if event.erased else erasure_mark(source)),
         getattr(event, "model", None),
         *usage_cells(UNKNOWN if is_open_gap else timeline.usage(event)),
         timeline.inherited(event),
-        event.erased,
+        event.erased or source.erased,
         _fitted(timeline.text(event) if isinstance(event, MessageSent) else content(event)),
         event.hash,
     ]

@@ -123,10 +123,13 @@ class _Trace:
         attributes: _Json,
         error: str | None,
     ) -> _Json:
+        cell = self._timeline.cell_of.get(first.seq) if operation == "execute_tool" else None
+        is_erased = operation != "invoke_agent" and (last.erased or (cell.turn if cell else first).erased)
         shared = {
             "gen_ai.operation.name": operation,
             "gen_ai.conversation.id": self._timeline.session,
             "rlmlog.agent.id": first.agent if operation != "invoke_agent" else key,
+            "rlmlog.covered_by_hash": False if is_erased else None,
             "error.type": error,
         }
         return {

@@ -78,9 +78,11 @@ def _step(timeline: Timeline, event: events.Event) -> _Json | None:
         case events.CallEnded():
             step = _framed(event, "agent", text, purpose=event.purpose, outcome=event.outcome)
         case events.MessageDelivered():
-            return _framed(event, "user", _mail_text(timeline, timeline.event(event.sent)))
+            mail = timeline.event(event.sent)
+            return _framed(event, "user", _mail_text(timeline, mail), **_erasure(timeline.source(mail)))
         case events.MessageSent() if event.seq not in timeline.delivered:
-            return _framed(event, "system", _mail_text(timeline, event), delivered=False)
+            erasure = _erasure(timeline.source(event))
+            return _framed(event, "system", _mail_text(timeline, event), delivered=False, **erasure)
         case events.Compacted():
             return _framed(event, "system", text, context_management={"type": "compaction", "boundary": "replace"})
         case events.Gap() if event.seq in timeline.state.agents[event.agent].gaps:
@@ -105,8 +107,12 @@ def _step(timeline: Timeline, event: events.Event) -> _Json | None:
 
 
 def _framed(event: events.Event, source: str, message: str, **extra: object) -> _Json:
-    known = _given(seq=event.seq, event=event.type, erased=event.erased or None, **extra)
+    known = _given(seq=event.seq, event=event.type, **(_erasure(event) | extra))
     return {"timestamp": event.at, "source": source, "message": message, "extra": known}
+
+
+def _erasure(holder: events.Event) -> _Json:
+    return {"erased": True, "covered_by_hash": False} if holder.erased else {}
 
 
 def _mail_text(timeline: Timeline, mail: events.Event) -> str:
@@ -121,7 +127,11 @@ def _tools(cells: list[ToolUse]) -> _Json:
         readable = {"raw": cell.call.arguments} if arguments is None else arguments
         calls.append({"tool_call_id": cell.call.id, "function_name": cell.call.name, "arguments": readable})
     results = [
-        {"source_call_id": cell.call.id, "content": text_of(cell.result), "extra": {"outcome": cell.result.outcome}}
+        {
+            "source_call_id": cell.call.id,
+            "content": text_of(cell.result),
+            "extra": {"outcome": cell.result.outcome, **_erasure(cell.result)},
+        }
         for cell in cells
         if cell.result
     ]

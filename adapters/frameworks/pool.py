@@ -263,8 +263,7 @@ class Pool(Generic[V]):
             view, entry.view = entry.view, self._view()
             try:
                 if remove:
-                    await journal.sync()
-                    await journal.writer.remove()
+                    await journal.remove()
                 else:
                     await journal.close()
                     if not journal.failure and view.seq:

@@ -10,6 +10,7 @@ import site
 import sys
 import warnings
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NoReturn
 
 # Let ipykernel believe that debugpy is missing: loading it takes a third of a cold start, and nothing uses it.
@@ -29,7 +30,8 @@ from traitlets.config import Config
 from rlmlog.adapters.kernel import bridge
 from rlmlog.adapters.kernel.cells import CellKernel
 from rlmlog.adapters.kernel.compatibility import check_output, check_overrides
-from rlmlog.adapters.kernel.names import PORTS, SOCKET_PREFIX
+from rlmlog.adapters.kernel.names import PACKAGES_VARIABLE, PORTS, SOCKET_PREFIX
+from rlmlog.adapters.kernel.packages import Packages
 from rlmlog.adapters.kernel.shell import Displays, Results, Shell
 
 
@@ -66,7 +68,10 @@ def run(host: int, directory: str, key: str) -> NoReturn:
     stream = _Stream(io.BufferedWriter(io.FileIO(os.dup(1), "w")), "utf-8", "backslashreplace", line_buffering=True)
     vars(sys).update(stdout=stream, stderr=stream, __stdout__=stream, __stderr__=stream)
     os.environ.setdefault("MPLBACKEND", "agg")
+    shell = Shell.instance()
     _import_from_working_directory()
+    shell.packages = Packages(Path(os.environ.pop(PACKAGES_VARIABLE)))
+    shell.packages.activate()
     bridge.connect(host)
     # `app.initialize` is skipped, because it would read the user's IPython profile and run its start-up files.
     app = _App.instance(kernel_class=CellKernel, transport="ipc", ip=os.path.join(directory, SOCKET_PREFIX), **PORTS)
@@ -74,7 +79,6 @@ def run(host: int, directory: str, key: str) -> NoReturn:
     app.session.key = key.encode()
     app.init_sockets()
     atexit.unregister(app.close)
-    shell = Shell.instance()
     shell.profile_dir = app.profile_dir = ProfileDir(location=directory)
     app.displayhook = shell.displayhook
     app.init_kernel()

@@ -20,9 +20,9 @@ from ipykernel.ipkernel import IPythonKernel
 from traitlets import Type
 
 from rlmlog.adapters.kernel import api
-from rlmlog.adapters.kernel.processes import libc
 from rlmlog.adapters.kernel.saved_variables import VariablesFile
 from rlmlog.adapters.kernel.shell import Shell
+from rlmlog.adapters.sandbox.linux import libc
 from rlmlog.core.text import map_strings, valid_unicode
 
 _T = TypeVar("_T")
@@ -70,6 +70,7 @@ class CellKernel(IPythonKernel):
     async def do_execute(self, code: str, silent: bool, *_: Any, **__: Any) -> dict[str, Any]:
         # Called here too, so that interrupts do not depend on when ipykernel calls its hooks.
         self.pre_handler_hook()
+        self.shell.packages.ensure()
         self._cell = asyncio.create_task(run_cell(self.shell, code), context=self._cell_context)
         await asyncio.wait([self._cell])
         succeeded = not self._cell.cancelled() and self._cell.exception() is None and self._cell.result()

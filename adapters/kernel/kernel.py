@@ -5,14 +5,16 @@ import signal
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import anyio
 import msgspec
 
 from rlmlog.adapters.kernel.call_server import CallServer
 from rlmlog.adapters.kernel.launcher import MonitorLink
-from rlmlog.adapters.kernel.names import PARTIAL_VARIABLES_FILE, VARIABLES_FILE
+from rlmlog.adapters.kernel.names import PACKAGES_FOLDER, PACKAGES_VARIABLE, PARTIAL_VARIABLES_FILE, VARIABLES_FILE
+from rlmlog.adapters.sandbox.confinement import Confinement
+from rlmlog.adapters.sandbox.denials import denial_in
 from rlmlog.core.ports.kernels import CellResult, KernelError, KernelSpec, Variables
 from rlmlog.core.text import map_strings, valid_unicode
 from rlmlog.stores.threads import until_done
@@ -35,12 +37,18 @@ class LiveKernel:
     """
 
     def __init__(
-        self, spec: KernelSpec, shell: "ShellClient", monitor: MonitorLink, calls: CallServer, unrestored: set[Path]
+        self,
+        spec: KernelSpec,
+        shell: "ShellClient",
+        monitor: MonitorLink,
+        calls: CallServer,
+        unrestored: set[Path],
+        confinement: Confinement | None,
     ) -> None:
         self._directory = spec.directory.absolute()
         self._variables_file = self._directory / VARIABLES_FILE
         self._shell, self._monitor, self._calls = shell, monitor, calls
-        self._unrestored = unrestored
+        self._unrestored, self._confinement = unrestored, confinement
         self._turn = asyncio.Lock()
         self._reply: _Reply | None = None
         self._closing: asyncio.Task[None] | None = None
@@ -51,10 +59,12 @@ class LiveKernel:
             "RLM_DEPTH": str(spec.depth),
             "RLM_MAX_DEPTH": "" if spec.max_depth is None else str(spec.max_depth),
             "RLM_SESSION_DIR": str(self._directory),
+            PACKAGES_VARIABLE: str((spec.session_directory or self._directory).absolute() / PACKAGES_FOLDER),
         }
         await self._shell.start(cwd, env)
         names = {"context": spec.context, "tools": msgspec.to_builtins(spec.tools)}
         await self._act("bind", None, map_strings(names, valid_unicode))
+        self._shell.shut_others_out()
 
     async def execute(self, code: str, timeout: float) -> CellResult:
         async with self._turn:
@@ -83,7 +93,10 @@ class LiveKernel:
             return CellResult("timeout", _with_note(output, note), lost)
         if reply is None or lost:
             return CellResult("error", _with_note(output, f"[The kernel {self._cause_of_death()}.]"), True)
-        return CellResult("ok" if reply["status"] == "ok" else "error", output)
+        outcome: Literal["ok", "error"] = "ok" if reply["status"] == "ok" else "error"
+        if denial := self._confinement and denial_in(output, self._confinement):
+            return CellResult(outcome, _with_note(output, f"[host] {denial.note}"), denied=denial.setting)
+        return CellResult(outcome, output)
 
     async def save(self) -> Variables:
         if self._variables_file in self._unrestored and self._variables_file.exists():

@@ -13,7 +13,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from rlmlog.adapters.kernel.names import READY
+from rlmlog.adapters.kernel.output import shown
 from rlmlog.adapters.kernel.wire import frame, read_frame
+from rlmlog.adapters.sandbox import seatbelt
+from rlmlog.adapters.sandbox.confinement import MECHANISMS, Confinement
+from rlmlog.adapters.sandbox.policy import Policy
+from rlmlog.core.errors import NoSandbox
+from rlmlog.core.masking import Secrets
 from rlmlog.core.ports.kernels import KernelError
 from rlmlog.stores.threads import in_thread
 
@@ -23,8 +30,10 @@ _STOP_SECONDS = 5
 class ForkServer:
     """Starts the server when it is needed, and again if it has died."""
 
-    def __init__(self, env: Mapping[str, str], fork: bool) -> None:
+    def __init__(self, env: Mapping[str, str], fork: bool, policy: Policy | None) -> None:
         self._env = dict(env)
+        self._untried = [Confinement(mechanism, policy) for mechanism in MECHANISMS] if policy else []
+        self.confinement = self._untried.pop(0) if policy else None
         self._mode = "fork" if fork else "cold"
         self._process: subprocess.Popen[bytes] | None = None
         self._in_transit: deque[list[socket.socket]] = deque()
@@ -37,16 +46,40 @@ class ForkServer:
             self._release()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self._socket, theirs = socket.socketpair()
-        self._socket.setblocking(False)
+        confinement = self.confinement
+        wrapper = seatbelt.command(confinement.policy) if confinement and confinement.mechanism == "seatbelt" else []
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "rlmlog.adapters.kernel.server", self._mode, str(os.getpid())],
+                [*wrapper, sys.executable, "-P", "-m", "rlmlog.adapters.kernel.server", self._mode, str(os.getpid())],
                 stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
                 stderr=self._errors,
                 env=self._env,
                 start_new_session=True,
             )
+        with suppress(ConnectionError):
+            # As ASCII text, since paths need not be valid Unicode.
+            self._socket.sendall(frame(confinement and (confinement.mechanism, json.dumps(confinement.policy))))
+        self._socket.setblocking(False)
+
+    async def require_confined(self) -> None:
+        """Wait until a new server has confined itself, trying each mechanism in turn. Raises `NoSandbox`."""
+        reasons = []
+        while self.confinement:
+            try:
+                if self._process is None:
+                    self.ensure_running()
+                assert self._process and self._process.stdout
+                report = (await in_thread(self._process.stdout.read)).decode(errors="replace")
+            except OSError as error:
+                report = str(error)
+            if report == READY:
+                return
+            reasons.append(f"{self.confinement.mechanism} ({report or self.last_error() or 'the server was killed'})")
+            await self.stop()
+            if not self._untried:
+                raise NoSandbox(f"not by {', nor by '.join(reasons)}")
+            self.confinement = self._untried.pop(0)
 
     def fork_monitor(self, control: socket.socket, bridge: socket.socket) -> None:
         """Ask the server for a monitor that uses these sockets. If the server dies first, they are closed."""
@@ -87,6 +120,8 @@ class ForkServer:
             await in_thread(process.wait)
 
     def _release(self) -> None:
+        if self._process and self._process.stdout:
+            self._process.stdout.close()
         self._process = None
         self._close_copies(len(self._in_transit))
         self._socket.close()
@@ -100,7 +135,8 @@ class NoMonitor(KernelError):
 class MonitorLink:
     """Talks to one monitor. `ended` is done when the kernel and all that it started are gone."""
 
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, secrets: Secrets) -> None:
+        self._secrets = secrets
         self.status: int | None = None
         self._directory: str | None = None
         self._writer = writer
@@ -119,7 +155,7 @@ class MonitorLink:
 
     async def take_output(self) -> str:
         await self._ask("output")
-        text = "".join(self._output)
+        text = self._secrets.masked_output("".join(self._output))
         self._output.clear()
         return text
 
@@ -151,12 +187,14 @@ class MonitorLink:
                 while True:
                     message = json.loads((await read_frame(reader))[1])
                     self._directory = message.get("directory", self._directory)
-                    self._output.append(message.get("output", ""))
+                    if "output" in message:
+                        self._output.append(shown(message["output"], self._secrets.spans_in_output))
                     if "status" in message:
                         self.status = message["status"]
                         return
                     self._answered.set()
-            if self._directory:  # The monitor was killed and could not remove it.
+            if self._directory and os.path.basename(self._directory).startswith("rlmlog-"):
+                # The monitor was killed and could not remove it.
                 shutil.rmtree(self._directory, ignore_errors=True)
         finally:
             self._answered.set()

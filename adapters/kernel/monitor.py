@@ -15,19 +15,21 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from rlmlog.adapters.kernel.output import Output
+from rlmlog.adapters.kernel.output import Output, Taken
 from rlmlog.adapters.kernel.processes import Signals, adopt_orphans, die_with_parent, kill_descendants, reap
 from rlmlog.adapters.kernel.wire import frame, receive
+from rlmlog.adapters.sandbox.confinement import Confinement
 
 # A socket's whole path must fit in 104 bytes.
 _LONGEST_TEMP_ROOT = 70
+_SHORT_TEMP_ROOT = "/dev/shm" if os.access("/dev/shm", os.W_OK) else "/tmp"
 # At least a pipe's capacity, so that one read empties it.
 _READ_BYTES = 2**20
 
 
 class Monitor:
-    def __init__(self, host: socket.socket) -> None:
-        self._host = host
+    def __init__(self, host: socket.socket, confinement: Confinement | None) -> None:
+        self._host, self._confinement = host, confinement
         self._output = Output()
         self._ended: dict[int, int] = {}
 
@@ -41,7 +43,7 @@ class Monitor:
         self._pipe, kernel_output = os.pipe()
         os.set_blocking(self._pipe, False)
         short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_ROOT
-        directory = tempfile.mkdtemp(prefix="rlmlog-", dir=None if short else "/tmp")
+        directory = tempfile.mkdtemp(prefix="rlmlog-", dir=None if short else _SHORT_TEMP_ROOT)
         try:
             self._kernel = os.fork()
             if not self._kernel:
@@ -76,6 +78,8 @@ class Monitor:
         os.close(self._pipe)
         os.environ.update({name: os.fsdecode(bytes.fromhex(value)) for name, value in launch["env"].items()})
         os.chdir(bytes.fromhex(launch["cwd"]))
+        if self._confinement:
+            self._confinement.enter_kernel()
 
     def _watch(self) -> None:
         sources: list[Any] = [self._host, self._signals, self._pipe]
@@ -107,6 +111,6 @@ class Monitor:
         self._output.add(data)
         return bool(data)
 
-    def _take_output(self) -> str:
+    def _take_output(self) -> Taken:
         self._read_output()
         return self._output.take()

@@ -4,6 +4,9 @@ import builtins
 import keyword
 import re
 
+READY = "ready"
+PACKAGES_VARIABLE = "RLM_PACKAGES"
+PACKAGES_FOLDER = ".packages"
 VARIABLES_FILE = "kernel-state.pickle"
 PARTIAL_VARIABLES_FILE = f"{VARIABLES_FILE}.tmp"
 # ZeroMQ names an ipc socket PREFIX-PORT. Each kernel has its own directory, so the numbers never collide.

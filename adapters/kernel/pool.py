@@ -14,7 +14,9 @@ from typing import Any, Self
 from rlmlog.adapters.kernel.call_server import CallServer
 from rlmlog.adapters.kernel.kernel import LiveKernel
 from rlmlog.adapters.kernel.launcher import ForkServer, MonitorLink, NoMonitor
+from rlmlog.adapters.sandbox.policy import Policy
 from rlmlog.adapters.task_groups import concurrently
+from rlmlog.core.masking import Secrets
 from rlmlog.core.ports.kernels import HostCall, Kernel, KernelError, KernelSpec
 from rlmlog.stores.threads import in_thread, until_done
 
@@ -26,14 +28,21 @@ _OPEN_FILES = 10_240
 class KernelPool:
     """Implements `Kernels`, as an async context manager.
 
-    `env` is the whole environment of every kernel. With `fork`, kernels are copies of one warm process;
-    without it, each is a new interpreter. A start may take `start_seconds` from its turn in the queue.
+    `env` is the whole environment of every kernel, `policy` confines them, and `secrets` are masked in their output.
+    With `fork`, kernels are copies of one warm process; without it, each is a new interpreter. A start may take
+    `start_seconds` from its turn in the queue.
     """
 
     def __init__(
-        self, env: Mapping[str, str], *, fork: bool = sys.platform == "linux", start_seconds: float = 60
+        self,
+        env: Mapping[str, str],
+        policy: Policy | None = None,
+        secrets: Secrets | None = None,
+        *,
+        fork: bool = sys.platform == "linux",
+        start_seconds: float = 60,
     ) -> None:
-        self._server = ForkServer(env, fork)
+        self._server, self._secrets = ForkServer(env, fork, policy), secrets or Secrets()
         self._start_seconds = start_seconds
         self._slots = asyncio.Semaphore(MAX_CONCURRENT_STARTS)
         self._kernels: set[LiveKernel] = set()
@@ -52,6 +61,11 @@ class KernelPool:
         )
         self._open = True
         return self
+
+    async def confined(self) -> str:
+        """Call it once, before the first start. Returns the mechanism or "off", or raises `NoSandbox`."""
+        await self._server.require_confined()
+        return self._server.confinement.mechanism if self._server.confinement else "off"
 
     async def __aexit__(self, *_: object) -> None:
         self._open = False
@@ -127,9 +141,9 @@ class KernelPool:
             self._context = self._context or jupyter.new_context()
             self._server.fork_monitor(their_control, their_bridge)
             on_failure.pop_all()
-        monitor = MonitorLink(*control)
+        monitor = MonitorLink(*control, self._secrets)
         shell = jupyter.ShellClient(self._context, monitor)
-        kernel = LiveKernel(spec, shell, monitor, CallServer(*bridge, host), self._unrestored)
+        kernel = LiveKernel(spec, shell, monitor, CallServer(*bridge, host), self._unrestored, self._server.confinement)
         self._kernels.add(kernel)
         kernel.closed.add_done_callback(lambda _: self._kernels.discard(kernel))
         try:

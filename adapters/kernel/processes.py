@@ -1,6 +1,5 @@
 """How the fork server and the monitors track and kill their descendants."""
 
-import ctypes
 import os
 import signal
 import sys
@@ -10,25 +9,21 @@ from contextlib import suppress
 
 import psutil
 
-_PR_SET_PDEATHSIG = 1
-_PR_SET_CHILD_SUBREAPER = 36
+from rlmlog.adapters.sandbox.linux import PR_SET_CHILD_SUBREAPER, PR_SET_PDEATHSIG, prctl
+
 _KILL_SECONDS = 3
 _WATCHED_SIGNALS = (signal.SIGCHLD, signal.SIGTERM)
-libc = ctypes.CDLL(None)
-
-
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
 def adopt_orphans() -> None:
     """On Linux, a descendant whose parent ends becomes this process's child, so none can slip away."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    if sys.platform == "linux":
+        prctl(PR_SET_CHILD_SUBREAPER, 1)
 
 
 def die_with_parent() -> None:
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if sys.platform == "linux":
+        prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 class Signals:

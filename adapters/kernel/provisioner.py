@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import zmq
@@ -79,6 +80,14 @@ class ShellClient:
     async def start(self, cwd: str, env: Mapping[str, str]) -> None:
         await self._manager.start_kernel(cwd=cwd, env=env)
         self._channel = self._manager.client(context=self._context).shell_channel
+
+    def shut_others_out(self) -> None:
+        """Once the kernel has answered: remove its sockets' names, so that no other kernel can connect to them."""
+        if (control := self._manager._control_socket) is not None:
+            control.close(linger=0)  # Nothing uses it. If it is still connecting, it would try for ever.
+        for port in PORTS.values():
+            with suppress(OSError):
+                os.unlink(f"{self._manager.ip}-{port}")
 
     async def request(self, kind: str, content: dict[str, Any]) -> dict[str, Any]:
         message = self._manager.session.msg(kind, content)

@@ -161,6 +161,7 @@ class VariablesFile:
         return names
 
     def _write(self, contents: tuple[Any, ...]) -> None:
+        self._directory.mkdir(0o700, parents=True, exist_ok=True)  # A cell may have tidied it away.
         partial = self._directory / PARTIAL_VARIABLES_FILE
         try:
             with open(partial, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:

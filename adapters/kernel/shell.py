@@ -1,12 +1,9 @@
 # mypy: allow-untyped-calls
 """The IPython shell. A model reads only text, so all output goes to standard output, in order."""
 
-import importlib
-import importlib.util
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 import traceback
@@ -20,6 +17,8 @@ from IPython.core.displaypub import DisplayPublisher
 from IPython.core.error import UsageError
 from IPython.core.profiledir import ProfileDir
 from traitlets import Type
+
+from rlmlog.adapters.kernel.packages import Packages
 
 _LOOP_IS_RUNNING = re.compile(r"loop is (already )?running\n\Z")
 _HIDDEN_FRAMES = (os.path.dirname(IPython.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
@@ -54,6 +53,7 @@ class Displays(DisplayPublisher):
 class Shell(ZMQInteractiveShell):
     """Touches no file and starts no thread when it is built, so the fork server can build it once for all."""
 
+    packages: Packages
     displayhook_class: Any = Type(Results)
     display_pub_class: Any = Type(Displays)
 
@@ -89,14 +89,10 @@ class Shell(ZMQInteractiveShell):
         return status
 
     def _pip(self, line: str) -> None:
-        """Run pip on the kernel's environment, also where that was made without pip."""
-        python = shlex.quote(sys.executable)
-        command = f"{python} -m pip {line}"
-        if importlib.util.find_spec("pip") is None:
-            with_uv = f"UV_PYTHON={python} uv pip {line}"
-            command = with_uv if shutil.which("uv") else f"{python} -m ensurepip >/dev/null && {command}"
-        status = self._run(command)
-        importlib.invalidate_caches()
+        """Run pip on the session's own environment."""
+        self.packages.ensure()
+        status = self._run(f"{shlex.quote(str(self.packages.pip))} {line}")
+        self.packages.refresh()
         if status:
             raise UsageError(f"pip ended with status {status}")
 

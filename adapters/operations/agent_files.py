@@ -1,39 +1,74 @@
-"""The files that a session's agents keep beside its log."""
+"""The files that a session's agents keep. A cell may have left anything there, so no link is followed."""
 
 import mmap
 import os
 import shutil
-from collections.abc import Iterator
+import stat
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rlmlog.adapters.config.locations import agents_directory, other_directories
 from rlmlog.adapters.kernel.names import VARIABLES_FILE
 from rlmlog.core.events import ROOT
 from rlmlog.core.ports.store import Store
+from rlmlog.core.spellings import Spellings
 from rlmlog.stores.disk import Disk, failure
-from rlmlog.stores.jsonl.files import OWN_FILES
+from rlmlog.stores.session_directory import agent_entries
 from rlmlog.stores.threads import in_thread
+
+_PIECE_BYTES = 4 * 2**20
+_LONGEST_ESCAPE = 16
 
 
 def copy_files(source: Store, session: str, target: Store, name: str) -> None:
-    old, new = agents_directory(source, session), agents_directory(target, name)
+    """Files, links, pipes and folders, with their modes and times. They are durable when it returns."""
+    old, new, disk = agents_directory(source, session), agents_directory(target, name), Disk()
     if old == new or source.in_memory or target.in_memory:
         return
     try:
-        for path in _files(old):
-            copied = new / path.relative_to(old)
-            Disk().make_directories(str(copied.parent))
-            copied.unlink(missing_ok=True)
-            shutil.copy2(path, copied, follow_symlinks=False)
+        if not (entries := agent_entries(old)):
+            return
+        disk.make_directories(str(new))
+        folders = []
+        for path, relative, mode in _walk(entries):
+            copied = new / relative
+            if stat.S_ISDIR(mode):
+                folders.append((path, copied))
+            _copy_entry(disk, path, copied, mode)
+        for path, copied in reversed(folders):  # Last, as one may be read-only.
+            disk.sync_directory(str(copied))
+            shutil.copystat(path, copied)
+        disk.sync_directory(str(new))
+        disk.sync_entry(str(new))
     except OSError as error:
-        raise failure("copy the agents' files to", str(new), error) from error
+        raise failure("copy the agents' file", str(error.filename or new), error) from error
+
+
+def _copy_entry(disk: Disk, path: Path, copied: Path, mode: int) -> None:
+    if stat.S_ISDIR(mode) and copied.is_dir() and not copied.is_symlink():
+        copied.chmod(0o700)
+        return
+    if os.path.lexists(copied):
+        disk.remove_tree(str(copied))
+    if stat.S_ISDIR(mode):
+        disk.make_directory(str(copied))
+    elif stat.S_ISLNK(mode):
+        copied.symlink_to(os.readlink(path))
+    elif stat.S_ISFIFO(mode):
+        os.mkfifo(copied, stat.S_IMODE(mode))
+    elif stat.S_ISREG(mode):
+        with disk.opened(str(copied), write=True) as fd:
+            shutil.copyfile(path, copied)
+            shutil.copystat(path, copied)
+            os.fchmod(fd, mode & 0o777)  # A set-user-id bit would be that of whoever copies.
+            disk.sync(fd)
 
 
 async def remove_files(store: Store, session: str) -> None:
     directory = agents_directory(store, session)
     try:
-        if not store.in_memory and directory.is_dir():
-            await in_thread(lambda: shutil.rmtree(directory))
+        if not store.in_memory and os.path.lexists(directory):
+            await in_thread(lambda: Disk().remove_tree(str(directory)))
     except OSError as error:
         raise failure("remove", str(directory), error) from error
 
@@ -41,34 +76,39 @@ async def remove_files(store: Store, session: str) -> None:
 def purge_variables(store: Store, session: str, texts: list[str], agents: set[str]) -> list[Path]:
     """Delete saved variables that hold a text or are these agents'. Returns the other files that hold a text."""
     directory = agents_directory(store, session)
-    needles = [text.encode(errors="surrogatepass") for text in texts]
     left = []
     try:
-        for path in () if store.in_memory else _files(directory):
-            if path.name.startswith(VARIABLES_FILE):
-                owner = ROOT if path.parent == directory else path.parent.name
-                if owner in agents or _holds(path, needles):
+        for path, relative, mode in _walk([] if store.in_memory else agent_entries(directory)):
+            if stat.S_ISREG(mode) and path.name.startswith(VARIABLES_FILE):
+                if (relative.parent.name or ROOT) in agents or _holds(path, texts):
                     path.unlink()
                     Disk().sync_directory(str(path.parent))
-            elif _holds(path, needles):
+            elif any(text in path.name for text in texts) or (stat.S_ISREG(mode) and _holds(path, texts)):
                 left.append(path)
-        left += [path for other in other_directories(store, session) for path in _files(other) if _holds(path, needles)]
+        elsewhere = _walk(entry for other in other_directories(store, session) for entry in agent_entries(other))
+        left += [path for path, _, mode in elsewhere if stat.S_ISREG(mode) and _holds(path, texts)]
     except OSError as error:
-        raise failure("search", str(directory), error) from error
+        raise failure("search", str(error.filename or directory), error) from error
     return left
 
 
-def _files(directory: Path) -> Iterator[Path]:
-    for folder, _, names in os.walk(directory):
-        for path in (Path(folder, name) for name in names):
-            if (path.is_file() or path.is_symlink()) and not (
-                path.parent == directory and path.name.startswith(OWN_FILES)
-            ):
-                yield path
+def _walk(entries: Iterable[Path]) -> Iterator[tuple[Path, Path, int]]:
+    """The entries and all beneath them, parents first, each with its relative path and its mode."""
+    pending = [(entry, Path(entry.name)) for entry in entries]
+    while pending:
+        path, relative = pending.pop()
+        yield path, relative, (mode := path.lstat().st_mode)
+        if stat.S_ISDIR(mode):
+            pending += [(inside, relative / inside.name) for inside in path.iterdir()]
 
 
-def _holds(path: Path, needles: list[bytes]) -> bool:
-    if path.is_symlink() or not path.stat().st_size:
+def _holds(path: Path, texts: list[str]) -> bool:
+    """In any spelling. Pieces overlap by more than the longest."""
+    if not texts or not path.stat().st_size:
         return False
+    spellings, overlap = Spellings(texts), _LONGEST_ESCAPE * max(map(len, texts))
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return any(content.find(needle) >= 0 for needle in needles)
+        if any(content.find(text.encode(errors="surrogatepass")) >= 0 for text in texts):
+            return True
+        pieces = (content[start : start + _PIECE_BYTES + overlap] for start in range(0, len(content), _PIECE_BYTES))
+        return any(spellings.spans(piece.decode(errors="replace")) for piece in pieces if b"\\" in piece)

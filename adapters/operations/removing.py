@@ -5,9 +5,13 @@ from rlmlog.core.ports.store import Store
 from rlmlog.runtime.log.reading import require_session
 
 
-async def remove(store: Store, session: str) -> None:
-    """Remove the session with exactly this id: its log, its spend and its agents' files."""
+async def remove(store: Store, session: str) -> str:
+    """Remove the session with exactly this id: its log, its spend and its agents' files.
+
+    Returns where the store's server keeps old copies that rlmlog cannot remove, if it does.
+    """
     await require_session(store, session)
     async with await store.writer(session) as writer:
+        await remove_files(store, session)  # First, so that a killed removal leaves a session to remove again.
         await writer.remove()
-        await remove_files(store, session)
+    return await store.purge()

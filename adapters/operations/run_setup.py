@@ -3,19 +3,24 @@
 import contextlib
 import os
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
 
 from rlmlog.adapters.config import secrets
+from rlmlog.adapters.config.kernel_environment import kernel_environment
 from rlmlog.adapters.config.locations import agents_directory
 from rlmlog.adapters.config.skill_files import load_skills
 from rlmlog.adapters.config.sources import Config, laid_over
 from rlmlog.adapters.operations.checked_ports import CheckedKernels, CheckedProvider
-from rlmlog.adapters.operations.workspaces import workspace_for
+from rlmlog.adapters.operations.workspaces import places_of, workspace_for
 from rlmlog.adapters.providers.endpoints import Endpoint, endpoints_for
 from rlmlog.adapters.providers.spec import split_model
+from rlmlog.adapters.sandbox import caches, planning
 from rlmlog.core import settings
 from rlmlog.core.errors import BadSettings, InvalidInput, MissingExtra
 from rlmlog.core.events import ROOT, Body, ContextAttached, Event, SkillsCompiled
+from rlmlog.core.masking import Secrets
 from rlmlog.core.ports.kernels import Kernels, Toolbox
 from rlmlog.core.ports.provider import Provider
 from rlmlog.core.settings import CALLERS_PROVIDER, RUN_DEFAULTS, Settings
@@ -23,11 +28,16 @@ from rlmlog.core.skills import compile_skills
 from rlmlog.core.text import check_text
 from rlmlog.core.usage import Usage
 from rlmlog.projections.state import State
+from rlmlog.runtime.agents.live_agents import Workspace
 from rlmlog.runtime.agents.supervisor import Supervisor
 from rlmlog.runtime.log.clock import SYSTEM_CLOCK
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.pricing import price
 
+if TYPE_CHECKING:
+    from rlmlog.adapters.kernel.pool import KernelPool
+
+CALLERS_KERNELS = "kernels="
 _SKILL_KEYS = ("skills", "disabled_skills", "skill_mode")
 
 
@@ -65,6 +75,10 @@ class RunSetup:
                 )
         if "cwd" in config.given and not os.path.isdir(new.cwd or os.curdir):
             raise BadSettings(f"cwd is {new.cwd}, which is not a directory")
+        if not new.network and (new.sandbox == "off" or kernels is not None):
+            raise BadSettings("network is false, which only rlmlog's own sandbox enforces: set it to true, or use that")
+        if missing := [path for path in config.given.get("writable", ()) if not os.path.exists(path)]:
+            raise BadSettings(f"writable names {missing[0]}, which does not exist: make it first")
         # Skills are read once. A resume keeps the recorded block, whatever has happened to the files.
         self._skills = None
         if state is None or any(getattr(old, key) != getattr(new, key) for key in _SKILL_KEYS):
@@ -79,7 +93,7 @@ class RunSetup:
             addresses = {model: endpoint.address for model, endpoint in self.endpoints.items()}
         self._given["addresses"] = noted | addresses
 
-    def secrets(self, journal: Journal) -> set[str]:
+    def _secrets(self, journal: Journal) -> set[str]:
         of_endpoints = (secret for endpoint in self.endpoints.values() for secret in endpoint.secrets)
         return {*secrets.secrets_of(self.config), *of_endpoints, *journal.store.secrets}
 
@@ -90,7 +104,8 @@ class RunSetup:
     def record(self, journal: Journal, context: str | None = None) -> list[Event]:
         """The events that start the session, or that change its settings."""
         directory = agents_directory(journal.store, journal.session)
-        journal.mask(self.secrets(journal), "\n".join([self.settings.cwd or "", str(directory), *self._models]))
+        public = "\n".join([self.settings.cwd or "", str(directory), *self._models])
+        journal.secrets = Secrets(self._secrets(journal), public)
         events = list(journal.begin("run", self._given))
         if self._skills is not None:
             events.append(SkillsCompiled(agent=ROOT, body=Body(self._skills)))
@@ -110,20 +125,25 @@ def _defaults(config: Config) -> dict[str, Any]:
 
 @contextlib.asynccontextmanager
 async def supervising(journal: Journal, setup: RunSetup) -> AsyncIterator[Supervisor]:
-    """A supervisor for a setup that is connected and recorded. What the caller passed stays the caller's to close."""
-    environment = secrets.kernel_environment(setup.config, setup.secrets(journal))
+    """A supervisor for a setup that is connected and recorded. What the caller passed stays the caller's to close.
+
+    Raises `NoSandbox` before any model is called.
+    """
+    environment = kernel_environment(setup.config, journal.secrets.values)
     async with contextlib.AsyncExitStack() as stack:
         workspace = stack.enter_context(workspace_for(journal))
-        kernels: Kernels | None = setup.kernels
-        if kernels is None:
-            from rlmlog.adapters.kernel.pool import KernelPool
-
-            kernels = await stack.enter_async_context(KernelPool(environment))
+        kernels: Kernels
+        if setup.kernels is None:
+            pool = await _pool_for(journal, workspace, setup.config, environment)
+            kernels = await stack.enter_async_context(pool)
+        else:
+            kernels = setup.kernels
         provider: Provider | None = setup.provider
         if provider is None:
             from rlmlog.adapters.providers.router import Router  # Loads while the fork server warms up.
 
             provider = await stack.enter_async_context(Router(setup.endpoints))
+        workspace = replace(workspace, sandbox=await pool.confined() if setup.kernels is None else CALLERS_KERNELS)
         toolbox: Toolbox | None = None
         lines: list[str] = []
         if setup.config.mcp_servers:
@@ -136,3 +156,16 @@ async def supervising(journal: Journal, setup: RunSetup) -> AsyncIterator[Superv
             )
             lines = prompt_lines(toolbox.tools)
         yield await stack.enter_async_context(Supervisor(journal, provider, kernels, workspace, toolbox, lines))
+
+
+async def _pool_for(
+    journal: Journal, workspace: Workspace, config: Config, environment: dict[str, str]
+) -> "KernelPool":
+    from rlmlog.adapters.kernel.pool import KernelPool
+
+    if journal.state.settings.sandbox == "off":
+        return KernelPool(environment, None, journal.secrets)
+    places = await places_of(journal, workspace, config)
+    if places.caches:
+        environment = caches.redirected(environment, places.caches, [*config.pass_env, *config.kernel_env])
+    return KernelPool(environment, planning.plan(journal.state.settings, places, config.environ), journal.secrets)

@@ -8,8 +8,9 @@ from typing import Any, Self
 
 from rlmlog.adapters.config.locations import default_store
 from rlmlog.adapters.config.sources import Config, configure
+from rlmlog.adapters.operations.agent_files import remove_files
 from rlmlog.adapters.operations.run_setup import RunSetup, supervising
-from rlmlog.core.errors import InvalidInput
+from rlmlog.core.errors import InvalidInput, NoSandbox
 from rlmlog.core.events import ROOT, Rule
 from rlmlog.core.ports.kernels import Kernels
 from rlmlog.core.ports.provider import Provider
@@ -66,8 +67,13 @@ async def run(
         setup.check_new(journal)
         with watch(journal):
             await journal.commit(setup.record(journal, context), mail(journal, ROOT, task))
-            async with supervising(journal, setup) as supervisor:
-                return FinalAnswer.of(await supervisor.run(), journal)
+            try:
+                async with supervising(journal, setup) as supervisor:
+                    return FinalAnswer.of(await supervisor.run(), journal)
+            except NoSandbox:  # Nothing has happened yet, so the same command can be given again.
+                await remove_files(opened_store, session)
+                await journal.remove()
+                raise
 
 
 async def resume(

@@ -7,6 +7,7 @@ from typing import Any
 from rlmlog.adapters.presentation.amounts import counted, tokens
 from rlmlog.core import events as kinds
 from rlmlog.core.events import Event, Metered, ToolCall
+from rlmlog.core.format.lines import NOT_COVERED
 from rlmlog.core.state import RuleState
 from rlmlog.core.tool_arguments import parse_arguments
 from rlmlog.projections.transcript import text_of
@@ -53,7 +54,14 @@ def content(event: Event) -> str:
 def describe(event: Event, state: RuleState) -> str:
     """One line without the event's text. `state` names the agents, so it is folded at least up to the event."""
     spend = f" [{tokens(event.usage)}]" if isinstance(event, Metered) and event.usage else ""
-    return _happening(event, state) + spend + (" (redacted)" if event.erased else "")
+    return _happening(event, state) + spend + erasure_mark(event)
+
+
+def erasure_mark(event: Event) -> str:
+    """Whoever can erase text can also replace it, so what is left is never shown as if the chain vouched for it."""
+    if not event.erased:
+        return ""
+    return " (redacted)" if event.body == kinds.NO_BODY else f" (redacted: {NOT_COVERED})"
 
 
 def _happening(event: Event, state: RuleState) -> str:
@@ -80,7 +88,9 @@ def _happening(event: Event, state: RuleState) -> str:
         case kinds.CallEnded():
             return f"{event.purpose} call {event.outcome}"
         case kinds.ToolResult():
-            return f"result {event.outcome}"
+            return f"result {event.outcome}" + (f", stopped by the sandbox ({event.denied})" if event.denied else "")
+        case kinds.CellStarted() if event.sandbox:
+            return f"cell started (sandbox: {event.sandbox})"
         case kinds.McpCalled():
             return f"calls MCP tool {event.body.name}"
         case kinds.McpReturned():

@@ -83,7 +83,7 @@ async def _set_aside(store: Store, session: str, why: str) -> None:
         state = journal.state
         if not any(map(lifecycle.needs_turn, state.agents.values())):
             return
-        reason = journal.masked(f"set aside, because {why}")
+        reason = journal.secrets.masked_output(f"set aside, because {why}")
         if state.paused != "set_aside":
             await journal.commit(recovery.recover(state), [Paused(agent=ROOT, cause="set_aside", body=Body(reason))])
     raise errors.RunPaused(session, "set_aside", reason)

@@ -50,6 +50,8 @@ class Traits(NamedTuple):
     """`body.data` comes from a caller, a tool or a provider, so redaction also looks for encoded text in it."""
     data_is_content: bool = False
     """`body.data` is what the event has to say, so it is shown and searched like text."""
+    is_output: bool = False
+    """The body comes from a cell, a tool or a server, so it loses even the secrets that look like ordinary text."""
 
 
 class Event(Struct, kw_only=True, omit_defaults=True, tag_field="type", gc=False):

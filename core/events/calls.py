@@ -65,16 +65,20 @@ class CellStarted(Event, kw_only=True, tag="cell_started"):
     traits = Traits("bookkeeping")
     tool_call: str
     """The id of that tool call."""
+    sandbox: str | None = None
+    """How the kernel is confined: namespaces, landlock, seatbelt or off; or `kernels=` if it is the caller's own."""
 
 
 class ToolResult(Event, kw_only=True, tag="tool_result"):
     """Enters the agent's context as the answer to a tool call. `body.text` is the output."""
 
-    traits = Traits("headline", data_is_foreign=True)
+    traits = Traits("headline", data_is_foreign=True, is_output=True)
     tool_call: str
     """The id of the call that it answers."""
     outcome: ToolOutcome
     """`unknown` if the host stopped during the call, which may have had effects."""
+    denied: str | None = None
+    """If the output shows that the sandbox stopped something: the setting that would allow it."""
 
 
 class McpCalled(Event, kw_only=True, tag="mcp_called"):
@@ -86,7 +90,7 @@ class McpCalled(Event, kw_only=True, tag="mcp_called"):
 class McpReturned(Event, kw_only=True, tag="mcp_returned"):
     """An MCP call has ended. `body.data` is its result, or `body.text` its error."""
 
-    traits = Traits("detail", data_is_foreign=True, data_is_content=True)
+    traits = Traits("detail", data_is_foreign=True, data_is_content=True, is_output=True)
     call: int
     """The seq of its `mcp_called`."""
     outcome: ToolOutcome

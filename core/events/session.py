@@ -47,7 +47,7 @@ class Placed(Event, kw_only=True, tag="placed"):
 class Paused(Event, kw_only=True, tag="paused"):
     """No model call starts until the session is resumed. `body.text` says why."""
 
-    traits = Traits("headline")
+    traits = Traits("headline", is_output=True)
     cause: PauseCause
     """`set_aside` is a worker's verdict on a session that keeps killing its hosts."""
 

@@ -17,6 +17,7 @@ from rlmlog.core.errors import InvalidInput
 from rlmlog.core.events import NO_BODY, Body, Event, ToolCall
 from rlmlog.core.text import map_strings
 
+NOT_COVERED = "what is left is not covered by the original hash"
 HASH_MARK = b',"hash":"'
 GENESIS = b"0" * 64
 MAX_LINE = 256 * 2**20

@@ -33,15 +33,33 @@ class _Envelope(msgspec.Struct):
 
 
 class Tail(msgspec.Struct, frozen=True):
-    """Bytes after event `after` that never became a whole commit. `altered`: they look edited rather than cut."""
+    """What is wrong with the end of a log, after event `after`, the last of a whole commit."""
 
     after: int
-    size: int
-    altered: bool
+    size: int = 0
+    """The bytes that follow that event."""
+    altered: bool = False
+    """They look edited rather than cut."""
+    missing: int = 0
+    """How many more events a cache says that the log had."""
+    harmless: bool = False
+    """A summary shows that the log ended here when it was closed, so no event can be missing."""
+
+    @property
+    def is_loss(self) -> bool:
+        """No crash explains it."""
+        return self.altered or self.missing > 0
 
     def __str__(self) -> str:
+        if self.missing:
+            return f"the log ends at event {self.after}, but its caches show that it had {self.after + self.missing}"
         what = "do not match their hash" if self.altered else "are an unfinished commit"
         return f"the last {self.size:,} bytes, after event {self.after}, {what} and are left out"
+
+
+def starts_as_a_log(data: bytes) -> bool:
+    """Also if a crash has cut it short or left zeros."""
+    return _FIRST_BYTES.startswith(data[: len(_FIRST_BYTES)].partition(b"\0")[0])
 
 
 def durable_mark(line: bytes) -> int | None:
@@ -119,7 +137,7 @@ class Scanner:
                 f"session {self._session} is in format {int(version[1])} and this rlmlog reads up to {FORMAT}: "
                 "upgrade rlmlog"
             )
-        if not _FIRST_BYTES.startswith(line[: len(_FIRST_BYTES)].partition(b"\0")[0]):
+        if not starts_as_a_log(line):
             utf16 = line.startswith((b"\xff\xfe", b"\xfe\xff"))
             reason = "it was saved as UTF-16, not UTF-8" if utf16 else "it does not start as an rlmlog log does"
             raise DamagedLog(self._session, 1, reason)

@@ -36,6 +36,8 @@ class KernelSpec(Struct, frozen=True, kw_only=True):
     max_depth: int | None
     context: str | None = None
     tools: tuple[ExternalTool, ...] = ()
+    session_directory: Path | None = None
+    """The root's `directory`, in which those of all other agents lie."""
 
 
 class CellResult(Struct, frozen=True):
@@ -44,6 +46,8 @@ class CellResult(Struct, frozen=True):
     outcome: Literal["ok", "error", "timeout"]
     text: str
     kernel_lost: bool = False
+    denied: str | None = None
+    """If the sandbox seems to have stopped the cell from doing something: the setting that would allow it."""
 
 
 class Variables(Struct, frozen=True):

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
-from typing import Self
+from typing import NamedTuple, Self
 
 from rlmlog.core.errors import InvalidInput, StoreError
 
@@ -18,6 +18,17 @@ class _Done:
 
 
 DONE: Awaitable[None] = _Done()
+
+
+class Footprint(NamedTuple):
+    """Every way to a store from this machine. The sandbox closes them all to cells."""
+
+    paths: tuple[str, ...] = ()
+    """Files, folders and Unix sockets."""
+    port: int | None = None
+    """The TCP port of its server, unless that is on another machine and asks for a password."""
+    open_to_all: bool = False
+    """The server asked for no password."""
 
 
 class Closing(ABC):
@@ -56,7 +67,7 @@ class Writer(Closing):
 
     @abstractmethod
     async def remove(self) -> None:
-        """Delete the session with its caches and its directory."""
+        """Delete the session with its caches and its directory. Until all of that is gone, it stays listed."""
 
     async def save_snapshot(self, snapshot: bytes) -> None:
         """Keep a cache for `Store.snapshot`. It need not be durable."""
@@ -110,6 +121,21 @@ class Store(Closing):
 
     async def snapshot(self, session: str) -> bytes | None:
         return None
+
+    async def last_summary(self, session: str) -> bytes | None:
+        """The saved summary, even if the log has changed since. It shows up a log that has been shortened.
+
+        A store that `tears` drops it before it appends.
+        """
+        return None
+
+    async def purge(self) -> str:
+        """After an erasure or a removal: drop the old copies that the storage keeps, and say where any stay."""
+        return ""
+
+    async def footprint(self) -> Footprint:
+        """Called while a session is open for writing."""
+        return Footprint()
 
     async def changed(self, session: str, after: int) -> bool:
         """Wait until there may be events past `after`. A store that cannot wait returns False, and is polled."""

@@ -73,7 +73,7 @@ class AgentLoop:
         agent, journal = self._agent, self._journal
         prompt = prompts.system_prompt(self._state, agent, str(self._live_agents.directory(agent)), self._tools)
         recorded = (await journal.fetch(agent.prompt)).body if agent.prompt else None
-        if recorded is None or (recorded.text, recorded.data) != (journal.masked(prompt), _TOOL_DATA):
+        if recorded is None or (recorded.text, recorded.data) != (journal.secrets.masked(prompt), _TOOL_DATA):
             journal.stage([PromptSet(agent=agent.id, body=Body(prompt, data=_TOOL_DATA))])
         self._overhead = text_tokens(prompt) + await self._calls.skills_tokens()
 
@@ -133,46 +133,44 @@ class AgentLoop:
         elif not reply.tool_calls:
             yield from endings.settle(self._state, agent, message.seq)
 
-    def _result(self, tool_call: str, outcome: ToolOutcome, text: str) -> ToolResult:
-        return ToolResult(agent=self._agent.id, tool_call=tool_call, outcome=outcome, body=Body(text))
+    def _result(self, tool_call: str, outcome: ToolOutcome, text: str, denied: str | None = None) -> ToolResult:
+        return ToolResult(agent=self._agent.id, tool_call=tool_call, outcome=outcome, denied=denied, body=Body(text))
 
     async def _answer_tool_call(self, tool_call: str) -> None:
         agent, live = self._agent, self._live
         asked_in = agent.open_tools[tool_call].turn
         (turn,) = await self._journal.turns([asked_in])
         call = next(call for call in turn.tool_calls if call.id == tool_call)
-        outcome: ToolOutcome = "error"
-        code = _code_of(call)
-        if code is None:
+        if (code := _code_of(call)) is None:
             text = 'Not run. The only tool is ipython, and its arguments are a JSON object like {"code": "print(1)"}.'
+            result = self._result(tool_call, "error", text)
         else:
             async with live.kernel_in_use:
                 try:
-                    outcome, text = await self._execute(tool_call, code)
+                    result = await self._execute(tool_call, code)
                 except KernelError as error:
-                    text = f"Not run: {error}"
+                    result = self._result(tool_call, "error", f"Not run: {error}")
                 finally:
                     if live.kernel and not live.kernel.alive:
                         await self._live_agents.close_kernel(live)
         self._require_current()
-        await self._journal.commit([self._result(tool_call, outcome, text)])
+        await self._journal.commit([result])
 
-    async def _execute(self, tool_call: str, code: str) -> tuple[ToolOutcome, str]:
+    async def _execute(self, tool_call: str, code: str) -> ToolResult:
         kernel, news = await self._live_agents.kernel(self._agent, self._live)
         self._require_current()
-        await self._journal.commit([CellStarted(agent=self._agent.id, tool_call=tool_call)])
+        started = CellStarted(agent=self._agent.id, tool_call=tool_call, sandbox=self._live_agents.sandbox)
+        await self._journal.commit([started])
         self._require_current()
         result = await kernel.execute(code, self._state.settings.cell_timeout_seconds)
         repeated = result.outcome == "ok" and result.text.strip() and result.text == self._last_output
         self._last_output = result.text
-        if not result.kernel_lost:
-            text = f"{result.text.rstrip()}\n{next(self._nudges)}" if repeated else result.text
-            return result.outcome, news + (text or "[no output]")
-        await self._live_agents.close_kernel(self._live)
-        return (
-            result.outcome,
-            f"{news}{result.text}\n[host] The kernel's variables were lost. The next cell gets a new one.",
-        )
+        if result.kernel_lost:
+            await self._live_agents.close_kernel(self._live)
+            text = f"{result.text}\n[host] The kernel's variables were lost. The next cell gets a new one."
+        else:
+            text = f"{result.text.rstrip()}\n{next(self._nudges)}" if repeated else result.text or "[no output]"
+        return self._result(tool_call, result.outcome, news + text, result.denied)
 
 
 def _code_of(call: ToolCall) -> str | None:

@@ -24,6 +24,8 @@ class Workspace(msgspec.Struct, frozen=True):
     directory: Path
     cwd: str | None = None
     id: str | None = None
+    sandbox: str | None = None
+    """How its kernels are confined."""
 
 
 class LiveAgent:
@@ -47,6 +49,7 @@ class LiveAgents:
     ) -> None:
         self._journal, self._state, self._kernels = journal, journal.state, kernels
         self._workspace, self._tools, self._host_of = workspace, tools, host_of
+        self.sandbox = workspace.sandbox
         self._live: dict[str, LiveAgent] = {}
         self._idle_since: dict[str, float] = {}
         self._changed = asyncio.Event()
@@ -119,6 +122,7 @@ class LiveAgents:
             max_depth=self._state.max_depth(agent),
             context=(await self._journal.fetch(attached)).text if attached else None,
             tools=self._tools,
+            session_directory=self._workspace.directory,
         )
         live.kernel = await self._kernels.start(spec, self._host_of(agent))
         self._changed.set()

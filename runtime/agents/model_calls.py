@@ -62,7 +62,7 @@ class ModelCalls:
         """Calls in flight finish; no other starts."""
         if self._pause is None:
             limit = budgets.reached_limit(self._state) if cause == "budget" else None
-            self._pause = RunPaused(self._journal.session, cause, self._journal.masked(reason), limit)
+            self._pause = RunPaused(self._journal.session, cause, self._journal.secrets.masked_output(reason), limit)
             self._journal.stage([Paused(agent=ROOT, cause=cause, body=Body(reason))])
             self._pausing.set()
             self._next_in_line()
@@ -83,7 +83,7 @@ class ModelCalls:
         `size` is the request's tokens, where the caller knows them better than an estimate does.
         """
         run = agent.run
-        turns = tuple((role, self._journal.masked(text)) for role, text in recipe.turns)
+        turns = tuple((role, self._journal.secrets.masked(text)) for role, text in recipe.turns)
         recipe = msgspec.structs.replace(recipe, turns=turns, rendering=requests.RENDERING)
         request = await requests.build(self._state, agent, model, recipe, self._fetch, context)
         body = self._provider.render(request)

@@ -1,9 +1,9 @@
 """Copying and forking sessions. Lines move as they are, so every hash stays the same."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
-from rlmlog.core.errors import DamagedLog, InvalidInput
+from rlmlog.core.errors import DamagedLog, InvalidInput, StoreError
 from rlmlog.core.events import ROOT, Event, Forked, Redacted
 from rlmlog.core.format import lines
 from rlmlog.core.ports.store import Store, Writer, check_store
@@ -12,6 +12,7 @@ from rlmlog.core.text import check_session_id
 from rlmlog.core.usage import NOTHING
 from rlmlog.projections.state import State
 from rlmlog.runtime.audit.verification import verify
+from rlmlog.runtime.log import tails
 from rlmlog.runtime.log.clock import SYSTEM_CLOCK
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.log.reading import Batch, Scan, events, head_at
@@ -25,25 +26,29 @@ async def copy_log(
 ) -> State:
     """Verify the session and copy it; an earlier or interrupted copy is brought up to date.
 
-    With `salvage`, a damaged session gives its whole commits before the damage. `then` runs under the copy's lock.
+    With `salvage`, a damaged session gives its whole commits before the damage, and a record of the loss.
+    `then` runs under the copy's lock.
     """
+    lost = ""
     try:
         last = (await verify(source, session)).state.seq
     except DamagedLog as damage:
         if not salvage or not await _has_commit(source, session, damage.seq - 1):
             raise
-        last = damage.seq - 1
+        last, lost = damage.seq - 1, f"this is a copy of {session}, which is damaged at event {damage.seq}"
     async with await check_store(target).writer(check_session_id(name)) as writer:
         present, _ = await load(target, name, cache=False)
         if present.seq:
             if present.seq > last or await head_at(source, session, present.seq) != present.head:
                 raise InvalidInput(f"the target has a different session named {name}: give the new session another id")
             await _refuse_stale_text(source, session, name, present.seq, last)
-        if present.tail:
+        if present.tail and present.tail.size:
             await writer.set_aside(present.seq)
         await _transfer(source, session, writer, present.seq, last)
         await then()
     async with await Journal.open(target, name) as journal:
+        if lost:
+            await journal.commit(tails.record_loss(journal.state, lost))
         return journal.state
 
 
@@ -61,7 +66,8 @@ async def fork(store: Store, session: str, name: str, at: Point = None) -> State
         try:
             await _transfer(store, session, writer, 0, last, [Forked(agent=ROOT, source=session)])
         except BaseException:
-            await writer.remove()
+            with suppress(StoreError):  # It is listed, so rm can finish this.
+                await writer.remove()
             raise
     async with await Journal.open(store, name) as journal:
         # The source paid for the calls that were in flight.

@@ -64,6 +64,8 @@ class Redaction(Struct):
     """It stays in these files, which the agents wrote."""
     relatives: list[str] = []
     """The forks and copies in the same store, which need an erasure of their own."""
+    beyond_reach: str = ""
+    """Where the store's server keeps old copies that rlmlog cannot remove."""
 
 
 async def erase(
@@ -96,6 +98,7 @@ async def erase(
             record = Redacted(seq=state.seq + 1, at=journal.clock.now(), agent=ROOT, remains=remains)
             line, _ = lines.seal_event(state.head.encode(), record, journal.clock.salt, synced=state.seq)
             await writer.erase(eraser.replacements, record.seq, line)
+            eraser.found.beyond_reach = await store.purge()
     await (await Journal.open(store, session)).close()
     return eraser.found
 

@@ -13,9 +13,10 @@ from rlmlog.runtime.log.summaries import SpendRow, Summary, sessions, spend_rows
 
 
 async def relatives(store: Store, session: str) -> list[str]:
+    """One without events counts too: it may be a fork that was killed while it held a copy of the text."""
     first = await head_at(store, session, 1)
     others = sorted((await store.sessions()).keys() - {session})
-    return [other for other in others if await head_at(store, other, 1) == first]
+    return [other for other in others if await head_at(store, other, 1) in (first, None)]
 
 
 async def bills(store: Store) -> tuple[list[Summary], dict[str, str]]:

@@ -5,7 +5,7 @@ from contextlib import aclosing
 
 from msgspec import Struct
 
-from rlmlog.core.errors import DamagedLog, HeadMissing, InvalidInput
+from rlmlog.core.errors import DamagedLog, ErasedSince, HeadMissing, InvalidInput
 from rlmlog.core.events import (
     Event,
     MessageSent,
@@ -22,24 +22,32 @@ from rlmlog.core.ports.store import Store
 from rlmlog.core.state import WORKING
 from rlmlog.core.usage import NOTHING, Tally, Usage, total
 from rlmlog.projections.state import State
+from rlmlog.runtime.log import tails
 from rlmlog.runtime.log.reading import Scan, not_found
 from rlmlog.runtime.log.replay import fold_checked
 
 
 class Verified(Struct, frozen=True):
-    """`noted_at` is the event that has the noted head."""
-
     state: State
     erased: int
+    """How many events have had text erased on record. Their hashes do not cover what is left of it."""
     noted_at: int | None
+    """The event that has the noted head."""
+    remains: dict[int, str] = {}
+    """By the seq of each erased event, the SHA-256 of what stands in place of its body."""
 
 
 async def verify(store: Store, session: str, *, head: str | None = None) -> Verified:
-    """Raises `DamagedLog` at the first event that is wrong, or `HeadMissing` if no event's hash starts with `head`."""
+    """Raises `DamagedLog` at the first event that is wrong.
+
+    With `head`, raises `HeadMissing` if no event's hash starts with it, and `ErasedSince` if text that it covers has
+    been erased or replaced afterwards.
+    """
     if head is not None and not re.fullmatch("[0-9a-fA-F]{32,64}", head := str(head).strip()):
         raise InvalidInput("a head is a hash as verify prints it: 64 hex digits, or at least its first 32")
     state, audit = State(), _Audit()
     scan = Scan(store, session, bodies=False)
+    snapshot = await store.snapshot(session)
     noted, noted_at = (head or "").lower().encode(), None
     async with aclosing(scan.batches()) as scanned:
         async for events, lines in scanned:
@@ -51,9 +59,10 @@ async def verify(store: Store, session: str, *, head: str | None = None) -> Veri
                 hashes = zip(events, (split(line)[1] for line in lines), strict=True)
                 noted_at = next((event.seq for event, digest in hashes if digest.startswith(noted)), None)
             state.head = split(lines[-1])[1].decode()
-    state.tail = tail = scan.tail
-    if tail and (tail.altered or not state.seq):
-        raise DamagedLog(session, tail.after + 1, str(tail), await store.locate(session, tail.after + 1))
+    state.tail = tail = await tails.judge(store, session, state.seq, scan.tail, snapshot)
+    if tail and not tail.harmless:
+        hint = "" if tail.is_loss else ". If a crash cut it, the next writer records that and goes on"
+        raise DamagedLog(session, tail.after + 1, f"{tail}{hint}", await store.locate(session, tail.after + 1))
     if not state.seq:
         raise not_found(session)
     if problem := audit.reconcile(state):
@@ -63,14 +72,18 @@ async def verify(store: Store, session: str, *, head: str | None = None) -> Veri
             f"no event of session {session} has the hash {head}: the log was rewritten or shortened since that was "
             f"noted. It now ends at event {state.seq} with {state.head}"
         )
-    return Verified(state, len(audit.erased), noted_at)
+    if noted_at and (since := sorted(seq for seq, at in audit.erased_at.items() if seq <= noted_at < at)):
+        raise ErasedSince(session, noted_at, since)
+    return Verified(state, len(audit.remains), noted_at, audit.remains)
 
 
 class _Audit:
     """The rules that the folds do not enforce, and a second set of books kept from the attributions alone."""
 
     def __init__(self) -> None:
-        self.erased: set[int] = set()
+        self.remains: dict[int, str] = {}
+        self.erased_at: dict[int, int] = {}
+        """By the seq of each erased event, that of the latest `redacted` event that lists it."""
         self._attributed: dict[str, Tally] = {}
         self._unattributed: Metered | None = None
         self._owed_notice: str | None = None
@@ -133,7 +146,8 @@ class _Audit:
             if state.agents[event.parent].depth >= event.max_depth:
                 return "it is past the depth limit"
         elif isinstance(event, Redacted):
-            self.erased.update(event.remains)
+            self.remains |= event.remains
+            self.erased_at |= dict.fromkeys(event.remains, event.seq)
         return None
 
     def reconcile(self, state: State) -> str | None:

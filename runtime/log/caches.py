@@ -1,11 +1,15 @@
 """Packing caches so that a damaged or outdated one is simply not there."""
 
+import contextlib
 import zlib
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Generic, TypeVar
 
 import msgspec
 
 T = TypeVar("T")
+_LAST_VERSION = 32
 
 
 class CacheCodec(Generic[T]):
@@ -23,10 +27,20 @@ class CacheCodec(Generic[T]):
         return zlib.crc32(packed, self.version).to_bytes(4) + packed
 
     def unpack(self, cache: bytes | None) -> T | None:
-        packed = memoryview(cache or b"")[4:]
-        if cache is None or zlib.crc32(packed, self.version).to_bytes(4) != cache[:4]:
-            return None
-        try:
-            return self._decode(packed)
-        except msgspec.DecodeError:
-            return None
+        return _unpack(cache, (self.version,), self._decode)
+
+
+def unpack_any_version(cache: bytes | None, kind: type[T]) -> T | None:
+    """For a `kind` that has only what all versions have in common."""
+    return _unpack(cache, range(1, _LAST_VERSION + 1), partial(msgspec.msgpack.decode, type=kind))
+
+
+def _unpack(cache: bytes | None, versions: Iterable[int], decode: Callable[[memoryview], T]) -> T | None:
+    if not cache:
+        return None
+    packed, checksum = memoryview(cache)[4:], int.from_bytes(cache[:4])
+    for version in versions:
+        if zlib.crc32(packed, version) == checksum:
+            with contextlib.suppress(msgspec.DecodeError):
+                return decode(packed)
+    return None

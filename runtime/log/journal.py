@@ -17,12 +17,14 @@ from rlmlog.core import settings
 from rlmlog.core.errors import SessionClosed, StoreError
 from rlmlog.core.events import FORMAT, NO_BODY, ROOT, Body, Configured, Event, Mode, Recovered, Rule, SessionStarted
 from rlmlog.core.format import lines
+from rlmlog.core.format.scanner import Tail
+from rlmlog.core.masking import Secrets
 from rlmlog.core.ports.provider import Turn
 from rlmlog.core.ports.store import DONE, Closing, Store, Writer, check_store
 from rlmlog.core.text import check_session_id
 from rlmlog.projections.fold import fold_new
 from rlmlog.projections.state import State
-from rlmlog.runtime.log import reading
+from rlmlog.runtime.log import reading, tails
 from rlmlog.runtime.log.clock import SYSTEM_CLOCK, Clock
 from rlmlog.runtime.log.replay import load
 from rlmlog.runtime.log.snapshots import SnapshotSchedule
@@ -30,7 +32,6 @@ from rlmlog.runtime.log.summaries import SUMMARIES, summarise
 from rlmlog.stores.threads import until_done
 
 _RECENT_EVENTS, _RECENT_BYTES = 512, 256 * 1024
-SHORTEST_SECRET = 8
 
 
 class Journal(Closing):
@@ -42,7 +43,8 @@ class Journal(Closing):
         self.failure: BaseException | None = None
         self.now = ""
         """The time of the commit that is being decided."""
-        self._secrets: list[str] = []
+        self.secrets = Secrets(store.secrets)
+        """Masked in every event from now on."""
         self._staged: list[tuple[Event, bytes, bytes]] = []
         self._waiters: deque[tuple[int, asyncio.Future[None]]] = deque()
         self._scheduled = False
@@ -50,10 +52,10 @@ class Journal(Closing):
         self._recent: dict[int, Event] = {}
         self._recent_bytes = 0
         self._closed = False
-        self._torn: Recovered | None = None
+        self._repair: Iterable[Event] = ()
+        """What is to be recorded of a damaged end, in a log that has not begun."""
         self.snapshots = SnapshotSchedule()
         writer.on_displaced(self._fail)
-        self.mask(store.secrets)
 
     @classmethod
     async def open(cls, store: Store, session: str, *, clock: Clock = SYSTEM_CLOCK, cache: bool = True) -> Self:
@@ -64,14 +66,23 @@ class Journal(Closing):
             journal = cls(store, session, writer, state, clock)
             journal.snapshots = SnapshotSchedule(snapshot_seq)
             if state.tail is not None:
-                moved_to, size = await writer.set_aside(state.seq)
-                state.tail, journal._torn = None, Recovered(agent=ROOT, torn_bytes=size, moved_to=moved_to)
-                if state.seq:
-                    await journal.commit([journal._torn])
+                await journal._repair_end(state.tail)
         except BaseException:
             await writer.close()
             raise
         return journal
+
+    async def _repair_end(self, tail: Tail) -> None:
+        state = self.state
+        moved_to, size = await self.writer.set_aside(state.seq) if tail.size else (None, 0)
+        recovered = Recovered(agent=ROOT, torn_bytes=size, moved_to=moved_to)
+        state.tail, self._repair = None, chain([recovered], tails.record_loss(state, str(tail)) if tail.is_loss else ())
+        if state.seq:
+            await self.commit(self._repair)
+        if tail.missing:  # Or they would report the same loss again.
+            await self.writer.save_snapshot(b"")
+            if state.seq:
+                await self.writer.save_summary(b"")
 
     def begin(self, mode: Mode, given: dict[str, Any]) -> Rule:
         """Start a new session with these settings, or record those that differ from an existing session's."""
@@ -79,25 +90,9 @@ class Journal(Closing):
         new = settings.changed(old, given)
         if self.state.seq == 0:
             yield SessionStarted(agent=ROOT, format=FORMAT, mode=mode, body=Body(data=settings.as_data(new)))
-            if self._torn:
-                yield self._torn
+            yield from self._repair
         elif changes := settings.difference(old, new):
             yield Configured(agent=ROOT, body=Body(data=changes))
-
-    def mask(self, secrets: Iterable[str], public: str = "") -> None:
-        """Keep these values out of every later event.
-
-        A very short one, or one that is part of the `public` paths and names, is a placeholder such as "postgres".
-        Masking it would hide nothing and break those.
-        """
-        given = (*self._secrets, *secrets)
-        wanted = {secret for secret in given if len(secret) >= SHORTEST_SECRET and secret not in public}
-        self._secrets = sorted(wanted, key=len, reverse=True)
-
-    def masked(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, "[masked]")
-        return text
 
     async def commit(self, *rules: Iterable[Event], key: str | None = None) -> list[Event]:
         """Run the rules as one commit, and return its events once they and all earlier ones are durable."""
@@ -112,7 +107,7 @@ class Journal(Closing):
         """
         if self.failure or self._closed:
             raise self._refusal()
-        state, staged = self.state, self._staged
+        state, staged, secrets = self.state, self._staged, self.secrets
         now = self.now = at or self.clock.now()
         events: list[Event] = []
         touched = False
@@ -123,8 +118,9 @@ class Journal(Closing):
                     events[-1].more = True
                 else:
                     event.key = key
-                if self._secrets and event.body is not NO_BODY:
-                    event.body = lines.map_body(event.body, self.masked)
+                if secrets.values and event.body is not NO_BODY:
+                    mask = secrets.masked_output if event.traits.is_output else secrets.masked
+                    event.body = lines.map_body(event.body, mask)
                 entry = (event, lines.encode_head(event), lines.encode_tail(event.body, self.clock.salt))
                 touched = True
                 fold_new(state, event)
@@ -159,6 +155,12 @@ class Journal(Closing):
         wanted = list(seqs)
         await self.sync()
         return await reading.turns(self.store, self.session, wanted, self._recent)
+
+    async def remove(self) -> None:
+        """Delete the session. Nothing more is written, not even a cache."""
+        await self.sync()
+        self._fail(SessionClosed("it was removed"))
+        await self.writer.remove()
 
     async def close(self) -> None:
         if self._closed:
@@ -261,9 +263,7 @@ class Journal(Closing):
         if snapshot := self.snapshots.pack_if_due(self.state, closing=True):
             await self.writer.save_snapshot(snapshot)
         first = self._recent.get(self.state.first_prompt or 0)
-        if summary := SUMMARIES.pack(
-            await summarise(self.store, self.session, self.state, first.text if first else None)
-        ):
+        if summary := SUMMARIES.pack(await summarise(self.store, self.session, self.state, first)):
             await self.writer.save_summary(summary)
 
     def _fail(self, error: BaseException) -> None:

@@ -11,6 +11,7 @@ from rlmlog.core.ports.store import Store, check_store
 from rlmlog.core.text import check_session_id
 from rlmlog.projections.fold import BrokenRule, fold
 from rlmlog.projections.state import State
+from rlmlog.runtime.log import tails
 from rlmlog.runtime.log.clock import timestamp
 from rlmlog.runtime.log.reading import Scan, head_at, not_found
 from rlmlog.runtime.log.snapshots import SNAPSHOTS
@@ -26,18 +27,20 @@ async def replay(store: Store, session: str, *, at: Point = None, cache: bool = 
     if state.seq == 0 and isinstance(at, datetime) and await head_at(store, session, 1):
         raise InvalidInput(f"session {session} had not started at {timestamp(at)}: give a later time")
     if state.seq == 0 and state.tail:
-        raise DamagedLog(session, 1, "it holds no whole commit", await store.locate(session, 1))
+        reason = str(state.tail) if state.tail.missing else "it holds no whole commit"
+        raise DamagedLog(session, 1, reason, await store.locate(session, 1))
     if state.seq == 0:
         raise not_found(session)
     if isinstance(at, int) and state.seq < at:
         raise InvalidInput(f"session {session} has no event {at}: its last is {state.seq}")
+    tails.mark_totals(state)
     return state
 
 
 async def load(store: Store, session: str, *, at: Point = None, cache: bool = True) -> tuple[State, int]:
     """The state, which is empty for a new session, and the seq of the snapshot that it started from."""
-    check_store(store)
-    state = (await _snapshot(store, check_session_id(session), at) if cache else None) or State(head=GENESIS.decode())
+    snapshot = await check_store(store).snapshot(check_session_id(session))
+    state = (await _start_from(snapshot, store, session, at) if cache else None) or State(head=GENESIS.decode())
     start = state.seq
     scan = Scan(store, session, start, bodies=False)
     if start != at:
@@ -49,7 +52,8 @@ async def load(store: Store, session: str, *, at: Point = None, cache: bool = Tr
                     state.head = split(lines[len(wanted) - 1])[1].decode()
                 if len(wanted) < len(events) or state.seq == at:
                     break
-    state.tail = scan.tail
+            else:
+                state.tail = await tails.judge(store, session, state.seq, scan.tail, None if start else snapshot)
     return state, start
 
 
@@ -70,8 +74,8 @@ async def fold_checked(store: Store, session: str, state: State, events: list[Ev
         raise DamagedLog(session, broken.seq, str(broken), await store.locate(session, broken.seq)) from None
 
 
-async def _snapshot(store: Store, session: str, at: Point) -> State | None:
-    state = None if isinstance(at, datetime) else SNAPSHOTS.unpack(await store.snapshot(session))
+async def _start_from(snapshot: bytes | None, store: Store, session: str, at: Point) -> State | None:
+    state = None if isinstance(at, datetime) else SNAPSHOTS.unpack(snapshot)
     if state is None or (isinstance(at, int) and at < state.seq):
         return None
     return state if await head_at(store, session, state.seq) == state.head else None

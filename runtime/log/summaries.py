@@ -6,15 +6,18 @@ from operator import attrgetter
 from msgspec import Struct
 
 from rlmlog.core.errors import InvalidInput, RlmlogError, SessionNotFound
+from rlmlog.core.events import Event
 from rlmlog.core.ports.store import Store, check_store
 from rlmlog.core.text import is_session_id, valid_unicode
 from rlmlog.core.usage import UNKNOWN, Usage, total
 from rlmlog.projections.state import State
+from rlmlog.projections.transcript import REDACTED
 from rlmlog.runtime.log.caches import CacheCodec
 from rlmlog.runtime.log.reading import fetch, head_at, not_found
 from rlmlog.runtime.log.replay import replay
 
 _TITLE_LENGTH = 100
+_NO_EVENTS = "it has no events: a fork, copy or rm was stopped half-way, or its log was deleted. rm removes the rest"
 _SESSIONS_A_TURN = 250
 """How many summaries are decoded before other tasks get the event loop."""
 
@@ -47,13 +50,16 @@ class Summary(Struct, array_like=True, gc=False):
     forked_at: int = 0
 
 
-SUMMARIES = CacheCodec(Summary, version=2)
+SUMMARIES = CacheCodec(Summary, version=3)
 
 
-async def summarise(store: Store, session: str, state: State, first_prompt: str | None = None) -> Summary:
+async def summarise(store: Store, session: str, state: State, first_prompt: Event | None = None) -> Summary:
     if first_prompt is None and state.first_prompt:
-        first_prompt = (await fetch(store, session, [state.first_prompt]))[state.first_prompt].text
-    title = " ".join(valid_unicode((first_prompt or "")[: 4 * _TITLE_LENGTH]).split())[:_TITLE_LENGTH]
+        first_prompt = (await fetch(store, session, [state.first_prompt]))[state.first_prompt]
+    text = first_prompt.text if first_prompt else ""
+    title = " ".join(valid_unicode(text[: 4 * _TITLE_LENGTH]).split())[:_TITLE_LENGTH]
+    if first_prompt and first_prompt.erased and title and REDACTED not in title:
+        title = f"{REDACTED} {title}"[:_TITLE_LENGTH]  # No hash covers it any more.
     gaps = [UNKNOWN] if any(agent.gaps for agent in state.agents.values()) else []
     return Summary(
         session,
@@ -85,18 +91,21 @@ def spend_rows(state: State) -> list[SpendRow]:
 
 async def sessions(store: Store) -> list[Summary]:
     """Every session, the most recently written first."""
-    summaries = []
+    summaries, without_events = [], set()
     for count, (session, cached) in enumerate((await check_store(store).sessions()).items(), 1):
         if not count % _SESSIONS_A_TURN:
             await asyncio.sleep(0)
         try:
             summary = SUMMARIES.unpack(cached) or await summarise(store, session, await replay(store, session))
         except SessionNotFound:
+            without_events.add(session)
             continue
         except RlmlogError as error:
             summary = Summary(session, "damaged", str(error).partition("\n")[0])
         summary.session = session
         summaries.append(summary)
+    if without_events:  # Those that are no longer listed were removed meanwhile.
+        summaries += [Summary(session, "damaged", _NO_EVENTS) for session in without_events & {*await store.sessions()}]
     return sorted(summaries, key=attrgetter("updated_at", "session"), reverse=True)
 
 

@@ -53,7 +53,11 @@ class KeyedCommits:
                 key is None
                 or (
                     (agent is None or self._is(event.agent, agent))
-                    and (text is None or event.erased or self._journal.masked(check_text(text, "text")) == event.text)
+                    and (
+                        text is None
+                        or event.erased
+                        or self._journal.secrets.masked(check_text(text, "text")) == event.text
+                    )
                     and all(getattr(event, name) == value for name, value in facts.items())
                 )
             ):

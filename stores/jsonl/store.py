@@ -9,15 +9,16 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from rlmlog.core.errors import SessionLocked
-from rlmlog.core.ports.store import Store, Writer
+from rlmlog.core.ports.store import Footprint, Store, Writer
 from rlmlog.core.text import check_session_id, is_session_id
 from rlmlog.stores.disk import QUICK_SESSIONS, Disk, Stat, failure
-from rlmlog.stores.jsonl.files import LOG, SNAPSHOT, SUMMARY, stamp
 from rlmlog.stores.jsonl.line_file import LineFile
-from rlmlog.stores.jsonl.writer import JsonlWriter
+from rlmlog.stores.jsonl.writer import JsonlWriter, stamp
+from rlmlog.stores.session_directory import AGENT_FILES, LOG, SNAPSHOT, SUMMARY, has_remains
 from rlmlog.stores.threads import in_thread
 
 _REMEMBERED_LOGS = 10_000
+_SAMPLED_ENTRIES = 20
 
 
 class JsonlStore(Store):
@@ -29,11 +30,14 @@ class JsonlStore(Store):
         self.writers: dict[Writer, None] = {}
         self._latest_writer: WeakValueDictionary[str, JsonlWriter] = WeakValueDictionary()
         self.last_appender: Writer | None = None
+        self._has_written = False
+        self._shares_folder = False
+        """The store's folder holds other things than sessions."""
         self._synced: dict[str, Stat] = {}
         """Each log as it was when a reader last found it durable."""
 
     def directory(self, session: str) -> Path:
-        return Path(self.file(session))
+        return Path(self.file(session, AGENT_FILES))
 
     def file(self, session: str, *name: str) -> str:
         return "/".join((self.path, check_session_id(session), *name))
@@ -48,7 +52,25 @@ class JsonlStore(Store):
         writer = JsonlWriter(self, session, lock)
         await writer.open()
         self.writers[writer], self._latest_writer[session] = None, writer
+        if not self._has_written:
+            self._has_written, self._shares_folder = True, self._holds_other_things()
+            if not self._shares_folder:
+                self.disk.exclude_from_git(self.path)
+        if self._shares_folder:
+            self.disk.exclude_from_git(self.file(session))
         return writer
+
+    def _holds_other_things(self) -> bool:
+        try:
+            for name in self.disk.names(self.path)[:_SAMPLED_ENTRIES]:
+                if name != ".DS_Store" and LOG not in (self.disk.names(f"{self.path}/{name}") or [LOG]):
+                    return True
+        except OSError:
+            return True
+        return False
+
+    async def footprint(self) -> Footprint:
+        return Footprint((self.path,))
 
     async def read(self, session: str, start: int = 1) -> AsyncGenerator[list[bytes], None]:
         path = self.file(session, LOG)
@@ -97,14 +119,21 @@ class JsonlStore(Store):
         found: dict[str, bytes | None] = {}
         for session in filter(is_session_id, names):
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                log = self.disk.stat(f"{self.path}/{session}/{LOG}")
-                if log.size:
+                if (log := self.disk.stat(f"{self.path}/{session}/{LOG}")).size:
                     found[session] = self.summary(session, log)
+                    continue
+            # What a killed fork or a deleted log has left is listed too, or nothing could remove it.
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                if has_remains(self.disk.names(f"{self.path}/{session}")):
+                    found[session] = None
         return found
 
     def summary(self, session: str, log: Stat) -> bytes | None:
         saved_for, _, summary = (self._cache(session, SUMMARY) or b"").partition(b"\n")
         return summary if saved_for == stamp(log) else None
+
+    async def last_summary(self, session: str) -> bytes | None:
+        return (self._cache(check_session_id(session), SUMMARY) or b"").partition(b"\n")[2] or None
 
     async def snapshot(self, session: str) -> bytes | None:
         # A writer drops the summary before it appends, so one that no longer fits shows that something else changed
@@ -130,3 +159,6 @@ class JsonlStore(Store):
     async def close(self) -> None:
         for writer in list(self.writers):
             await writer.close()
+        if self._has_written and not self._shares_folder:  # A repository may have been made meanwhile.
+            self.disk.exclude_from_git(self.path)
+        self._has_written = False

@@ -7,19 +7,26 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, TypeVar
 
-from rlmlog.core.errors import Displaced
+from rlmlog.core.errors import Displaced, InvalidInput
 from rlmlog.core.format.lines import seq_of
-from rlmlog.core.format.scanner import durable_mark
+from rlmlog.core.format.scanner import durable_mark, starts_as_a_log
 from rlmlog.core.ports.store import DONE, Writer
+from rlmlog.stores import session_directory
 from rlmlog.stores.disk import QUICK_BYTES, Stat, failure
-from rlmlog.stores.jsonl.files import LOG, REWRITE, SNAPSHOT, SUMMARY, TORN, stamp
 from rlmlog.stores.jsonl.line_file import LineFile
 from rlmlog.stores.per_loop import PerLoop
+from rlmlog.stores.session_directory import BESIDE_LOG, LOG, REWRITE, SNAPSHOT, SUMMARY, TORN
 
 if TYPE_CHECKING:
     from rlmlog.stores.jsonl.store import JsonlStore
 
 T = TypeVar("T")
+_SNIFFED_BYTES = 64 * 1024
+
+
+def stamp(log: Stat) -> bytes:
+    """The first line of a summary. It no longer fits once the log has changed."""
+    return b"%d %d" % (log.size, log.modified_ns)
 
 
 class JsonlWriter(Writer):
@@ -32,6 +39,9 @@ class JsonlWriter(Writer):
 
     async def open(self) -> None:
         try:
+            if names := self._disk.names(self._directory):
+                self._require_ours(names)
+                session_directory.upgrade(self._disk, self._directory, names)
             self._open_log()
             if self._size:
                 await self._disk.run(self._sync_inherited, small=self._is_clean(), alone=True)
@@ -40,6 +50,18 @@ class JsonlWriter(Writer):
             if isinstance(error, OSError):
                 raise failure("write to", self._directory, error) from error
             raise
+
+    def _require_ours(self, names: list[str]) -> None:
+        if session_directory.has_remains(names):
+            return
+        if LOG in names:  # Other programs use that name too.
+            with self._disk.opened(self._path) as fd:
+                start = self._disk.read(fd, 0, _SNIFFED_BYTES)
+            if starts_as_a_log(start) or durable_mark(start) is not None:
+                return
+        raise InvalidInput(
+            f"{self._directory} is a folder that rlmlog did not make, so it is left alone: use another id or store"
+        )
 
     def has_synced(self, log: Stat) -> bool:
         return bool(self._fds) and log.inode == self._inode and log.size == self._size == self._end
@@ -92,10 +114,12 @@ class JsonlWriter(Writer):
     def _require_unchanged(self) -> Stat:
         try:
             log = self._disk.stat(self._path)
-        except FileNotFoundError:
-            raise Displaced(self._session) from None
-        if log.inode != self._inode or log.size != self._size:
-            raise Displaced(self._session)
+        except (FileNotFoundError, NotADirectoryError):
+            raise Displaced(self._session, f"{self._path} was deleted or moved") from None
+        if log.inode != self._inode:
+            raise Displaced(self._session, f"{self._path} was replaced")
+        if log.size != self._size:
+            raise Displaced(self._session, f"another program changed {self._path}")
         return log
 
     def append(self, first: int, lines: Sequence[bytes]) -> Awaitable[None]:
@@ -152,15 +176,17 @@ class JsonlWriter(Writer):
 
     def _erase(self, replacements: Mapping[int, bytes], last: bytes) -> None:
         self._require_unchanged()
-        disk = self._disk
         # First, so that a crash leaves no copy of the text that a repeated request would not find.
-        for name in disk.names(self._directory):
-            if name.startswith((SNAPSHOT, SUMMARY, TORN)):
-                disk.unlink(f"{self._directory}/{name}")
-        log = LineFile(disk, self._fd, self._size)
+        self._drop_copies()
+        log = LineFile(self._disk, self._fd, self._size)
         kept = (filter(None, map(bytes.rstrip, batch)) for batch in log.batches(log.find(1)))
         erased = ([replacements.get(seq_of(line) or 0, line) for line in lines] for lines in kept)
         self._replace_log(chain(erased, [[last]]))
+
+    def _drop_copies(self) -> None:
+        for name in filter(BESIDE_LOG.fullmatch, self._disk.names(self._directory)):
+            self._disk.unlink(f"{self._directory}/{name}")
+        self._disk.sync_directory(self._directory)
 
     def _replace_log(self, batches: Iterable[Sequence[bytes]]) -> None:
         self._require_unchanged()
@@ -177,6 +203,7 @@ class JsonlWriter(Writer):
             with contextlib.suppress(OSError):  # On a full disk, the half-made copy is in the way.
                 disk.unlink(rewrite)
             raise
+        self._require_unchanged()
         disk.rename(rewrite, self._path)
         disk.sync_directory(self._directory)
         disk.close(self._fds.pop())
@@ -187,13 +214,20 @@ class JsonlWriter(Writer):
         await self._run(self._remove)
 
     def _remove(self) -> None:
-        self._disk.remove_tree(self._directory)
+        """The log goes last, so that a killed removal leaves a session. What a user has put beside it stays."""
+        self._require_unchanged()
+        session_directory.remove_agent_files(self._disk, self._directory)
+        self._drop_copies()
+        self._disk.unlink(self._path)
+        self._disk.sync_directory(self._directory)
+        self._disk.remove_if_empty(self._directory)
         self._disk.sync_directory(self._store.path)
 
     async def save_snapshot(self, snapshot: bytes) -> None:
         await self._run(lambda: self._save_snapshot(snapshot))
 
     def _save_snapshot(self, snapshot: bytes) -> None:
+        self._require_unchanged()
         path = f"{self._directory}/{SNAPSHOT}"
         self._disk.write_file(f"{path}.new", snapshot)
         self._disk.rename(f"{path}.new", path)

@@ -4,14 +4,16 @@ import asyncio
 import contextlib
 import itertools
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from psycopg_pool import AsyncConnectionPool
 
 from rlmlog.core.errors import Displaced, NewerFormat, SessionLocked, StoreError
-from rlmlog.core.ports.store import Store, Writer
+from rlmlog.core.ports.store import Footprint, Store, Writer
 from rlmlog.core.text import check_session_id
 from rlmlog.stores.postgres.connection import Connections, Rows, Unreachable, stop
+from rlmlog.stores.postgres.footprint import footprint
 from rlmlog.stores.postgres.lease import LEASE_SECONDS, PING_SECONDS, Lease, random_id
 from rlmlog.stores.postgres.notifications import Notifications
 from rlmlog.stores.postgres.schema import DEFINITIONS, LAYOUT
@@ -89,6 +91,16 @@ class PostgresStore(Store):
     async def snapshot(self, session: str) -> bytes | None:
         rows = await self._read(f"SELECT snapshot FROM @.rlmlog_snapshots WHERE key = {_KEY}", session)
         return rows[0][0] if rows else None
+
+    async def last_summary(self, session: str) -> bytes | None:
+        rows = await self._read("SELECT summary FROM @.rlmlog_sessions WHERE id = $1", session)
+        return rows[0][0] if rows else None
+
+    async def purge(self) -> str:
+        return await vacuum(self.database)
+
+    async def footprint(self) -> Footprint:
+        return await self.database.run(partial(footprint, self.database))
 
     async def changed(self, session: str, after: int) -> bool:
         with self._notifications.watch(session) as woken:
@@ -205,7 +217,6 @@ class PostgresWriter(Writer):
     async def erase(self, replacements: Mapping[int, bytes], seq: int, line: bytes) -> None:
         statement = "SELECT @.rlmlog_erase($1, $2, $3, $4, $5, $6, $7)"
         await self._change(statement, seq, line, list(replacements), list(replacements.values()))
-        await vacuum(self._database)
 
     async def remove(self) -> None:
         await self._change("SELECT @.rlmlog_remove($1, $2), $3")

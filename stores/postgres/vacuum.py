@@ -1,7 +1,6 @@
-"""Removing the old row versions that an erasure leaves in the tables' files."""
+"""Removing the old row versions that an erasure or a removal leaves in the tables' files."""
 
 import asyncio
-import logging
 
 from rlmlog.core.errors import StoreError
 from rlmlog.stores.postgres.connection import Connections
@@ -9,6 +8,10 @@ from rlmlog.stores.postgres.connection import Connections
 # A rewrite stops every session's writes while it lasts, so a larger table is left for the operator to schedule.
 LARGEST_REWRITE = 512 * 2**20
 _WAIT_SECONDS = 5
+_BEYOND_REACH = (
+    "PostgreSQL keeps copies beyond rlmlog's reach: in its write-ahead log (pg_wal) until that is recycled, "
+    "and in any WAL archive, replica or backup."
+)
 _TABLES = ("rlmlog_lines", "rlmlog_snapshots", "rlmlog_sessions")
 _STILL_VISIBLE = """
     SELECT 1 FROM pg_catalog.pg_stat_activity
@@ -16,8 +19,8 @@ _STILL_VISIBLE = """
       AND greatest(age(backend_xmin), age(backend_xid)) > age($1::text::xid)"""
 
 
-async def vacuum(database: Connections) -> None:
-    """Rewrite the tables without their old rows. The erasure is already committed, so a failure only logs a warning."""
+async def vacuum(database: Connections) -> str:
+    """Rewrite the tables without their old rows. Returns where copies stay, which a failure adds to."""
     try:
         obstacle = None if await _outlast_readers(database) else "an older transaction is still open"
         for table in _TABLES:
@@ -31,13 +34,13 @@ async def vacuum(database: Connections) -> None:
                 )
     except StoreError as error:
         obstacle = str(error)
-    if obstacle:
-        tables = database.qualified(", ".join(f"@.{table}" for table in _TABLES))
-        logging.getLogger("rlmlog").warning(
-            "The text is erased, but old copies remain in PostgreSQL's files (%s). As their owner, run: VACUUM FULL %s",
-            obstacle,
-            tables,
-        )
+    if not obstacle:
+        return _BEYOND_REACH
+    tables = database.qualified(", ".join(f"@.{table}" for table in _TABLES))
+    return (
+        f"Old copies remain in PostgreSQL's table files ({obstacle}). As their owner, run: VACUUM FULL {tables}\n"
+        f"{_BEYOND_REACH}"
+    )
 
 
 async def _outlast_readers(database: Connections) -> bool:

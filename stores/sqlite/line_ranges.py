@@ -9,7 +9,7 @@ from functools import partial
 
 from rlmlog.stores.disk import QUICK_BYTES
 from rlmlog.stores.sqlite.bulk_reads import Rows
-from rlmlog.stores.sqlite.database import SqliteDatabase, TooLarge
+from rlmlog.stores.sqlite.reading import DatabaseReader, TooLarge
 
 _FIRST_BYTES, _BULK_BYTES, _BATCH_LINES = 4096, 2 * 2**20, 1024
 # From the page cache a piece comes in a tenth of this time, and fetching it in a thread would slow a replay by a tenth.
@@ -19,7 +19,7 @@ _ROWS = "SELECT position, CAST(line AS BLOB) AS line FROM rlmlog_lines WHERE pos
 _JOINED = f"SELECT max(position), CAST(group_concat(line, char(10)) AS BLOB) FROM ({_ROWS} LIMIT ?)"
 
 
-async def lines_between(database: SqliteDatabase, first: int, last: int) -> AsyncGenerator[list[bytes], None]:
+async def lines_between(database: DatabaseReader, first: int, last: int) -> AsyncGenerator[list[bytes], None]:
     """Small pieces on the event loop while they come quickly. For a slow disk or long lines, large ones in bulk."""
     size, count, slow_pieces = _FIRST_BYTES, 1, 0
     while first <= last:
@@ -49,7 +49,7 @@ def _up_to(size: int, cursor: sqlite3.Cursor) -> Rows:
     return rows
 
 
-async def _in_bulk(database: SqliteDatabase, first: int, last: int, count: int) -> tuple[int, list[bytes], int]:
+async def _in_bulk(database: DatabaseReader, first: int, last: int, count: int) -> tuple[int, list[bytes], int]:
     """The next position; up to `count` lines, or fewer if they are long; and how many such lines to ask for next."""
     try:
         rows = await database.read_in_bulk(_JOINED, first, last, count, limit=4 * _BULK_BYTES if count > 1 else None)

@@ -4,72 +4,94 @@ import asyncio
 import contextlib
 import os
 import sqlite3
-from collections.abc import AsyncGenerator, Awaitable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from rlmlog.core.errors import Displaced, SessionLocked, StoreError
-from rlmlog.core.ports.store import DONE, Store, Writer
-from rlmlog.core.text import check_session_id
+from rlmlog.core.ports.store import Footprint, Store, Writer
+from rlmlog.core.text import check_session_id, is_session_id
+from rlmlog.stores import session_directory
 from rlmlog.stores.disk import QUICK_BYTES, QUICK_SESSIONS, Disk, failure
-from rlmlog.stores.sqlite.bulk_reads import Rows
-from rlmlog.stores.sqlite.database import Busy, SqliteDatabase, TooLarge
+from rlmlog.stores.sqlite import queries
+from rlmlog.stores.sqlite.backlog import Backlog
+from rlmlog.stores.sqlite.connections import StillLocked
 from rlmlog.stores.sqlite.line_ranges import lines_between
-from rlmlog.stores.threads import until_done
+from rlmlog.stores.sqlite.queries import SPAN
+from rlmlog.stores.sqlite.reading import DatabaseReader
+from rlmlog.stores.sqlite.writer import SqliteWriter
+from rlmlog.stores.sqlite.writing import DatabaseWriter
 
-# A row's position is its session's key times SPAN, plus its seq: one B-tree, with each session's rows together.
-SPAN = 1 << 32
-
-_LAST = "SELECT max(position) FROM rlmlog_lines WHERE position > {0} << 32 AND position < ({0} + 1) << 32"
-_SPAN_OF = f"SELECT key, ifnull(({_LAST.format('key')}), 0) % {SPAN} FROM rlmlog_sessions WHERE id = ?"
-"""A session's key and its last seq."""
-_SUMMARIES = f"""SELECT id, CAST(summary AS BLOB) FROM rlmlog_sessions AS s LEFT JOIN rlmlog_summaries AS cached
-                 ON cached.key = s.key AND cached.position = ({_LAST.format("s.key")})"""
-_SNAPSHOT = "SELECT CAST(snapshot AS BLOB) FROM rlmlog_snapshots JOIN rlmlog_sessions USING (key) WHERE id = ?"
-_ADD_SESSION = "INSERT INTO rlmlog_sessions (id) VALUES (?)"
-_INSERT = "INSERT INTO rlmlog_lines VALUES (?, CAST(? AS TEXT))"
+_SIDE_FILES = ("-wal", "-shm", "-journal", ".files")
 
 
 class _Append(NamedTuple):
-    writer: "_SqliteWriter"
+    writer: SqliteWriter
     first: int
     lines: Sequence[bytes]
     done: asyncio.Future[None]
+    ended: list[asyncio.Event]
 
 
 class SqliteStore(Store):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.path.realpath(path)
         self.disk = Disk()
-        self.database = SqliteDatabase(self.path, f"{self.path}.files", self.disk)
+        self.reader = DatabaseReader(self.path, self.disk)
+        self.database = DatabaseWriter(self.path, f"{self.path}.files", self.disk)
+        self.backlog = Backlog(self.disk, f"{self.path}.files/.backlog")
+        self._paths = (self.path, *(self.path + ending for ending in _SIDE_FILES))
         self.writers: dict[Writer, None] = {}
         self.last_appender: Writer | None = None
-        self.summaries: list[tuple[int, int, bytes]] = []
+        self.summaries: list[tuple[int, int, int, bytes]] = []
         self._waiting: list[_Append] = []
         self._flusher: asyncio.Task[None] | None = None
 
+    def session_directory(self, session: str) -> str:
+        return f"{self.path}.files/{check_session_id(session)}"
+
     def directory(self, session: str) -> Path:
-        return Path(f"{self.path}.files/{check_session_id(session)}")
+        return Path(self.session_directory(session), session_directory.AGENT_FILES)
+
+    async def footprint(self) -> Footprint:
+        # SQLite would play back a journal that a cell had made, and only what exists can be hidden.
+        with contextlib.suppress(OSError):
+            self.disk.close(self.disk.open(f"{self.path}-journal", write=True))
+        return Footprint(self._paths)
 
     async def writer(self, session: str) -> Writer:
-        await self.database.write(lambda _: None, quick=True, transaction=False)
+        self.database.look_for_change()
+        directory, is_first = self.session_directory(session), not self.database.has_written
+        with contextlib.suppress(StillLocked):
+            await self.database.write(lambda _: None, quick=True, transaction=False, brief=True)
+        if is_first:
+            self.disk.exclude_from_git(*self._paths)
         try:
-            lock = self.disk.lock_directory(str(self.directory(session)))
+            if (lock := self.disk.lock_directory(directory)) is None:
+                raise SessionLocked(session)
+            with contextlib.ExitStack() as on_failure:
+                on_failure.callback(self.disk.close, lock)
+                session_directory.upgrade(self.disk, directory, self.disk.names(directory))
+                writer = SqliteWriter(self, session, lock)
+                on_failure.pop_all()
         except OSError as error:
-            raise failure("write to", str(self.directory(session)), error) from error
-        if lock is None:
-            raise SessionLocked(session)
-        writer = _SqliteWriter(self, session, lock)
+            raise failure("write to", directory, error) from error
         self.writers[writer] = None
         return writer
 
-    async def append(self, writer: "_SqliteWriter", first: int, lines: Sequence[bytes]) -> None:
-        self._waiting.append(_Append(writer, first, lines, done := asyncio.get_running_loop().create_future()))
+    async def append(self, writer: SqliteWriter, first: int, lines: Sequence[bytes]) -> None:
+        self._waiting.append(_Append(writer, first, lines, done := asyncio.get_running_loop().create_future(), []))
         if self._flusher is None:
             self._flusher = asyncio.create_task(self._flush())
             self._flusher.add_done_callback(self._drop_unwritten)
         await done
+
+    async def settled(self) -> None:
+        """Wait until the appends that are queued now have ended, also those whose callers were cancelled."""
+        if self._waiting:
+            self._waiting[-1].ended.append(ended := asyncio.Event())
+            await ended.wait()
 
     async def _flush(self) -> None:
         while self._waiting:
@@ -77,7 +99,7 @@ class SqliteStore(Store):
             outcomes: Sequence[Exception | None]
             try:
                 quick = sum(len(line) for append in group for line in append.lines) <= QUICK_BYTES
-                outcomes = await self.database.write(partial(self._insert_group, group), quick=quick)
+                outcomes = await self.database.write(partial(self._insert_group, group), quick=quick, brief=True)
             except Exception as error:
                 outcomes = [error] * len(group)
             self._answer(outcomes)
@@ -93,6 +115,8 @@ class SqliteStore(Store):
     def _answer(self, outcomes: Sequence[Exception | None]) -> None:
         """Tell the appends that have waited longest how they ended."""
         for append, outcome in zip(self._waiting, outcomes, strict=False):
+            for ended in append.ended:
+                ended.set()
             if append.done.cancelled():
                 continue
             if outcome is None:
@@ -103,7 +127,7 @@ class SqliteStore(Store):
 
     def _insert_group(self, group: list[_Append], connection: sqlite3.Connection) -> list[Displaced | None]:
         outcomes: list[Displaced | None] = []
-        for writer, first, lines, _ in group:
+        for writer, first, lines, *_ in group:
             try:
                 writer.insert(connection, first, lines)
                 outcomes.append(None)
@@ -115,36 +139,63 @@ class SqliteStore(Store):
     def write_summaries(self, connection: sqlite3.Connection) -> None:
         """Summaries ride on the next transaction, so closing a session costs no fsync of its own."""
         while self.summaries:
-            connection.execute("REPLACE INTO rlmlog_summaries VALUES (?, ?, ?)", self.summaries.pop(0))
+            changes, *row = self.summaries.pop(0)
+            if changes == len(self.database.changes):  # Or else it is of a file that is gone.
+                connection.execute(queries.SAVE_SUMMARY, row)
 
     async def _save_summaries(self) -> None:
-        if self.summaries:
+        self.database.look_for_change()
+        if self.summaries and self.database.has_written:
             with contextlib.suppress(StoreError):  # They are caches, so a full disk stops no listing and no close.
-                await self.database.write(self.write_summaries)
+                await self.database.write(self.write_summaries, brief=True)
 
     async def read(self, session: str, start: int = 1) -> AsyncGenerator[list[bytes], None]:
-        for key, last in await self.database.read(_SPAN_OF, session):
-            async with contextlib.aclosing(
-                lines_between(self.database, key * SPAN + min(start, SPAN), key * SPAN + last)
-            ) as found:
-                async for lines in found:
+        while True:
+            # The backlog is listed first: lines leave it only after they are rows.
+            waiting = self._waiting_in_backlog(session)
+            for key, last in await self.reader.read(queries.SPAN_OF, session):
+                found = lines_between(self.reader, key * SPAN + min(start, SPAN), key * SPAN + last)
+                async with contextlib.aclosing(found):
+                    async for lines in found:
+                        yield lines
+                start = max(start, last + 1)
+            try:
+                for first, lines in self.backlog.appends(session, waiting, start) if waiting else ():
+                    start = first + len(lines)
                     yield lines
+                    await asyncio.sleep(0)
+                return
+            except FileNotFoundError:
+                continue
+            except OSError as error:
+                raise failure("read", self.backlog.path, error) from error
+
+    def _waiting_in_backlog(self, session: str) -> list[int]:
+        try:
+            return self.backlog.firsts(check_session_id(session))
+        except OSError as error:
+            raise failure("read", self.backlog.path, error) from error
+
+    def _sessions_in_backlog(self) -> list[str]:
+        try:
+            return list(filter(self.backlog.firsts, filter(is_session_id, self.backlog.sessions())))
+        except OSError as error:
+            raise failure("read", self.backlog.path, error) from error
 
     async def sessions(self) -> dict[str, bytes | None]:
         await self._save_summaries()
-        many = await self.database.read("SELECT 1 FROM rlmlog_sessions LIMIT 1 OFFSET ?", QUICK_SESSIONS)
-        rows = await (self.database.read_in_bulk(_SUMMARIES) if many else self._read_any_size(_SUMMARIES))
-        return {session.decode(): summary for session, summary in rows}
+        waiting = dict.fromkeys(self._sessions_in_backlog())
+        many = await self.reader.read("SELECT 1 FROM rlmlog_sessions LIMIT 1 OFFSET ?", QUICK_SESSIONS)
+        rows = await (self.reader.read_in_bulk if many else self.reader.read_any_size)(queries.SUMMARIES)
+        return {session.decode(): summary for session, summary in rows} | waiting
 
     async def snapshot(self, session: str) -> bytes | None:
-        rows = await self._read_any_size(_SNAPSHOT, session)
+        rows = await self.reader.read_any_size(queries.SNAPSHOT, session)
         return rows[0][0] if rows else None
 
-    async def _read_any_size(self, statement: str, *arguments: object) -> Rows:
-        try:
-            return await self.database.read(statement, *arguments)
-        except TooLarge:
-            return await self.database.read_in_bulk(statement, *arguments)
+    async def last_summary(self, session: str) -> bytes | None:
+        rows = await self.reader.read_any_size(queries.LAST_SUMMARY, session)
+        return rows[0][0] if rows else None
 
     async def locate(self, session: str, seq: int) -> str:
         return f"{self.path}, view rlmlog_events"
@@ -154,123 +205,15 @@ class SqliteStore(Store):
             await writer.close()
         try:
             await self._save_summaries()
+            if self.database.has_written:
+                await self._tidy()
         finally:
+            self.reader.close()
             await self.database.close()
 
-
-def _span_of(session: str, connection: sqlite3.Connection) -> tuple[int, int] | None:
-    return next(iter(connection.execute(_SPAN_OF, (session,)).fetchall()), None)
-
-
-class _SqliteWriter(Writer):
-    def __init__(self, store: SqliteStore, session: str, lock: int) -> None:
-        self._store, self._session = store, session
-        self._lock: int | None = lock
-        self._directory = str(store.directory(session))
-        self._inode = store.disk.stat(lock).inode
-        self._unsettled = False
-        self._key = self._next = 0
-
-    def _require_lock(self) -> None:
-        """If the locked directory was removed, another writer can lock a new one."""
-        try:
-            inode = self._store.disk.stat(self._directory).inode
-        except FileNotFoundError:
-            inode = None
-        if self._lock is None or inode != self._inode:
-            raise Displaced(self._session)
-
-    def insert(self, connection: sqlite3.Connection, first: int, lines: Sequence[bytes]) -> int:
-        self._require_lock()
-        if first != self._next:
-            key, last = _span_of(self._session, connection) or (None, 0)
-            if first != last + 1:
-                raise Displaced(self._session)
-            self._key = key or connection.execute(_ADD_SESSION, (self._session,)).lastrowid or 0
-        changes = connection.total_changes
-        try:
-            connection.executemany(_INSERT, enumerate(lines, self._key * SPAN + first))
-        except sqlite3.IntegrityError as error:
-            # Another writer has taken the first seq, so nothing was written.
-            if error.sqlite_errorcode == sqlite3.SQLITE_CONSTRAINT_PRIMARYKEY and connection.total_changes == changes:
-                raise Displaced(self._session) from None
-            raise
-        return self._key
-
-    def append(self, first: int, lines: Sequence[bytes]) -> Awaitable[None]:
-        alone, self._store.last_appender = self._store.last_appender is self, self
-        # A lone statement is its own transaction.
-        if alone and first == self._next and sum(map(len, lines)) <= QUICK_BYTES:
-            insert = partial(self.insert, first=first, lines=lines)
-            if self._store.database.try_write(insert, transaction=len(lines) > 1):
-                self._next = first + len(lines)
-                return DONE
-        return self._append(first, lines)
-
-    async def _append(self, first: int, lines: Sequence[bytes]) -> None:
-        # A cancelled append may still be in a shared transaction, which must end before the lock is given up.
-        self._unsettled = True
-        await self._store.append(self, first, lines)
-        self._unsettled, self._next = False, first + len(lines)
-
-    async def erase(self, replacements: Mapping[int, bytes], seq: int, line: bytes) -> None:
-        def replace(connection: sqlite3.Connection) -> None:
-            key = self.insert(connection, seq, [line])
-            self._store.write_summaries(connection)  # So that none that holds the text is written later.
-            rows = ((replacement, key * SPAN + replaced) for replaced, replacement in replacements.items())
-            connection.executemany("UPDATE rlmlog_lines SET line = CAST(? AS TEXT) WHERE position = ?", rows)
-            _drop_caches(connection, key)
-
-        await self._store.database.write(replace)
-        # Splitting a page can leave stale copies of rows in its unused part; only a rebuild removes those.
-        await self._store.database.write(lambda connection: connection.execute("VACUUM"), transaction=False)
-        await self._store.database.write(_empty_wal, transaction=False)
-
-    async def remove(self) -> None:
-        def delete(connection: sqlite3.Connection) -> None:
-            self._require_lock()
-            self._store.write_summaries(connection)
-            if span := _span_of(self._session, connection):
-                bounds = (span[0] * SPAN, span[0] * SPAN + span[1])
-                connection.execute("DELETE FROM rlmlog_lines WHERE position BETWEEN ? AND ?", bounds)
-                connection.execute("DELETE FROM rlmlog_sessions WHERE key = ?", span[:1])
-                _drop_caches(connection, span[0])
-
-        await self._store.database.write(delete)
-        try:
-            await self._store.disk.run(lambda: self._store.disk.remove_tree(self._directory))
-        except OSError as error:
-            raise failure("remove", self._directory, error) from error
-
-    async def save_snapshot(self, snapshot: bytes) -> None:
-        query = "REPLACE INTO rlmlog_snapshots SELECT key, ? FROM rlmlog_sessions WHERE id = ?"
-        await self._store.database.write(lambda connection: connection.execute(query, (snapshot, self._session)))
-
-    async def save_summary(self, summary: bytes) -> None:
-        self._require_lock()
-        for key, last in await self._store.database.read(_SPAN_OF, self._session):
-            self._store.summaries.append((key, key * SPAN + last, summary))
-
-    async def close(self) -> None:
-        try:
-            if self._unsettled and self._lock is not None:
-                release = self._store.database.write(lambda _: self._release(), transaction=False)
-                await until_done(asyncio.ensure_future(release))
-        finally:
-            self._release()
-            self._store.writers.pop(self, None)
-
-    def _release(self) -> None:
-        if self._lock is not None:
-            self._store.disk.close(self._lock)
-            self._lock = None
-
-
-def _drop_caches(connection: sqlite3.Connection, key: int) -> None:
-    connection.execute("DELETE FROM rlmlog_snapshots WHERE key = ?", (key,))
-    connection.execute("DELETE FROM rlmlog_summaries WHERE key = ?", (key,))
-
-
-def _empty_wal(connection: sqlite3.Connection) -> None:
-    if connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]:
-        raise Busy
+    async def _tidy(self) -> None:
+        """Move in what sessions that have ended left in the backlog, perhaps because we held the lock."""
+        for session in self._sessions_in_backlog():
+            with contextlib.suppress(StoreError):
+                await (await self.writer(session)).close()
+        self.disk.exclude_from_git(*self._paths)  # A repository may have been made meanwhile.

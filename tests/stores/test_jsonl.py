@@ -38,7 +38,7 @@ async def log(store):
         await session.record("root", "user", "naïve 😀")
         await session.spawn("root", "日本語")
         await session.record("root", "user", "last")
-    return store.directory("s") / "events.jsonl"
+    return store.directory("s").parent / "events.jsonl"
 
 
 async def carry_on(store):

@@ -13,7 +13,7 @@ import pytest
 
 from rlmlog import Session, errors, open_store, replay, sessions
 from rlmlog.runtime.audit.verification import verify
-from rlmlog.stores.sqlite import database
+from rlmlog.stores.sqlite import connections
 
 pytestmark = pytest.mark.anyio
 
@@ -57,7 +57,7 @@ async def test_no_commit_or_checkpoint_overlaps_that_of_another_writer(path):
 
 
 async def test_a_file_that_another_program_keeps_locked_is_named(path, monkeypatch):
-    monkeypatch.setattr(database, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(connections, "PATIENCE_SECONDS", 0.05)
     async with open_store(path) as store, Session.open(store, "s") as session:
         with connect(path) as connection:
             connection.execute("BEGIN IMMEDIATE")

@@ -11,6 +11,7 @@ from rlmlog.adapters.exporters.viewer.tree_changes import tree_changes
 from rlmlog.adapters.presentation.plain_text import one_line, safe
 from rlmlog.core import events
 from rlmlog.core.errors import InvalidInput
+from rlmlog.core.format.lines import NOT_COVERED
 from rlmlog.projections.timeline import Timeline, microseconds
 
 # The page's data is one string, and Chromium cannot hold one of 512 MiB.
@@ -96,7 +97,7 @@ def _notes(timeline: Timeline) -> list[str]:
     erased = sum(event.erased for event in timeline.events)
     gaps = sum(len(agent.gaps) for agent in state.agents.values())
     notes = {
-        f"Events with text erased on record: {erased:,}.": erased,
+        f"Events with text erased on record: {erased:,}. {NOT_COVERED.capitalize()}.": erased,
         f"Gaps in the record: {gaps:,}.": gaps,
         "Some usage or price is unknown, so the totals are lower bounds.": not state.tree.total.complete,
         f"Spend before event {state.forked_at:,} was inherited from {state.forked_from}.": state.forked_from,

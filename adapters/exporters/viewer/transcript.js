@@ -65,7 +65,7 @@ function entryElement(entry) {
     "heading",
     element("span", "title", highlighted(entry.title), other && " ", other && link(other.name, () => follow(other, entry.seq))),
     entry.note && element("span", "aside", highlighted(entry.note)),
-    entry.erased && element("span", "tag", "erased on record"),
+    entry.erased && element("span", "tag", "erased on record: not covered by the original hash"),
     entry.compacted && element("span", "tag out", `compacted at #${entry.compacted}`),
   );
   const when = element("div", "when", link(`#${entry.seq}`, () => moveTo(entry.seq, false)), timeOf(entry.seq).slice(11, 19));

@@ -1,6 +1,6 @@
 import pytest
 
-from rlmlog.adapters.config.secrets import kernel_environment
+from rlmlog.adapters.config.kernel_environment import kernel_environment
 from rlmlog.adapters.config.skill_files import load_skills
 from rlmlog.adapters.config.sources import configure
 from rlmlog.adapters.operations.run_setup import RunSetup

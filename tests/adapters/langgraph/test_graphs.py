@@ -105,7 +105,7 @@ async def test_invoke_inside_async_with_needs_a_thread_and_says_so(store):
 
 
 async def test_each_message_is_stored_once(store):
-    log, sizes = store.directory("t") / "events.jsonl", []
+    log, sizes = store.directory("t").parent / "events.jsonl", []
     for turn in range(40):
         async with Checkpointer(store) as saver:
             await chat(saver).ainvoke({"messages": [("user", f"<{turn}>" + "words " * 100)]}, thread("t"))
@@ -131,7 +131,7 @@ async def test_fanned_out_subgraphs_are_children_and_the_state_sent_to_them_is_s
         )
     tree = (await verify(store, "t")).state.tree
     assert [(child.status, child.own.input) for child in tree.children] == [("done", 7)] * 5
-    assert (store.directory("t") / "events.jsonl").read_text().count("long enough") == 1
+    assert (store.directory("t").parent / "events.jsonl").read_text().count("long enough") == 1
 
 
 async def test_subgraphs_nest(store):

@@ -116,7 +116,7 @@ async def test_an_encrypting_serializer_leaves_usage_but_no_text(store):
         def decrypt(self, name, sealed):
             return bytes(byte ^ (sealed[0] | 1) for byte in sealed[1:])
 
-    log, sizes = store.directory("t") / "events.jsonl", []
+    log, sizes = store.directory("t").parent / "events.jsonl", []
     for _ in range(6):
         async with Checkpointer(store, serde=EncryptedSerializer(Cipher())) as saver:
             state = await chat(saver).ainvoke({"messages": "classified " * 200}, thread("t"))

@@ -94,7 +94,7 @@ async def test_a_conversation_carries_on_after_a_restart_with_each_text_stored_o
     tree = await billed(store, provider)
     assert (tree.status, tree.model, tree.total.complete) == ("done", "openai/gpt-5", True)
     assert [role for role, _ in await transcript(store)] == ["user", "assistant", "tool", "assistant"] * 2
-    log = (store.directory("chat") / "events.jsonl").read_text()
+    log = (store.directory("chat").parent / "events.jsonl").read_text()
     assert (log.count("over there"), log.count("some length"), log.count(city)) == (1, 2, 1 + 2 * 3)
 
 

@@ -70,7 +70,7 @@ async def test_redact_takes_one_text_or_several_and_can_be_repeated(store):
 
 
 async def test_a_dry_run_needs_no_lock_and_changes_no_byte_even_of_a_cut_log(store):
-    log = store.directory("a") / "events.jsonl"
+    log = store.directory("a").parent / "events.jsonl"
     log.write_bytes(log.read_bytes()[:-20])
     before = {file: file.read_bytes() for file in log.parent.iterdir()}
     assert (await rlmlog.redact(store, "a", text="4111 1111", dry_run=True)).events == [2]
@@ -82,7 +82,7 @@ async def test_a_dry_run_needs_no_lock_and_changes_no_byte_even_of_a_cut_log(sto
 @pytest.mark.parametrize("command", [("rm", "--yes"), ("redact", "--text", "4111 1111")])
 async def test_a_destructive_command_takes_a_prefix_only_from_a_person_who_confirms_it(store, command):
     await rlmlog.fork(store, "a", "job-17")
-    arguments, log = (*command, "job-1", "--store", store.path), store.directory("job-17") / "events.jsonl"
+    arguments, log = (*command, "job-1", "--store", store.path), store.directory("job-17").parent / "events.jsonl"
     assert "job-17 starts with it" in commands.rlmlog(*arguments, status=2, input="y\n").stderr
     keyboard, terminal = pty.openpty()
     for typed, status in ((b"n\n", 1), (b"y\n", 0)):
@@ -117,7 +117,7 @@ async def test_export_writes_what_it_returns_and_refuses_a_damaged_log_unless_as
     exported = await rlmlog.export(store, "a", "csv", output=tmp_path / "a.csv")
     assert (tmp_path / "a.csv").read_bytes() == exported.content
     assert [row["input"] for row in csv.DictReader(io.StringIO(exported.content.decode()))] == ["", "", "900"]
-    log = store.directory("a") / "events.jsonl"
+    log = store.directory("a").parent / "events.jsonl"
     log.write_bytes(log.read_bytes().replace(b"my card", b"my cart"))
     for form, partial in (("html", False), ("csv", True)):
         with pytest.raises(errors.DamagedLog):

@@ -4,7 +4,7 @@ import sys
 import pytest
 from rich.pretty import pretty_repr
 
-from rlmlog.adapters.config.secrets import secret_names
+from rlmlog.adapters.config.secrets import in_variables
 from rlmlog.adapters.providers.endpoints import Endpoint, resolve_endpoint
 from rlmlog.core.errors import BadSettings
 
@@ -62,8 +62,8 @@ def test_an_endpoint_knows_its_secrets_and_does_not_show_them():
 def test_keys_and_like_variables_are_secret():
     secret = ["RLMLOG_API_KEY", "OPENAI_API_KEY_2", "ANTHROPIC_AUTH_TOKEN", "HF_TOKEN", "AWS_SECRET_ACCESS_KEY"]
     public = ["PATH", "SORT_KEY", "RLMLOG_MAX_TOTAL_TOKENS", "TOKENIZERS_PARALLELISM", "ANTHROPIC_BASE_URL"]
-    environ = {**dict.fromkeys(secret + public, "value"), "OPENAI_BASE_URL": "https://me:pw@host"}
-    assert secret_names(environ) == [*secret, "OPENAI_BASE_URL"]
+    environ = {name: name.title() for name in secret + public} | {"OPENAI_BASE_URL": "https://me:pw@host"}
+    assert set(in_variables(environ)) == {*map(str.title, secret), "pw"}
 
 
 def test_endpoints_and_rendering_load_no_http_client():
