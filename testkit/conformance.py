@@ -8,14 +8,14 @@ from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
 from rlmlog.core.errors import MissingExtra, SessionLocked, StoreError
-from rlmlog.core.events import ROOT, Body, Custom
-from rlmlog.core.format import lines
+from rlmlog.core.events import ROOT
 from rlmlog.core.ports.store import Store, Writer
 from rlmlog.core.usage import Usage
 from rlmlog.runtime.audit.verification import verify
 from rlmlog.runtime.log.reading import events
 from rlmlog.runtime.log.replay import replay
 from rlmlog.runtime.session.session import Session
+from rlmlog.testkit.sample_lines import read_lines, sample_lines, write_lines
 from rlmlog.testkit.steps import AWKWARD_TEXTS
 
 try:
@@ -23,7 +23,7 @@ try:
 except ImportError:
     raise MissingExtra("testkit") from None
 
-Opener = Callable[[], Store]
+from rlmlog.testkit.conformance_processes import Opener, ProcessConformance
 
 _DEADLINE_SECONDS = 120
 _MOST_AWAITS = 200
@@ -46,22 +46,6 @@ def _in_a_loop(test: Callable[[Any, Opener], Coroutine[Any, Any, None]]) -> Call
         asyncio.run(main())
 
     return run
-
-
-def _lines(first: int, count: int, text: str = "text") -> list[bytes]:
-    """Well-formed lines that are not chained to each other, for tests that use the store without checking hashes."""
-    tail = lines.encode_tail(Body(text), lambda: "0" * 32)
-    heads = (lines.encode_head(Custom(seq=seq, agent=ROOT, kind="test")) for seq in range(first, first + count))
-    return [lines.seal(lines.GENESIS, head, tail, more=False, synced=first - 1)[0] for head in heads]
-
-
-async def _read(store: Store, session: str = "s", start: int = 1) -> list[bytes]:
-    return [line async for batch in store.read(session, start) for line in batch]
-
-
-async def _write(store: Store, written: list[bytes], session: str = "s", first: int = 1) -> None:
-    async with await store.writer(session) as writer:
-        await writer.append(first, written)
 
 
 async def _append(writer: Writer, first: int, written: list[bytes]) -> None:
@@ -93,7 +77,7 @@ class _CancelledAt:
                 resume, value = self._coroutine.throw, error
 
 
-class StoreConformance:
+class StoreConformance(ProcessConformance):
     """Subclass it as `Test...` and give it a `new_store` fixture."""
 
     @pytest.fixture
@@ -104,37 +88,37 @@ class StoreConformance:
     @_in_a_loop
     async def test_an_unknown_session_has_no_lines_and_is_not_listed(self, new_store: Opener) -> None:
         store = new_store()
-        assert (await _read(store), await store.sessions(), await store.snapshot("s")) == ([], {}, None)
+        assert (await read_lines(store), await store.sessions(), await store.snapshot("s")) == ([], {}, None)
         async with await store.writer("s"):
             assert await store.sessions() == {}
         assert await store.sessions() == {}
 
     @_in_a_loop
     async def test_lines_come_back_in_order_from_any_start(self, new_store: Opener) -> None:
-        store, written = new_store(), _lines(1, 12)
+        store, written = new_store(), sample_lines(1, 12)
         async with await store.writer("s") as writer:
             for start, end in itertools.pairwise((0, 1, 4, 5, 12)):
                 await writer.append(start + 1, written[start:end])
-                assert await _read(store) == written[:end]
+                assert await read_lines(store) == written[:end]
         for start in range(1, 15):
-            assert await _read(store, start=start) == written[start - 1 :]
+            assert await read_lines(store, start=start) == written[start - 1 :]
 
     @_in_a_loop
     async def test_a_long_log_comes_in_bounded_batches(self, new_store: Opener) -> None:
-        store, written = new_store(), _lines(1, 12_000, "x" * 400)
-        await _write(store, written)
+        store, written = new_store(), sample_lines(1, 12_000, "x" * 400)
+        await write_lines(store, written)
         batches = [batch async for batch in store.read("s")]
         assert len(batches) > 1 and all(batches)
         assert [line for batch in batches for line in batch] == written
         for start in (999, 1000, 1001, 10_000, 12_000):
-            assert await _read(store, start=start) == written[start - 1 :]
+            assert await read_lines(store, start=start) == written[start - 1 :]
 
     @_in_a_loop
     async def test_a_line_of_megabytes_is_kept_whole(self, new_store: Opener) -> None:
-        written = [*_lines(1, 1), *_lines(2, 1, "é" * 2**21), *_lines(3, 1)]
-        await _write(new_store(), written)
-        assert await _read(new_store()) == written
-        assert await _read(new_store(), start=3) == written[2:]
+        written = [*sample_lines(1, 1), *sample_lines(2, 1, "é" * 2**21), *sample_lines(3, 1)]
+        await write_lines(new_store(), written)
+        assert await read_lines(new_store()) == written
+        assert await read_lines(new_store(), start=3) == written[2:]
 
     @_in_a_loop
     async def test_any_python_string_comes_back_the_same(self, new_store: Opener) -> None:
@@ -152,12 +136,12 @@ class StoreConformance:
         async def write(name: str) -> None:
             async with await store.writer(name) as writer:
                 for seq in range(1, 6):
-                    await writer.append(seq, _lines(seq, 1, name))
+                    await writer.append(seq, sample_lines(seq, 1, name))
 
         await asyncio.gather(*map(write, names))
         assert sorted(await store.sessions()) == sorted(names)
         for name in names:
-            assert await _read(store, name) == [line for seq in range(1, 6) for line in _lines(seq, 1, name)]
+            assert await read_lines(store, name) == [line for seq in range(1, 6) for line in sample_lines(seq, 1, name)]
 
     @_in_a_loop
     async def test_a_reopened_store_has_everything_and_carries_on(self, new_store: Opener) -> None:
@@ -175,14 +159,14 @@ class StoreConformance:
     async def test_a_second_writer_is_refused_until_the_first_closes(self, new_store: Opener) -> None:
         store, other = new_store(), new_store()
         async with await store.writer("s") as writer:
-            await writer.append(1, _lines(1, 2))
+            await writer.append(1, sample_lines(1, 2))
             for rival in (store, other):
                 with pytest.raises(SessionLocked):
                     await rival.writer("s")
-            assert await _read(other) == _lines(1, 2)
-            await writer.append(3, _lines(3, 1))
-        await _write(other, _lines(4, 1), first=4)
-        assert len(await _read(store)) == 4
+            assert await read_lines(other) == sample_lines(1, 2)
+            await writer.append(3, sample_lines(3, 1))
+        await write_lines(other, sample_lines(4, 1), first=4)
+        assert len(await read_lines(store)) == 4
 
     @_in_a_loop
     async def test_of_writers_that_race_exactly_one_wins(self, new_store: Opener) -> None:
@@ -193,29 +177,29 @@ class StoreConformance:
     async def test_a_writer_that_gave_up_the_session_can_change_nothing(self, new_store: Opener) -> None:
         store = new_store()
         old = await store.writer("s")
-        await old.append(1, _lines(1, 1))
+        await old.append(1, sample_lines(1, 1))
         await old.close()
         async with await new_store().writer("s") as writer:
             with pytest.raises(StoreError):
-                await old.append(2, _lines(2, 1, "stale"))
+                await old.append(2, sample_lines(2, 1, "stale"))
             with pytest.raises(StoreError):
-                await old.erase({1: _lines(1, 1, "stale")[0]}, 2, _lines(2, 1, "stale")[0])
+                await old.erase({1: sample_lines(1, 1, "stale")[0]}, 2, sample_lines(2, 1, "stale")[0])
             with pytest.raises(StoreError):
                 await old.remove()
             await old.close()
             with pytest.raises(SessionLocked):
                 await store.writer("s")
-            await writer.append(2, _lines(2, 1))
-        assert await _read(store) == _lines(1, 1) + _lines(2, 1)
+            await writer.append(2, sample_lines(2, 1))
+        assert await read_lines(store) == sample_lines(1, 1) + sample_lines(2, 1)
 
     @_in_a_loop
     async def test_closing_the_store_frees_its_sessions_and_is_harmless_twice(self, new_store: Opener) -> None:
         store = new_store()
-        await (await store.writer("s")).append(1, _lines(1, 1))
+        await (await store.writer("s")).append(1, sample_lines(1, 1))
         await store.close()
         await store.close()
-        await _write(new_store(), _lines(2, 1), first=2)
-        assert await _read(new_store()) == _lines(1, 1) + _lines(2, 1)
+        await write_lines(new_store(), sample_lines(2, 1), first=2)
+        assert await read_lines(new_store()) == sample_lines(1, 1) + sample_lines(2, 1)
 
     @_in_a_loop
     async def test_an_append_cancelled_at_any_await_is_whole_or_absent(self, new_store: Opener) -> None:
@@ -223,17 +207,17 @@ class StoreConformance:
         # The second round has another session open, since a store may append differently with several writers.
         for bystanders in range(2):
             for suspension in range(_MOST_AWAITS):
-                name, first, batch = f"s{bystanders}-{suspension}", _lines(1, 1), _lines(2, 30)
+                name, first, batch = f"s{bystanders}-{suspension}", sample_lines(1, 1), sample_lines(2, 30)
                 async with await store.writer(name) as writer:
                     await writer.append(1, first)
                     append = _CancelledAt(suspension, _append(writer, 2, batch))
                     await asyncio.wait([task := asyncio.ensure_future(append)])
                     assert task.cancelled() or task.exception() is None
                 async with await other.writer(name) as writer:
-                    kept = await _read(other, name)
+                    kept = await read_lines(other, name)
                     assert kept == first + batch or (task.cancelled() and kept == first)
-                    await writer.append(len(kept) + 1, last := _lines(len(kept) + 1, 1))
-                assert await _read(store, name) == kept + last
+                    await writer.append(len(kept) + 1, last := sample_lines(len(kept) + 1, 1))
+                assert await read_lines(store, name) == kept + last
                 if not append.reached:
                     break
             await store.writer(f"bystander-{bystanders}")
@@ -281,11 +265,11 @@ class StoreConformance:
 
     @_in_a_loop
     async def test_a_reader_that_pauses_does_not_hold_up_the_writer(self, new_store: Opener) -> None:
-        store, written = new_store(), _lines(1, 3000, "x" * 400)
+        store, written = new_store(), sample_lines(1, 3000, "x" * 400)
         async with await store.writer("s") as writer, contextlib.aclosing(new_store().read("s")) as reading:
             await writer.append(1, written)
             seen = list(await anext(reading))
-            await writer.append(3001, later := _lines(3001, 2))
+            await writer.append(3001, later := sample_lines(3001, 2))
             seen += [line async for batch in reading for line in batch]
         assert seen in (written, written + later)
 
@@ -293,41 +277,43 @@ class StoreConformance:
     async def test_a_cache_is_what_was_saved_and_a_summary_lapses_with_an_append(self, new_store: Opener) -> None:
         cache = bytes(range(256))
         async with new_store() as store, await store.writer("s") as writer:
-            await writer.append(1, _lines(1, 1))
+            await writer.append(1, sample_lines(1, 1))
             await writer.save_snapshot(cache + b"an older and longer one")
             await writer.save_snapshot(cache)
             await writer.save_summary(cache)
         store = new_store()
         assert await store.snapshot("s") in (cache, None)
         assert await store.sessions() in ({"s": cache}, {"s": None})
-        await _write(store, _lines(2, 1), first=2)
+        await write_lines(store, sample_lines(2, 1), first=2)
         assert await store.sessions() == {"s": None}
 
     @_in_a_loop
     async def test_erasing_replaces_lines_appends_one_and_drops_the_caches(self, new_store: Opener) -> None:
-        store, written = new_store(), _lines(1, 4, "secret")
+        store, written = new_store(), sample_lines(1, 4, "secret")
         async with await store.writer("s") as writer:
             await writer.append(1, written)
             await writer.save_snapshot(b"secret")
             await writer.save_summary(b"secret")
-            written[1], written[3] = _lines(2, 1, "")[0], _lines(4, 1, "a longer text than before")[0]
-            written += _lines(5, 2)
+            written[1], written[3] = sample_lines(2, 1, "")[0], sample_lines(4, 1, "a longer text than before")[0]
+            written += sample_lines(5, 2)
             await writer.erase({2: written[1], 4: written[3]}, 5, written[4])
             assert (await store.snapshot("s"), await store.sessions()) == (None, {"s": None})
             await writer.append(6, written[5:])
-        assert await _read(new_store()) == written
+        assert await read_lines(new_store()) == written
 
     @_in_a_loop
     async def test_removing_or_erasing_a_session_spares_those_with_similar_ids(self, new_store: Opener) -> None:
         """Catches a match by prefix, by SQL's LIKE or by a regular expression."""
         store, others = new_store(), ["chat", "chat_1.0", "chat_1.a0", "chat-1.a", "chat_1-a", "my-chat_1.a"]
-        for name in (*others, "chat_1.a"):
-            await _write(store, _lines(1, 2), name)
-        async with await store.writer("chat_1.a") as writer:
-            await writer.erase({1: _lines(1, 1, "")[0]}, 3, _lines(3, 1)[0])
-            await writer.remove()
+        others += ["chat-10", "chat-1-1", "my-chat-1"]
+        for name in (*others, "chat_1.a", "chat-1"):
+            await write_lines(store, sample_lines(1, 2), name)
+        for name in ("chat_1.a", "chat-1"):
+            async with await store.writer(name) as writer:
+                await writer.erase({1: sample_lines(1, 1, "")[0]}, 3, sample_lines(3, 1)[0])
+                await writer.remove()
         assert sorted(await store.sessions()) == sorted(others)
-        assert [await _read(store, name) for name in others] == [_lines(1, 2)] * len(others)
+        assert [await read_lines(store, name) for name in others] == [sample_lines(1, 2)] * len(others)
 
     @_in_a_loop
     async def test_a_session_with_no_events_can_be_removed(self, new_store: Opener) -> None:
@@ -339,13 +325,20 @@ class StoreConformance:
     @_in_a_loop
     async def test_a_removed_session_is_gone_and_its_id_can_be_used_again(self, new_store: Opener) -> None:
         store = new_store()
-        await _write(store, _lines(1, 2), "kept")
+        await write_lines(store, sample_lines(1, 2), "kept")
         async with await store.writer("s") as writer:
-            await writer.append(1, _lines(1, 3))
+            await writer.append(1, sample_lines(1, 3))
             await writer.save_snapshot(b"old")
             await writer.save_summary(b"old")
             await writer.remove()
-        assert (await _read(store), await store.snapshot("s"), list(await store.sessions())) == ([], None, ["kept"])
-        await _write(store, _lines(1, 3, "new"))
-        assert (await _read(store), await _read(store, "kept")) == (_lines(1, 3, "new"), _lines(1, 2))
+        assert (await read_lines(store), await store.snapshot("s"), list(await store.sessions())) == (
+            [],
+            None,
+            ["kept"],
+        )
+        await write_lines(store, sample_lines(1, 3, "new"))
+        assert (await read_lines(store), await read_lines(store, "kept")) == (
+            sample_lines(1, 3, "new"),
+            sample_lines(1, 2),
+        )
         assert (await store.snapshot("s"), (await store.sessions())["s"]) == (None, None)

@@ -10,7 +10,7 @@ from typing import NamedTuple, NoReturn
 from rlmlog.core import events as kinds
 from rlmlog.core.events import Event
 from rlmlog.core.rules import recovery
-from rlmlog.core.usage import Usage
+from rlmlog.core.usage import NOTHING, UNKNOWN, Usage
 from rlmlog.projections.fold import fold
 from rlmlog.projections.state import Node, State
 from rlmlog.testkit.amounts import Amount, add_up
@@ -132,6 +132,8 @@ class _Auditor:
                 self._fail("accounts", f"event {event.of} is attributed twice, or wrongly")
         elif isinstance(event, kinds.UsageCorrected):
             agent.bill(event.of, event.usage)
+        elif isinstance(event, kinds.Gap):
+            agent.bill(event.closes or event.seq, NOTHING if event.closes else UNKNOWN)
 
     def _reconcile(self, root: Node) -> None:
         nodes = [root]

@@ -15,6 +15,7 @@ from rlmlog.testkit.disk import Killed, SimulatedDisk
 from rlmlog.testkit.invariants import History, Invariant, Outcome, audit, check_all
 from rlmlog.testkit.plans import Crash, Plan
 from rlmlog.testkit.process import SESSION, Outside, Process, store_on
+from rlmlog.testkit.tampering import tamper
 from rlmlog.testkit.violations import Violation
 from rlmlog.testkit.virtual_time import SeededClock, run_apart
 
@@ -96,6 +97,7 @@ class _Simulation:
             await verify(store, SESSION)
             if calls := [event.seq for event in history.events if isinstance(event, ModelCalled)]:
                 await requests.rebuild(store, SESSION, dice.choice(calls), provider.render)
+            await tamper(outside.volume, Random(f"tampering {self._plan.seed}"))
         await recover_twice(store, SESSION, history.state, SeededClock(dice))
 
     def _check_bill(self, history: History) -> None:

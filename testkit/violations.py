@@ -19,6 +19,10 @@ INVARIANTS = {
     "ends": "every session that should end does",
     "locks": "a lock dies with its owner",
     "readable": "the log stays readable",
+    "losses": "a lost end of the log fails verify and marks the totals",
+    "displaced": "a writer whose log was taken away stops, and spares what was put back",
+    "leftovers": "a killed fork, erasure or removal leaves nothing that cannot be finished",
+    "readers": "reading changes no byte",
     "model": "the session agrees with the naive model",
     "errors": "nothing fails unexpectedly",
 }

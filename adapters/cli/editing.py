@@ -111,9 +111,7 @@ async def redact(
     if found.events and not dry_run:
         say("Copies, exports and imported source files are separate: erase it there too.")
         if found.relatives:
-            say(
-                f"So are these sessions of this store, which share its history or were left unfinished: {', '.join(found.relatives)}"
-            )
+            say(f"So are these sessions of this store, which may share its history: {', '.join(found.relatives)}")
     if found.beyond_reach:
         say(found.beyond_reach)
     if remains:

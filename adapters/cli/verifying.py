@@ -147,9 +147,7 @@ async def seal(store: Store, key: str, output: str, as_json: bool) -> None:
             {"seal": output, "signature": f"{output}.sig", "sessions": len(made.sessions), "left_out": made.left_out}
         )
     else:
-        show(
-            f"Sealed {counted(len(made.sessions), 'session')} in {output}. Keep it and {output}.sig away from the store."
-        )
+        show(f"Sealed {counted(len(made.sessions), 'session')} in {output}. Keep it and its .sig away from the store.")
     for session, reason in made.left_out.items():
         say(f"rlmlog: {session} is left out: {reason}")
     if made.left_out:

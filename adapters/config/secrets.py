@@ -32,7 +32,8 @@ def secrets_of_url(url: str) -> list[str]:
 
 def secrets_of(config: Config) -> set[str]:
     values = {config.environ.get(route.api_key_env or "", "").strip() for route in config.routes.values()}
-    values.update(_in_headers(config.headers), in_variables(config.environ), in_variables(config.kernel_env))
+    values.update(in_variables(config.environ, inherited=True))
+    values.update(_in_headers(config.headers), in_variables(config.kernel_env))
     values.update(secret for server in config.mcp_servers.values() for secret in secrets_of_server(server))
     return (values | {config.api_key or ""}) - {""}
 
@@ -60,10 +61,12 @@ def _in_headers(headers: Mapping[str, str]) -> Iterator[str]:
             yield from (value, value.rpartition(" ")[2])
 
 
-def in_variables(variables: Mapping[str, str]) -> Iterator[str]:
+def in_variables(variables: Mapping[str, str], *, inherited: bool = False) -> Iterator[str]:
+    """The whole `inherited` environment has more names that only look secret than one that was stated for a purpose."""
     for name, given in variables.items():
         value = given.strip()
-        looks_like_a_key = not (is_guessable(value) or value.startswith(("/", "~", "./")))
+        is_a_name = inherited and is_guessable(value) and not any(map(str.isdigit, value))
+        looks_like_a_key = not (is_a_name or value.startswith(("/", "~", "./")))
         if _SECRET_NAME.search(name) or (looks_like_a_key and _PERHAPS_SECRET_NAME.search(name)):
             yield value
         elif name.endswith("_BASE_URL"):

@@ -71,7 +71,7 @@ def run(host: int, directory: str, key: str) -> NoReturn:
     shell = Shell.instance()
     _import_from_working_directory()
     shell.packages = Packages(Path(os.environ.pop(PACKAGES_VARIABLE)))
-    shell.packages.activate()
+    shell.packages.activate(Path(directory, "bin"))
     bridge.connect(host)
     # `app.initialize` is skipped, because it would read the user's IPython profile and run its start-up files.
     app = _App.instance(kernel_class=CellKernel, transport="ipc", ip=os.path.join(directory, SOCKET_PREFIX), **PORTS)

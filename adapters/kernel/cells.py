@@ -70,7 +70,7 @@ class CellKernel(IPythonKernel):
     async def do_execute(self, code: str, silent: bool, *_: Any, **__: Any) -> dict[str, Any]:
         # Called here too, so that interrupts do not depend on when ipykernel calls its hooks.
         self.pre_handler_hook()
-        self.shell.packages.ensure()
+        self.shell.packages.refresh()
         self._cell = asyncio.create_task(run_cell(self.shell, code), context=self._cell_context)
         await asyncio.wait([self._cell])
         succeeded = not self._cell.cancelled() and self._cell.exception() is None and self._cell.result()

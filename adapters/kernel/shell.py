@@ -3,7 +3,6 @@
 
 import os
 import re
-import shlex
 import subprocess
 import sys
 import traceback
@@ -85,14 +84,13 @@ class Shell(ZMQInteractiveShell):
     def _run(self, command: str) -> int:
         sys.stdout.flush()
         status = subprocess.call(command, shell=True)
+        self.packages.refresh()
         self.push({"_exit_code": status}, interactive=False)
         return status
 
     def _pip(self, line: str) -> None:
         """Run pip on the session's own environment."""
-        self.packages.ensure()
-        status = self._run(f"{shlex.quote(str(self.packages.pip))} {line}")
-        self.packages.refresh()
+        status = self._run(f"{self.packages.pip_command} {line}")
         if status:
             raise UsageError(f"pip ended with status {status}")
 

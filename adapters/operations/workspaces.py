@@ -36,7 +36,7 @@ def workspace_for(journal: Journal) -> Iterator[Workspace]:
         try:
             yield Workspace(directory, cwd if cwd is None or os.path.isdir(cwd) else str(directory), place_id)
         finally:
-            if not journal.failure and directory.is_dir():
+            if not journal.failure and os.path.isdir(directory):
                 with contextlib.suppress(OSError):
                     _place_id(directory, place_id)  # A cell may have tidied it away.
 
@@ -44,8 +44,11 @@ def workspace_for(journal: Journal) -> Iterator[Workspace]:
 def _place_id(directory: Path, new: str) -> str:
     """A random id kept in the directory. A different one than on the log shows that the files were left behind."""
     disk, marker = Disk(), directory / _PLACE_FILE
-    if marker.is_symlink() or not marker.is_file():  # The host never follows what a cell may have left.
-        disk.make_directories(str(directory))
+    disk.make_directories(str(directory))
+    if not os.access(directory, os.R_OK | os.W_OK | os.X_OK):
+        directory.chmod(0o700)
+    # A cell may have left anything in its place, and the host follows no link.
+    if marker.is_symlink() or not marker.is_file() or not os.access(marker, os.R_OK):
         if os.path.lexists(marker):
             disk.remove_tree(str(marker))
         disk.write_file(str(marker), new.encode(), durable=True)

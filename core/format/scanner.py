@@ -51,10 +51,13 @@ class Tail(msgspec.Struct, frozen=True):
         return self.altered or self.missing > 0
 
     def __str__(self) -> str:
-        if self.missing:
-            return f"the log ends at event {self.after}, but its caches show that it had {self.after + self.missing}"
         what = "do not match their hash" if self.altered else "are an unfinished commit"
-        return f"the last {self.size:,} bytes, after event {self.after}, {what} and are left out"
+        had = self.after + self.missing
+        faults = {
+            f"the last {self.size:,} bytes, after event {self.after}, {what} and are left out": self.size,
+            f"the log has {self.after} events, but its caches show that it had {had}": self.missing,
+        }
+        return "; ".join(fault for fault, applies in faults.items() if applies)
 
 
 def starts_as_a_log(data: bytes) -> bool:

@@ -37,7 +37,7 @@ async def copy_log(
             raise
         last, lost = damage.seq - 1, f"this is a copy of {session}, which is damaged at event {damage.seq}"
     async with await check_store(target).writer(check_session_id(name)) as writer:
-        present, _ = await load(target, name, cache=False)
+        present, _ = await load(target, name, cache=False, locked=True)
         if present.seq:
             if present.seq > last or await head_at(source, session, present.seq) != present.head:
                 raise InvalidInput(f"the target has a different session named {name}: give the new session another id")

@@ -62,7 +62,7 @@ class Journal(Closing):
         """Take the session's lock and fold its log. A new session has `state.seq == 0`, and `begin` starts it."""
         writer = await check_store(store).writer(check_session_id(session))
         try:
-            state, snapshot_seq = await load(store, session, cache=cache)
+            state, snapshot_seq = await load(store, session, cache=cache, locked=True)
             journal = cls(store, session, writer, state, clock)
             journal.snapshots = SnapshotSchedule(snapshot_seq)
             if state.tail is not None:

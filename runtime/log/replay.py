@@ -37,11 +37,13 @@ async def replay(store: Store, session: str, *, at: Point = None, cache: bool = 
     return state
 
 
-async def load(store: Store, session: str, *, at: Point = None, cache: bool = True) -> tuple[State, int]:
+async def load(
+    store: Store, session: str, *, at: Point = None, cache: bool = True, locked: bool = False
+) -> tuple[State, int]:
     """The state, which is empty for a new session, and the seq of the snapshot that it started from."""
     snapshot = await check_store(store).snapshot(check_session_id(session))
     state = (await _start_from(snapshot, store, session, at) if cache else None) or State(head=GENESIS.decode())
-    start = state.seq
+    start, unused = state.seq, None if state.seq else snapshot
     scan = Scan(store, session, start, bodies=False)
     if start != at:
         async with aclosing(scan.batches()) as scanned:
@@ -53,7 +55,7 @@ async def load(store: Store, session: str, *, at: Point = None, cache: bool = Tr
                 if len(wanted) < len(events) or state.seq == at:
                     break
             else:
-                state.tail = await tails.judge(store, session, state.seq, scan.tail, None if start else snapshot)
+                state.tail = await tails.judge(store, session, state.seq, scan.tail, unused, locked=locked)
     return state, start
 
 

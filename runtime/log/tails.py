@@ -14,7 +14,7 @@ from rlmlog.runtime.log.caches import unpack_any_version
 from rlmlog.runtime.log.reading import Scan
 
 # Long enough for a live writer to get further with the commit that a reader caught half-written.
-_SECOND_LOOK_SECONDS = 0.02
+SECOND_LOOK_SECONDS = 0.02
 
 
 class _SnapshotLength(Struct):
@@ -30,22 +30,31 @@ class _SummaryLength(Struct, array_like=True):
     events: int
 
 
-async def judge(store: Store, session: str, seq: int, unread: Tail | None, snapshot: bytes | None) -> Tail | None:
-    """What is wrong with the end of a log that was read up to event `seq`, leaving the bytes `unread`."""
+async def judge(
+    store: Store, session: str, seq: int, unread: Tail | None, snapshot: bytes | None, *, locked: bool = False
+) -> Tail | None:
+    """What is wrong with the end of a log that was read up to event `seq`, leaving the bytes `unread`.
+
+    Unless the caller has it `locked`, a writer may only have been ahead of the reader.
+    """
     summary = unpack_any_version(await store.last_summary(session), _SummaryLength)
     folded = unpack_any_version(snapshot, _SnapshotLength)
     closed_at = summary.events if summary else None
     missing = max(closed_at or 0, folded.seq if folded else 0, seq) - seq
     if unread is None and not missing:
         return None
-    await asyncio.sleep(_SECOND_LOOK_SECONDS if unread else 0)
-    async with aclosing((again := Scan(store, session, seq, bodies=False)).batches()) as scanned:
-        async for _ in scanned:
-            return None
-    if again.tail != unread:
+    if not locked and await _has_moved_on(store, session, seq, unread):
         return None
     tail = unread or Tail(seq)
     return replace(tail, missing=missing, harmless=closed_at == seq and not tail.altered and not missing)
+
+
+async def _has_moved_on(store: Store, session: str, seq: int, unread: Tail | None) -> bool:
+    await asyncio.sleep(SECOND_LOOK_SECONDS if unread else 0)
+    async with aclosing((again := Scan(store, session, seq, bodies=False)).batches()) as scanned:
+        async for _ in scanned:
+            return True
+    return again.tail != unread
 
 
 def mark_totals(state: State) -> None:

@@ -40,7 +40,8 @@ class JsonlWriter(Writer):
     async def open(self) -> None:
         try:
             if names := self._disk.names(self._directory):
-                self._require_ours(names)
+                if LOG not in names and not session_directory.has_remains(names):
+                    raise self._not_ours()
                 session_directory.upgrade(self._disk, self._directory, names)
             self._open_log()
             if self._size:
@@ -51,17 +52,8 @@ class JsonlWriter(Writer):
                 raise failure("write to", self._directory, error) from error
             raise
 
-    def _require_ours(self, names: list[str]) -> None:
-        if session_directory.has_remains(names):
-            return
-        if LOG in names:  # Other programs use that name too.
-            with self._disk.opened(self._path) as fd:
-                start = self._disk.read(fd, 0, _SNIFFED_BYTES)
-            if starts_as_a_log(start) or durable_mark(start) is not None:
-                return
-        raise InvalidInput(
-            f"{self._directory} is a folder that rlmlog did not make, so it is left alone: use another id or store"
-        )
+    def _not_ours(self) -> InvalidInput:
+        return InvalidInput(f"{self._directory} is a folder that rlmlog did not make, so it is left alone")
 
     def has_synced(self, log: Stat) -> bool:
         return bool(self._fds) and log.inode == self._inode and log.size == self._size == self._end
@@ -216,6 +208,10 @@ class JsonlWriter(Writer):
     def _remove(self) -> None:
         """The log goes last, so that a killed removal leaves a session. What a user has put beside it stays."""
         self._require_unchanged()
+        start = self._disk.read(self._fd, 0, _SNIFFED_BYTES)  # Other programs name their logs the same.
+        is_our_log = starts_as_a_log(start) or durable_mark(start) is not None
+        if not is_our_log and not session_directory.has_remains(self._disk.names(self._directory)):
+            raise self._not_ours()
         session_directory.remove_agent_files(self._disk, self._directory)
         self._drop_copies()
         self._disk.unlink(self._path)

@@ -54,5 +54,5 @@ class Backlog:
     def _names(self, directory: str) -> list[str]:
         try:
             return self._disk.names(directory)
-        except (FileNotFoundError, NotADirectoryError):
+        except (FileNotFoundError, NotADirectoryError, PermissionError):  # Someone may be given the file alone to read.
             return []

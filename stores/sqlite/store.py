@@ -36,7 +36,7 @@ class _Append(NamedTuple):
 
 class SqliteStore(Store):
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = os.path.realpath(path)
+        self.path, self._as_given = os.path.realpath(path), os.path.abspath(path)
         self.disk = Disk()
         self.reader = DatabaseReader(self.path, self.disk)
         self.database = DatabaseWriter(self.path, f"{self.path}.files", self.disk)
@@ -58,7 +58,7 @@ class SqliteStore(Store):
         # SQLite would play back a journal that a cell had made, and only what exists can be hidden.
         with contextlib.suppress(OSError):
             self.disk.close(self.disk.open(f"{self.path}-journal", write=True))
-        return Footprint(self._paths)
+        return Footprint((*self._paths, self._as_given))
 
     async def writer(self, session: str) -> Writer:
         self.database.look_for_change()

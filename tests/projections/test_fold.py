@@ -21,7 +21,7 @@ NOT_SUMMARISED = {"projections/calls.py", "projections/residency.py"}
 # What each version of a cache was filled by. Add a line with the next version; never edit a released one.
 CACHES = {
     "SNAPSHOTS": (SNAPSHOTS, FOLDS | STATE, {1: "cae47c685946"}),
-    "SUMMARIES": (SUMMARIES, (FOLDS - NOT_SUMMARISED) | STATE | SUMMARY, {2: "61898d82c058"}),
+    "SUMMARIES": (SUMMARIES, (FOLDS - NOT_SUMMARISED) | STATE | SUMMARY, {2: "61898d82c058", 3: "5dc4ac0b71ed"}),
 }
 
 

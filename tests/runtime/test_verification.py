@@ -83,7 +83,8 @@ async def test_salvage_keeps_what_comes_before_an_event_that_is_invalid_despite_
     rewrite(store, lambda head: [head.replace(b'"status":"done"', b'"status":"dome"')])
     with pytest.raises(DamagedLog, match="not a valid event") as damage:
         await verify(store, "s")
-    assert (await copy(store, "s", store, "saved", salvage=True)).seq == damage.value.seq - 1 > 5
+    saved = await copy(store, "s", store, "saved", salvage=True)
+    assert saved.root.gaps == [damage.value.seq] and damage.value.seq > 6 and not saved.tree.total.complete
 
 
 async def test_salvage_fails_if_no_whole_commit_comes_before_the_damage(store):

@@ -113,7 +113,7 @@ async def test_the_lock_refuses_another_process_and_dies_with_its_owner(location
 
 async def test_a_writer_whose_lock_was_deleted_cannot_append_beside_the_new_one(location):
     async with open_store(location) as store, open_store(location) as other, Session.open(store, "s") as old:
-        shutil.rmtree(store.directory("s"))
+        shutil.rmtree(store.directory("s").parent)
         async with Session.open(other, "s") as new:
             with pytest.raises(errors.Displaced):
                 await old.record("root", "user", "old")

@@ -41,6 +41,12 @@ async def log(store):
     return store.directory("s").parent / "events.jsonl"
 
 
+def as_after_a_crash(log, content):
+    """A writer drops the summary before it appends, so none outlasts a crash."""
+    log.write_bytes(content)
+    log.with_name("summary.cache").unlink(missing_ok=True)
+
+
 async def carry_on(store):
     """Recovers the session, and gives the events that this added."""
     before = (await replay(store, "s")).seq
@@ -51,12 +57,12 @@ async def carry_on(store):
     return [event async for event in events(store, "s", after=before)][:-1]
 
 
-async def test_a_log_cut_at_any_byte_keeps_its_whole_commits_and_takes_more(store, log):
+async def test_a_log_cut_at_any_byte_keeps_its_whole_commits_and_takes_more(store, log, no_live_writer):
     whole = log.read_bytes()
     ends = {whole.index(line) + len(line): json.loads(line) for line in whole.splitlines()}
     commits = {end: event["seq"] for end, event in ends.items() if not event.get("more")}
     for size in range(min(commits), len(whole) + 1):
-        log.write_bytes(whole[:size])
+        as_after_a_crash(log, whole[:size])
         end = max(end for end in commits if end <= size)
         torn = whole[end + 1 : size]
         state = await replay(store, "s")
@@ -69,7 +75,7 @@ async def test_a_log_cut_at_any_byte_keeps_its_whole_commits_and_takes_more(stor
 async def test_a_log_cut_inside_its_first_event_starts_again(store, log):
     whole = log.read_bytes()
     for size in range(0, whole.index(b"\n"), 7):
-        log.write_bytes(whole[:size])
+        as_after_a_crash(log, whole[:size])
         async with Session.open(store, "s"):
             pass
         assert [event.type async for event in events(store, "s")] == ["session_started", "recovered"][: 1 + bool(size)]
@@ -98,6 +104,7 @@ async def write_group_with_a_hole(store, log, later):
 
 async def test_a_hole_in_the_last_group_is_an_unfinished_tail(store, log):
     size = await write_group_with_a_hole(store, log, later=0)
+    as_after_a_crash(log, log.read_bytes())
     torn = log.read_bytes()[size:]
     assert [(event.seq, (log.parent / event.moved_to).read_bytes()) for event in await carry_on(store)] == [(8, torn)]
 
@@ -123,7 +130,7 @@ async def test_data_that_looks_like_an_event_does_not_turn_a_torn_tail_into_dama
     quoted = json.loads(log.read_bytes().splitlines()[-1]) | {"synced": 999}
     async with Session.open(store, "s") as session:
         await session.emit("root", "quote", {"one": quoted, "many": [quoted, quoted]})
-    log.write_bytes(log.read_bytes()[:-5])
+    as_after_a_crash(log, log.read_bytes()[:-5])
     assert [(event.seq, event.type) for event in await carry_on(store)] == [(8, "recovered")]
 
 

@@ -54,6 +54,6 @@ async def test_an_interrupted_copy_can_be_made_again():
 
 async def test_an_interrupted_fork_is_whole_or_absent():
     async for store in interrupted(lambda store: fork(store, "s", "branch")):
-        if "branch" not in await store.sessions():
+        if not [lines async for lines in store.read("branch")]:
             await fork(store, "s", "branch")
         assert (await verify(store, "branch")).state.forked_from == "s"

@@ -9,7 +9,7 @@ import pytest
 from psycopg.rows import dict_row
 from psycopg_pool import AsyncConnectionPool
 
-from rlmlog import Session, open_store, replay
+from rlmlog import Session, open_store, remove, replay
 from rlmlog.core.errors import DamagedLog, InvalidInput, NewerFormat, StoreError
 from rlmlog.runtime.audit.verification import verify
 from rlmlog.runtime.log.reading import events
@@ -166,16 +166,21 @@ async def test_erased_text_is_in_none_of_the_tables_files(server, url):
         server.sql(f"ANALYZE {store.schema}.rlmlog_lines")
         assert len(files_with(secret)) == 3
         await writer.erase({2: b"erased"}, 3, b"on record")
+        assert "write-ahead log" in await store.purge()
+        assert files_with(secret) == []
+        await writer.append(4, [secret])
+        await writer.close()
+        await remove(store, "s")
         assert files_with(secret) == []
 
 
-async def test_an_erasure_that_cannot_rewrite_the_table_says_what_to_run(url, monkeypatch, caplog):
+async def test_an_erasure_that_cannot_rewrite_the_table_says_what_to_run(url, monkeypatch):
     monkeypatch.setattr(vacuum, "LARGEST_REWRITE", 0)
     async with open_store(url) as store, await store.writer("s") as writer:
         await writer.append(1, [b"secret"])
         await writer.erase({1: b"erased"}, 2, b"on record")
         assert [batch async for batch in store.read("s")] == [[b"erased", b"on record"]]
-    assert f'VACUUM FULL "{store.schema}".rlmlog_lines' in caplog.text
+        assert f'VACUUM FULL "{store.schema}".rlmlog_lines' in await store.purge()
 
 
 async def test_a_deleted_row_is_damage_and_a_later_layout_is_refused(server, url):

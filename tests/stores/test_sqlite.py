@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from rlmlog import Session, errors, open_store, replay, sessions
+from rlmlog import Session, errors, open_store, redact, replay, sessions
 from rlmlog.runtime.audit.verification import verify
 from rlmlog.stores.sqlite import connections
 
@@ -61,8 +61,10 @@ async def test_a_file_that_another_program_keeps_locked_is_named(path, monkeypat
     async with open_store(path) as store, Session.open(store, "s") as session:
         with connect(path) as connection:
             connection.execute("BEGIN IMMEDIATE")
+            await session.record("root", "user", "waits in the backlog")
+            await session.close()
             with pytest.raises(errors.StoreError, match="stayed locked"):
-                await session.record("root", "user", "refused")
+                await redact(store, "s", text="backlog")
 
 
 @pytest.mark.parametrize(

@@ -10,15 +10,18 @@ COMMAND = [sys.executable, "-m", "rlmlog.adapters.cli"]
 
 def clean_environment(**extra):
     inherited = ("RLM", "OPENAI", "ANTHROPIC")
-    return {**{name: value for name, value in os.environ.items() if not name.startswith(inherited)}, **extra}
+    kept = (name for name in os.environ if not name.startswith(inherited) or name == "RLMLOG_SANDBOX")
+    return {**{name: os.environ[name] for name in kept}, **extra}
 
 
-def rlmlog(*arguments, status=0, env=None, **options):
-    command = [*COMMAND, *map(str, arguments)]
+def rlmlog(*arguments, status=0, env=None, machine=(), **options):
+    command = [*machine, *COMMAND, *map(str, arguments)]
     options.setdefault("input", "")
     done = subprocess.run(command, capture_output=True, text=True, env=clean_environment(**env or {}), **options)
     assert done.returncode == status, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
-    assert "Traceback (most recent" not in done.stderr, done.stderr
+    # Progress output quotes the start of each result, which may be a cell's own traceback.
+    own_lines = [line for line in done.stderr.splitlines() if ": result error" not in line]
+    assert "Traceback (most recent" not in "".join(own_lines), done.stderr
     return done
 
 

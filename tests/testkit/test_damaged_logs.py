@@ -16,6 +16,7 @@ from rlmlog.testkit.steps import perform, random_step
 from rlmlog.testkit.virtual_time import SeededClock
 from rlmlog.testkit.volume import Volume
 
+pytestmark = pytest.mark.usefixtures("no_live_writer")
 TYPED = (errors.DamagedLog, errors.NewerFormat)
 
 

@@ -1,6 +1,7 @@
 """Each bug is put into the production code alone, and the kit must name the invariant that it breaks."""
 
 import asyncio
+import contextlib
 
 import pytest
 from hypothesis import Phase, settings
@@ -13,10 +14,11 @@ from rlmlog.core.state import RuleState
 from rlmlog.core.usage import NOTHING
 from rlmlog.projections import context_tree, fold
 from rlmlog.runtime.agents.supervisor import Supervisor
-from rlmlog.runtime.log import replay
+from rlmlog.runtime.log import replay, tails
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.stores.disk import Disk
 from rlmlog.stores.jsonl import line_file
+from rlmlog.stores.jsonl import store as jsonl_store
 from rlmlog.stores.jsonl.writer import JsonlWriter
 from rlmlog.testkit.machine import SessionMachine
 from rlmlog.testkit.plans import Crash, Plan, plan_for
@@ -196,6 +198,38 @@ def a_close_that_waits_for_ever(patch):
         await asyncio.Event().wait()
 
     patch.setattr(Supervisor, "close", close)
+
+
+@breaks("losses")
+def caches_that_are_no_evidence(patch):
+    patch.setattr(tails, "unpack_any_version", lambda cache, kind: None)
+
+
+@breaks("losses")
+def a_loss_that_the_next_writer_forgets(patch):
+    patch.setattr(tails, "record_loss", lambda state, what: iter(()))
+
+
+@breaks("displaced")
+def a_writer_that_never_looks_at_its_file(patch):
+    patch.setattr(JsonlWriter, "_require_unchanged", lambda writer: writer._disk.stat(writer._fd))
+
+
+@breaks("leftovers")
+def remains_that_are_not_listed(patch):
+    patch.setattr(jsonl_store, "has_remains", lambda names: False)
+
+
+@breaks("readers")
+def a_listing_that_tidies_up(patch):
+    def summary(store, session, log):
+        with contextlib.suppress(OSError):
+            if not (found := real(store, session, log)):
+                store.disk.write_file(store.file(session, "snapshot.cache"), b"stale")
+            return found
+
+    real = jsonl_store.JsonlStore.summary
+    patch.setattr(jsonl_store.JsonlStore, "summary", summary)
 
 
 def first_violation(plans=plan_for):

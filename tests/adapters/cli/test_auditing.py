@@ -82,7 +82,9 @@ def test_redaction_erases_every_copy_while_hashes_and_totals_stand(session, tmp_
     assert rlmlog_json("redact", "s", "--text", SECRET, "--dry-run", *session.flags)["events"]
     assert rlmlog_json("verify", *session.flags) == before
     found = rlmlog_json("redact", "s", "--text", "-", *session.flags, input=SECRET + "\n")
-    assert rlmlog_json("verify", "--head", before["head"], *session.flags)["erased"] >= len(found["events"]) >= 3
+    since = rlmlog_json("verify", "--head", before["head"], *session.flags, status=1)["erased_since"]
+    assert since == sorted({*found["events"], *found["requests"]}) and len(found["events"]) >= 3
+    assert rlmlog_json("verify", *session.flags)["not_covered"] == since
     assert rlmlog_json("tree", *session.flags) == tree
     stored = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert b'"4711' not in stored
@@ -193,7 +195,9 @@ class TestTampering:
             assert f"damaged at event {seq + 1} ({log}, byte " in errors
         assert rlmlog_json("ls", *session.flags)[0]["status"] == "damaged"
         rlmlog(*errors.rpartition("rlmlog ")[2].split(), *session.flags)
-        assert rlmlog_json("verify", "s-saved", *session.flags)["events"] == seq - 1
+        saved = rlmlog_json("verify", "s-saved", *session.flags)
+        assert (saved["events"], saved["gaps"]) == (seq, [seq])
+        assert rlmlog_json("tree", "s-saved", *session.flags)["total"]["complete"] is False
         assert log.read_bytes() == damaged
         copied = rlmlog_json("copy", "--all", "--to", tmp_path / "other", *session.flags, status=1)
         assert [one["session"] for one in copied] == ["s-saved"]
@@ -201,6 +205,8 @@ class TestTampering:
     def test_a_noted_head_exposes_a_shortened_log(self, session, tmp_path):
         log, head = tmp_path / "store/s/events.jsonl", rlmlog_json("verify", *session.flags)["head"]
         log.write_bytes(b"".join(log.read_bytes().splitlines(keepends=True)[:3]))
+        assert "caches show" in rlmlog("verify", *session.flags, status=1).stderr
+        log.with_name("summary.cache").unlink()
         rlmlog("verify", *session.flags)
         verdict = rlmlog_json("verify", "--head", head, *session.flags, status=1)
         assert verdict["ok"] is False and "shortened" in verdict["error"]

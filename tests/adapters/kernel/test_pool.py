@@ -73,6 +73,10 @@ async def test_a_kernel_gets_the_given_environment_and_its_own_directories(bench
     kernel = await bench.start(depth=2, max_depth=3)
     env, cwd = ast.literal_eval(await run(kernel, "import os; print((dict(os.environ), os.getcwd()))"))
     own = {"RLM_DEPTH": "2", "RLM_MAX_DEPTH": "3", "RLM_SESSION_DIR": str(bench.directory), "MPLBACKEND": "agg"}
+    given = kernel_env["PATH"].split(":")
+    packages, scripts = (one for one in env["PATH"].split(":") if one not in given)
+    assert packages == f"{bench.directory}/.packages/bin" and sorted(os.listdir(scripts)) == ["pip", "pip3"]
+    env["PATH"] = ":".join(one for one in env["PATH"].split(":") if one in given)
     set_by_python = ("LC_CTYPE", "__CF_USER_TEXT_ENCODING")
     assert {name: env[name] for name in env if name not in set_by_python} == kernel_env | own
     assert os.path.samefile(cwd, bench.cwd)
@@ -119,7 +123,7 @@ async def test_a_server_that_cannot_start_gives_its_reason(bench, kernel_env):
 
 async def test_the_host_keeps_a_socket_open_until_the_server_has_taken_it_or_died(tmp_path, eventually):
     (tmp_path / "sitecustomize.py").write_text("import time; time.sleep(60)")
-    server = ForkServer({"PYTHONPATH": str(tmp_path)}, fork=False)
+    server = ForkServer({"PYTHONPATH": str(tmp_path)}, fork=False, policy=None)
     before = psutil.Process().num_fds()
     server.ensure_running()
     idle = psutil.Process().num_fds()

@@ -103,7 +103,7 @@ async def test_the_first_kernel_says_when_the_working_directory_is_gone(tmp_path
         await stage.run(cwd=project)
         project.rmdir()
         await stage.resume("more")
-    assert f"cells now run in {tmp_path}/store/s." in (await stage.results())[0]
+    assert f"cells now run in {tmp_path}/store/s/agent-files." in (await stage.results())[0]
 
 
 async def test_a_child_whose_spawn_cannot_be_written_never_starts(tmp_path):

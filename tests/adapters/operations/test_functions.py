@@ -57,7 +57,7 @@ async def test_redact_deletes_saved_variables_and_says_where_the_text_stays(tmp_
         with pytest.raises(errors.TextRemains, match=r"more\.txt") as raised:
             await rlmlog.redact(store, "s", text="notes.txt")
         assert raised.value.redaction.in_files == [files / "more.txt"]
-        assert b"notes.txt" not in (files / "events.jsonl").read_bytes()
+        assert b"notes.txt" not in (files.parent / "events.jsonl").read_bytes()
 
 
 async def test_redact_takes_one_text_or_several_and_can_be_repeated(store):
@@ -156,7 +156,7 @@ async def test_export_writes_what_it_returns_and_refuses_a_damaged_log_unless_as
     ],
 )
 async def test_a_wrong_call_is_refused_and_changes_nothing(store, error, call):
-    before = {file: file.read_bytes() for file in store.directory("a").parent.rglob("*.*")}
+    before = {file: file.read_bytes() for file in store.directory("a").parents[1].rglob("*.*")}
     with pytest.raises(error):
         await call(store)
     assert sorted(os.listdir(store.path)) == ["a", "b"]

@@ -63,7 +63,7 @@ def test_keys_and_like_variables_are_secret():
     secret = ["RLMLOG_API_KEY", "OPENAI_API_KEY_2", "ANTHROPIC_AUTH_TOKEN", "HF_TOKEN", "AWS_SECRET_ACCESS_KEY"]
     public = ["PATH", "SORT_KEY", "RLMLOG_MAX_TOTAL_TOKENS", "TOKENIZERS_PARALLELISM", "ANTHROPIC_BASE_URL"]
     environ = {name: name.title() for name in secret + public} | {"OPENAI_BASE_URL": "https://me:pw@host"}
-    assert set(in_variables(environ)) == {*map(str.title, secret), "pw"}
+    assert set(in_variables(environ, inherited=True)) == {*map(str.title, secret), "pw"}
 
 
 def test_endpoints_and_rendering_load_no_http_client():

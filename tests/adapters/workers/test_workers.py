@@ -176,7 +176,7 @@ def test_sigterm_lets_short_sessions_finish_and_hands_back_the_rest_unblamed(fle
 
 def test_a_paused_worker_is_replaced_and_stops_its_kernel_and_the_agent_is_told_of_the_move(fleet, tmp_path):
     marker = tmp_path / "kernel"
-    cell = f"import os, time\nx = 1\nopen({str(marker)!r}, 'w').write(str(os.getpid()))\ntime.sleep(600)"
+    cell = f"import time\nx = 1\nfile = open({str(marker)!r}, 'w')\ntime.sleep(600)"
 
     def script(seen):
         results = [turn.text for turn in seen.messages if turn.role == "tool"]
@@ -186,7 +186,9 @@ def test_a_paused_worker_is_replaced_and_stops_its_kernel_and_the_agent_is_told_
     fleet.model.script = script
     fleet.submit("a")
     paused = fleet.start()
-    kernel = psutil.Process(int(wait_for(lambda: marker.exists() and marker.read_text())))
+    wait_for(marker.exists)
+    family = psutil.Process(paused.pid).children(recursive=True)
+    [kernel] = [process for process in family if str(marker) in [file.path for file in process.open_files()]]
     paused.send_signal(signal.SIGSTOP)
     assert fleet.start("--until-empty").wait(90) == 0
     head = fleet.verified("a")[0].head
