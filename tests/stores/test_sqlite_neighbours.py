@@ -53,7 +53,7 @@ def stopped(path, script):
         async with store, Session.open(store, "other") as session:
             insert = SqliteWriter.insert
             SqliteWriter.insert = lambda *args, **more: (insert(*args, **more), os.kill(os.getpid(), signal.SIGSTOP))
-            await session.record("root", "user", "half-way")
+            await asyncio.gather(*(session.record("root", "user", "half-way") for _ in range(2)))
     """
     process = script(str(path), body)
     assert os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1])
@@ -74,7 +74,7 @@ async def test_sessions_start_go_on_and_end_while_another_process_is_stopped_in_
     assert stopped.wait() == 0
     assert (rows(path), os.listdir(f"{path}.files/.backlog")) == (7, [])
     async with open_store(path) as store:
-        assert (await texts(store), await texts(store, "other")) == (expected, ["half-way"])
+        assert (await texts(store), await texts(store, "other")) == (expected, ["half-way"] * 2)
 
 
 async def test_a_follower_gets_each_event_once_as_the_backlog_moves_in(path, stopped):
@@ -113,18 +113,18 @@ async def test_erased_text_is_in_no_file_though_others_have_it_open_queued_or_in
 
 async def churn(path):
     """Sessions that grow in turns, so that SQLite keeps moving rows between pages. Gives the texts that stay."""
-    dice, names = random.Random(4), [f"s{number}" for number in range(24)]
+    dice, names = random.Random(3), [f"s{number}" for number in range(60)]
     async with open_store(path) as store:
         async with contextlib.AsyncExitStack() as stack:
             sessions = [await stack.enter_async_context(Session.open(store, name)) for name in names]
-            for _ in range(60):
-                lengths = {session: dice.choice((1, 5, 40, 200)) for session in dice.sample(sessions, 12)}
+            for _ in range(30):
+                lengths = {session: dice.choice((20, 500)) for session in dice.sample(sessions, 30)}
                 await asyncio.gather(*(one.record("root", "user", f"<{one.id}>" * n) for one, n in lengths.items()))
         left = []
         for count, name in enumerate(names[::2]):
             await (rlmlog.remove(store, name) if count % 2 else rlmlog.redact(store, name, text=f"<{name}>"))
             left += holders(path, f"<{name}>")
-        assert [verdict.problem async for verdict in rlmlog.verify_all(store)] == [None] * 18
+        assert [verdict.problem async for verdict in rlmlog.verify_all(store)] == [None] * 45
     with contextlib.closing(sqlite3.connect(path)) as connection:
         assert connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
     return left

@@ -63,5 +63,5 @@ def an_append_line_by_line(patch):
 )
 def test_the_suite_fails(plant, tmp_path, monkeypatch):
     check = plant(monkeypatch)
-    with pytest.raises((AssertionError, pytest.fail.Exception), match="^$|assert|DID NOT RAISE"):
+    with pytest.raises((AssertionError, pytest.fail.Exception), match=r"^$|assert|DID NOT RAISE"):
         check(StoreConformance(), lambda: Store(tmp_path))
