@@ -89,7 +89,7 @@ def purge_variables(store: Store, session: str, texts: list[str], agents: set[st
         left += [path for path, _, mode in elsewhere if stat.S_ISREG(mode) and _holds(path, texts)]
     except OSError as error:
         raise failure("search", str(error.filename or directory), error) from error
-    return left
+    return sorted(left)
 
 
 def _walk(entries: Iterable[Path]) -> Iterator[tuple[Path, Path, int]]:

@@ -56,7 +56,7 @@ async def test_redact_deletes_saved_variables_and_says_where_the_text_stays(tmp_
         (files / "more.txt").write_text("notes.txt")
         with pytest.raises(errors.TextRemains, match=r"more\.txt") as raised:
             await rlmlog.redact(store, "s", text="notes.txt")
-        assert raised.value.redaction.in_files == [files / "more.txt"]
+        assert raised.value.redaction.in_files == [files / "more.txt", files / "notes.txt"]  # By its name.
         assert b"notes.txt" not in (files.parent / "events.jsonl").read_bytes()
 
 
