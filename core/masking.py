@@ -16,15 +16,25 @@ from rlmlog.core.spellings import Spellings, replace_spans
 
 MASK = "[masked]"
 SHORTEST_SECRET = 8
-_WORD = "(?:[A-Z]?[a-z]{1,14}|[A-Z]{1,14})"
-_ONE_WORD = re.compile(_WORD)
-_GUESSABLE = re.compile(rf"(?!sk-){_WORD}(?:[-_ .]{_WORD}|[A-Z][a-z]{{1,14}})?[-_]?\d{{0,4}}!?|\d{{1,10}}")
+_ONE_WORD = re.compile("[A-Z]?[a-z]{1,14}|[A-Z]{1,14}")
+_SEPARATOR = re.compile("[-_ .:/]")
+_WORD_OR_NUMBER = re.compile(r"(?:[a-z]{1,24}|[A-Z]{1,24}|(?:[A-Z][a-z]{1,23}){1,2})\d{0,4}|\d{1,10}")
+_KEY_PREFIX = re.compile("sk-(?!no-key)")  # The exception is the placeholder in llama.cpp's examples.
 _BEFORE_PASSWORD = r"""(?i:(?:pass(?:word|wd)?|pwd|secret|token|key)["']?(?:=| = |: )["']?|://[^/:@\s]{0,200}:)"""
 
 
+def is_made_of_words(value: str) -> bool:
+    return all(map(_WORD_OR_NUMBER.fullmatch, _SEPARATOR.split(value.rstrip("!")))) and not _KEY_PREFIX.match(value)
+
+
+def has_a_long_number(value: str) -> bool:
+    return bool(re.search(r"\d{3}", value))
+
+
 def is_guessable(secret: str) -> bool:
-    """Whether other text may hold it by chance."""
-    return len(secret) < SHORTEST_SECRET or bool(_GUESSABLE.fullmatch(secret))
+    """Whether other text may hold it by chance. Three words and a long number are already beyond that."""
+    is_elaborate = has_a_long_number(secret) and len(re.findall("[A-Za-z]+", secret)) > 2
+    return len(secret) < SHORTEST_SECRET or (is_made_of_words(secret) and not is_elaborate)
 
 
 class Secrets:

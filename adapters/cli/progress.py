@@ -17,11 +17,12 @@ from rlmlog.core.state import WORKING
 from rlmlog.runtime.log.journal import Journal
 
 Listener = Callable[[list[Event]], None]
-_DENIALS = {
-    "writable": "writing outside its own places. To allow that, give --writable PATH",
-    "readable": "reading a hidden path. To allow that, give --readable PATH",
-    "network": "reaching the network. To allow that, give --network true",
-    "sandbox": "touching the store. Only --sandbox off allows that",
+_FLAGS = {
+    "writable": "Give --writable with that path, or a folder above it.",
+    "readable": "Give --readable with that path.",
+    "network": "Give --network true.",
+    "pass_env": "Give --pass-env with that name.",
+    "sandbox": "Only --sandbox off shows it.",
 }
 
 _REDRAW_SECONDS = 0.1
@@ -46,10 +47,12 @@ def note(text: str) -> None:
 @contextlib.contextmanager
 def watching(journal: Journal) -> Iterator[None]:
     note(f"session {journal.session}")
-    denied: set[str] = set()
+    denied: dict[str, str] = {}
 
     def note_denials(events: list[Event]) -> None:
-        denied.update(event.denied for event in events if isinstance(event, kinds.ToolResult) and event.denied)
+        for event in events:
+            if isinstance(event, kinds.ToolResult) and event.denied in _FLAGS:
+                denied[event.denied] = one_line(event.text.rpartition("[host] ")[2].partition("\n")[0], 400)
 
     journal.listeners.append(note_denials)
     try:
@@ -61,8 +64,8 @@ def watching(journal: Journal) -> Iterator[None]:
                 journal.listeners.remove(listener)
     finally:
         journal.listeners.remove(note_denials)
-        for setting in sorted(denied & _DENIALS.keys()):
-            note(f"The sandbox stopped a cell from {_DENIALS[setting]}")
+        for setting, told in denied.items():
+            note(f"A cell was told: {told} {_FLAGS[setting]}")
     if journal.durable and not journal.failure:
         bill = journal.state.spent.usage()
         note(f"{counted(len(journal.state.agents), 'agent')}, {bill.total_tokens:,} tokens, cost {dollars(bill)}")

@@ -19,6 +19,7 @@ ALLOWED = """
     DEVELOPER_DIR NIX_* CUDA_* *_VISIBLE_DEVICES *_NUM_THREADS
 """.split()  # noqa: SIM905
 _ALLOWED = re.compile("|".join(map(translate, ALLOWED)), re.IGNORECASE)
+_USER_IN_URL = re.compile(r"(?<=://)[^/@\s]+@")
 # No cell works without these, even if a password happens to be part of one.
 _ESSENTIAL = re.compile(r"\w*PATH|HOME|USER|LOGNAME|TMPDIR|VIRTUAL_ENV|CONDA_PREFIX")
 
@@ -31,8 +32,7 @@ def kernel_environment(config: Config, secrets: Iterable[str]) -> dict[str, str]
         holds_secret = any(in_variables({name: value})) or any(key in value for key in keys)
         return bool(_ESSENTIAL.fullmatch(name)) or not holds_secret
 
-    return {
-        name: value
-        for name, value in config.environ.items()
-        if name in config.pass_env or (_ALLOWED.match(name) and is_harmless(name, value))
-    } | config.kernel_env
+    # Without its address, a tool would turn to the public index. Without only the password, it is refused and says so.
+    allowed = {name: _USER_IN_URL.sub("", value) for name, value in config.environ.items() if _ALLOWED.match(name)}
+    passed = {name: value for name, value in config.environ.items() if name in config.pass_env}
+    return {name: value for name, value in allowed.items() if is_harmless(name, value)} | passed | config.kernel_env

@@ -3,23 +3,25 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from itertools import pairwise
+from itertools import filterfalse, pairwise
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from rlmlog.adapters.config.sources import Config
 from rlmlog.core.errors import BadSettings
-from rlmlog.core.masking import is_guessable
+from rlmlog.core.masking import has_a_long_number, is_guessable, is_made_of_words
 
 _SECRET_NAME = re.compile(
     r"(API_?KEYS?|(ACCESS|ADMIN|MASTER|OPENAI|PRIVATE|SECRET)_KEY|(^|_)(TOKEN|SECRET|PASS|PAT)|PASSW(OR)?D|PASSPHRASE"
-    r"|_PWD|BEARER_TOKEN_\w+|SECRET_KEY_BASE)(_?\d+)?$",
+    r"|AUTH_?TOKEN|_PWD|BEARER_TOKEN_\w+|SECRET_KEY_BASE)(_?\d+)?$",
     re.IGNORECASE,
 )
 _SECRET_PARAMETER = re.compile("key|token|secret|password|sig|code", re.IGNORECASE)
 # Many such variables hold a path or a plain word instead.
 _PERHAPS_SECRET_NAME = re.compile("(^|_)(KEY|AUTH|AUTHORIZATION|COOKIE|CREDENTIALS?)$", re.IGNORECASE)
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[ -~]*", re.ASCII)
+_URL_TOKEN = re.compile(r"(?:://(?=[^/:@\s]+@)|://[^/\s]+/t/)([^/:@\s]+)")
+"""In place of a user's name, or in a conda channel's path."""
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
 
 
@@ -65,7 +67,7 @@ def in_variables(variables: Mapping[str, str], *, inherited: bool = False) -> It
     """The whole `inherited` environment has more names that only look secret than one that was stated for a purpose."""
     for name, given in variables.items():
         value = given.strip()
-        is_a_name = inherited and is_guessable(value) and not any(map(str.isdigit, value))
+        is_a_name = inherited and is_made_of_words(value) and ("/" in value or not has_a_long_number(value))
         looks_like_a_key = not (is_a_name or value.startswith(("/", "~", "./")))
         if _SECRET_NAME.search(name) or (looks_like_a_key and _PERHAPS_SECRET_NAME.search(name)):
             yield value
@@ -74,6 +76,7 @@ def in_variables(variables: Mapping[str, str], *, inherited: bool = False) -> It
                 yield from secrets_of_url(value)
         for password in _URL_PASSWORD.findall(value):
             yield from (password, unquote(password))
+        yield from filterfalse(is_guessable, _URL_TOKEN.findall(value))
 
 
 def check_headers(headers: Mapping[str, str]) -> None:

@@ -1,6 +1,7 @@
 """One running kernel, as the host sees it."""
 
 import asyncio
+import os
 import signal
 from collections.abc import Collection
 from contextlib import suppress
@@ -61,6 +62,7 @@ class LiveKernel:
             "RLM_SESSION_DIR": str(self._directory),
             PACKAGES_VARIABLE: str((spec.session_directory or self._directory).absolute() / PACKAGES_FOLDER),
         }
+        self._cwd = os.path.realpath(cwd)
         await self._shell.start(cwd, env)
         names = {"context": spec.context, "tools": msgspec.to_builtins(spec.tools)}
         await self._act("bind", None, map_strings(names, valid_unicode))
@@ -94,7 +96,7 @@ class LiveKernel:
         if reply is None or lost:
             return CellResult("error", _with_note(output, f"[The kernel {self._cause_of_death()}.]"), True)
         outcome: Literal["ok", "error"] = "ok" if reply["status"] == "ok" else "error"
-        if denial := self._confinement and denial_in(output, self._confinement):
+        if denial := self._confinement and denial_in(output, self._confinement, self._cwd, str(self._directory)):
             return CellResult(outcome, _with_note(output, f"[host] {denial.note}"), denied=denial.setting)
         return CellResult(outcome, output)
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import AsyncIterator
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
@@ -16,7 +17,7 @@ from rlmlog.adapters.operations.checked_ports import CheckedKernels, CheckedProv
 from rlmlog.adapters.operations.workspaces import places_of, workspace_for
 from rlmlog.adapters.providers.endpoints import Endpoint, endpoints_for
 from rlmlog.adapters.providers.spec import split_model
-from rlmlog.adapters.sandbox import caches, planning
+from rlmlog.adapters.sandbox import caches, credentials, planning
 from rlmlog.core import settings
 from rlmlog.core.errors import BadSettings, InvalidInput, MissingExtra
 from rlmlog.core.events import ROOT, Body, ContextAttached, Event, SkillsCompiled
@@ -76,7 +77,7 @@ class RunSetup:
         if "cwd" in config.given and not os.path.isdir(new.cwd or os.curdir):
             raise BadSettings(f"cwd is {new.cwd}, which is not a directory")
         if not new.network and (new.sandbox == "off" or kernels is not None):
-            raise BadSettings("network is false, which only rlmlog's own sandbox enforces: set it to true, or use that")
+            raise BadSettings("network = false needs rlmlog's own sandbox: turn that on, or set it to true")
         if missing := [path for path in config.given.get("writable", ()) if not os.path.exists(path)]:
             raise BadSettings(f"writable names {missing[0]}, which does not exist: make it first")
         # Skills are read once. A resume keeps the recorded block, whatever has happened to the files.
@@ -165,7 +166,13 @@ async def _pool_for(
 
     if journal.state.settings.sandbox == "off":
         return KernelPool(environment, None, journal.secrets)
+    now, since = journal.state.settings, datetime.fromisoformat(journal.state.started_at).timestamp()
+    for setting, paths in {"cwd": [now.cwd or "/"], "writable": now.writable, "readable": now.readable}.items():
+        for path in () if setting in config.given else paths:
+            planning.refuse_new_links(setting, path, since)
     places = await places_of(journal, workspace, config)
     if places.caches:
         environment = caches.redirected(environment, places.caches, [*config.pass_env, *config.kernel_env])
-    return KernelPool(environment, planning.plan(journal.state.settings, places, config.environ), journal.secrets)
+    environment = credentials.npm_registries(config.environ) | environment
+    policy = planning.plan(now, places, config.environ)._replace(withheld=[*config.environ.keys() - environment.keys()])
+    return KernelPool(environment, policy, journal.secrets)

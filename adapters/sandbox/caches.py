@@ -39,7 +39,12 @@ def redirected(environment: Mapping[str, str], caches: Path, kept: Collection[st
     if os.path.isfile(settings := f"{environment.get('CARGO_HOME', f'{home}/.cargo')}/config.toml"):
         with contextlib.suppress(OSError):
             (caches / "cargo").mkdir(exist_ok=True)
-            (caches / "cargo" / "config.toml").symlink_to(settings)
+            # A cell can put a link in the folder's place.
+            folder = os.open(caches / "cargo", os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            try:
+                os.symlink(settings, "config.toml", dir_fd=folder)
+            finally:
+                os.close(folder)
     replaced = {name.upper() for name in ours} - {name.upper() for name in kept}
     inherited = {name: value for name, value in environment.items() if name.upper() not in replaced}
     return inherited | {name: value for name, value in ours.items() if name.upper() in replaced}

@@ -1,9 +1,11 @@
 """Where people and programs usually keep credentials, and the sockets that act with the user's rights."""
 
 import contextlib
+import glob
 import os
 import pwd
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Mapping
 
 # docs/sandbox.md lists the same.
 IN_HOME = """
@@ -18,8 +20,21 @@ IN_CONFIG = "gcloud gh glab-cli hub git/credentials github-copilot op rclone sop
 IN_SYSTEM = "/etc/shadow /etc/gshadow /etc/ssl/private /run/secrets /run/credentials /run/user".split()  # noqa: SIM905
 NAMED_BY = """
     PGPASSFILE PGSERVICEFILE PGSSLKEY AWS_SHARED_CREDENTIALS_FILE AWS_WEB_IDENTITY_TOKEN_FILE
-    GOOGLE_APPLICATION_CREDENTIALS KUBECONFIG GNUPGHOME NETRC DOCKER_CONFIG
+    GOOGLE_APPLICATION_CREDENTIALS KUBECONFIG GNUPGHOME NETRC DOCKER_CONFIG GH_CONFIG_DIR CLOUDSDK_CONFIG
+    AZURE_CONFIG_DIR HF_TOKEN_PATH PASSWORD_STORE_DIR
 """.split()  # noqa: SIM905
+# Folders in the home directory that a variable moves elsewhere.
+MOVED_BY = {
+    "XDG_CONFIG_HOME": ".config",
+    "XDG_CACHE_HOME": ".cache",
+    "XDG_DATA_HOME": ".local/share",
+    "CARGO_HOME": ".cargo",
+    "HF_HOME": ".cache/huggingface",
+    "CLAUDE_CONFIG_DIR": ".claude",
+    "CODEX_HOME": ".codex",
+}
+_NPM_TOKEN = re.compile(r"^[^#;\n]*(_auth\w*|_password)\s*=\s*(?![\s\"']*\$\{)", re.MULTILINE)
+_NPM_REGISTRY = re.compile(r"^((?:@[\w.-]+:)?registry)\s*=\s*(https?://[^\s@\0]+)\s*$", re.MULTILINE)
 # A container is often given its host's, and those are not listed in /proc.
 _USUAL_SOCKETS = ("/run/docker.sock", "/run/containerd/containerd.sock", "/run/podman/podman.sock")
 _NAME_SERVICES = ("/run/nscd/", "/var/run/nscd/", "/var/lib/sss/", "/run/systemd/userdb/")
@@ -33,19 +48,33 @@ def homes(environ: Mapping[str, str]) -> set[str]:
     return {home for home in found if os.path.isabs(home)}
 
 
-def credential_stores(environ: Mapping[str, str]) -> Iterator[str]:
+def credential_stores(environ: Mapping[str, str]) -> list[str]:
     """Whether they exist or not."""
-    yield from IN_SYSTEM
-    yield from (path for name in NAMED_BY for path in environ.get(name, "").split(os.pathsep) if os.path.isabs(path))
-    for home in homes(environ):
-        yield from (f"{home}/{name}" for name in IN_HOME)
-        for config in {f"{home}/.config", environ.get("XDG_CONFIG_HOME") or f"{home}/.config"}:
-            yield from (f"{config}/{name}" for name in IN_CONFIG)
-        # It also names the registry, so it is hidden only if it holds a token.
-        if os.path.isfile(npm := f"{home}/.npmrc"):
-            with contextlib.suppress(OSError), open(npm, "rb") as settings:
-                if any(b"_auth" in line or b"_password" in line for line in settings):
-                    yield npm
+    names = [*IN_HOME, *(f".config/{name}" for name in IN_CONFIG)]
+    found = [*IN_SYSTEM, *(f"{home}/{name}" for home in homes(environ) for name in names)]
+    found += (path for variable in NAMED_BY for path in environ.get(variable, "").split(os.pathsep))
+    for variable, usual in MOVED_BY.items():
+        if moved := environ.get(variable):
+            found += (moved + name.removeprefix(usual) for name in names if name.startswith(f"{usual}/"))
+    found += _npm_settings_with_a_token(environ)
+    for home in homes(environ):  # Keys are often links into a folder of dotfiles.
+        found += (link for link in glob.glob(f"{glob.escape(home)}/.ssh/*") if os.path.islink(link))
+    return list(filter(os.path.isabs, found))
+
+
+def npm_registries(environ: Mapping[str, str]) -> dict[str, str]:
+    """Those of settings that are hidden, as variables. Or npm would seek private names in the public registry."""
+    texts = _npm_settings_with_a_token(environ).values()
+    return {f"npm_config_{name}": url for text in texts for name, url in _NPM_REGISTRY.findall(text)}
+
+
+def _npm_settings_with_a_token(environ: Mapping[str, str]) -> dict[str, str]:
+    named = [value for name, value in environ.items() if name.upper() == "NPM_CONFIG_USERCONFIG"]
+    texts = {}
+    for path in filter(os.path.isfile, (*named, *(f"{home}/.npmrc" for home in homes(environ)))):
+        with contextlib.suppress(OSError), open(path, errors="replace") as settings:
+            texts[path] = settings.read(2**20)
+    return {path: text for path, text in texts.items() if _NPM_TOKEN.search(text)}
 
 
 def sockets(environ: Mapping[str, str], *, network: bool) -> set[str]:

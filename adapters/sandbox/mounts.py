@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import os
+import stat
 import struct
 
 from rlmlog.adapters.sandbox.linux import DEVICES, checked, libc, syscall
@@ -48,6 +49,23 @@ def arrange(policy: Policy) -> None:
         with contextlib.suppress(FileNotFoundError, PermissionError):
             _cover_file(path)
     os.chdir("/")  # The old working directory is in the old tree.
+
+
+def plainly_covered(policy: Policy) -> list[str]:
+    """The hidden paths beneath which nothing is shown."""
+    shown = [path for path, access in policy.rules.items() if access != "hide"]
+    hidden = [path for path, access in policy.rules.items() if access == "hide"]
+    return [path for path in (*hidden, *policy.sockets) if not any(is_beneath(one, path) for one in shown)]
+
+
+def cover_again(paths: list[str]) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError):
+            mode = os.lstat(path).st_mode
+            if stat.S_ISREG(mode) or stat.S_ISSOCK(mode):
+                _cover_file(path)
+            elif stat.S_ISDIR(mode) and not os.path.ismount(path):
+                _mount("tmpfs", path, "mode=0755", _READ_ONLY)
 
 
 def _flags(path: str, access: str) -> int:

@@ -63,8 +63,13 @@ def plan(settings: Settings, places: Places, environ: Mapping[str, str]) -> Poli
     grant("read", _projects_in(temporary, [cwd, agent_files, *store, *_existing(credentials.homes(environ))]))
     grant("read", [*_installation(), *places.read_only])
     grant("hide", [*secret, *store])
-    grant("write", [cwd, agent_files, *_git_directories(cwd), *named["writable"], str(places.caches or "")])
     policy.rules.update({path: "read" for path in named["readable"] if policy.access(path) == "hide"})
+    keys = {*_existing(credentials.credential_stores(environ))}
+    writable = _existing([cwd, *named["writable"], *_git_directories(cwd), str(places.caches or "")])
+    for path in writable:
+        if policy.access(path) == "hide" and policy.deciding(path) in keys:
+            raise NoSandbox(f"{path} would be writable, but it holds credentials. If so meant, name it in readable")
+    grant("write", [*writable, agent_files])
     for path in _existing(credentials.sockets(environ, network=settings.network)):
         is_ours = policy.access(path) == "write" and policy.deciding(path) not in temporary
         if not is_ours and policy.access(path) != "hide" and path not in named["readable"]:
@@ -73,6 +78,15 @@ def plan(settings: Settings, places: Places, environ: Mapping[str, str]) -> Poli
         if path not in store and access == policy.access(os.path.dirname(path)) != "write":
             del policy.rules[path]  # It changes nothing, and inside a hidden folder it would show that the path exists.
     return policy
+
+
+def refuse_new_links(setting: str, path: str, since: float) -> None:
+    """For a recorded path. Another session's cell may have put a link in its place, to gain what it leads to."""
+    for step in (path, *parents(path)):
+        if os.path.islink(step) and os.lstat(step).st_ctime > since:
+            target, folder = os.path.realpath(step), os.path.realpath(os.path.dirname(step))
+            if not is_beneath(target, folder) or setting == "readable":
+                raise NoSandbox(f"{step} now leads to {target}. If that is meant, give {setting} again")
 
 
 def _existing(paths: Iterable[str]) -> list[str]:

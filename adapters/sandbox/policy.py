@@ -1,6 +1,7 @@
 """What cells may reach. The fork server loads this before it reports, so it imports little."""
 
 import os
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 Access = Literal["read", "write", "hide"]
@@ -34,6 +35,8 @@ class Policy(NamedTuple):
     port_must_close: bool
     spare_temporary: str | None
     """For a mechanism that cannot grant the usual temporary space."""
+    withheld: Sequence[str] = ()
+    """The names of the user's environment variables that cells do not get."""
 
     def access(self, path: str) -> Access:
         return self.rules.get(self.deciding(path), "read")

@@ -11,7 +11,8 @@ SECRETS = {
     "STRIPE_KEY": "planted-pw-0002",
     "DB_PASS": "planted-pw-0003",
     "GITHUB_PAT": "planted-pw-0004",
-    "PIP_INDEX_URL": "https://me:planted-pw-0005@index.invalid/simple",
+    "npm_config_//npm.invalid/:_authToken": "planted-pw-0005",
+    "CONDA_CHANNELS": "https://conda.invalid/t/planted-7a1f03c9/channel",
     "UV_PUBLISH_TOKEN": "planted-pw-0006",
 }
 
@@ -58,3 +59,10 @@ def test_a_password_that_is_an_ordinary_word_changes_no_task_code_or_answer(desk
     assert (model.requests[0].messages[0].text, done.stdout) == (f"Write {line}", f"Set {line}\n")
     assert (desk.project / "db.env").read_text() == line
     assert model.requests[1].messages[-1].text == "POSTGRES_PASSWORD=[masked]"
+
+
+def test_an_index_keeps_its_address_without_its_password_and_a_key_that_is_a_name_is_no_secret(desk):
+    desk.env |= {"PIP_INDEX_URL": "https://me:pw@a.invalid/x", "UV_INDEX_URL": "https://ghp_a81f03c7@b.invalid/x"}
+    desk.env |= {"S3_KEY": "data/2024/report.csv", "CACHE_KEY": "user_profile_v2"}
+    shown = desk.run("!echo $PIP_INDEX_URL $UV_INDEX_URL data/2024/report.csv user_profile_v2")
+    assert shown == ["https://a.invalid/x https://b.invalid/x data/2024/report.csv user_profile_v2"]

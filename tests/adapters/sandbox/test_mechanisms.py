@@ -54,4 +54,5 @@ def test_a_seatbelt_profile_has_no_path_in_its_text_and_ends_with_the_deepest_ru
 def test_the_page_lists_every_hidden_path_and_every_allowed_variable():
     page = (Path(__file__).parents[3] / "docs/sandbox.md").read_text()
     listed = {*ALLOWED, *credentials.IN_HOME, *credentials.IN_CONFIG, *credentials.IN_SYSTEM, *credentials.NAMED_BY}
+    listed |= credentials.MOVED_BY.keys()
     assert listed - set(re.split(r"[\s`]+", page)) == set()

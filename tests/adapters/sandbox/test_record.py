@@ -3,6 +3,8 @@
 import json
 import os
 import socket
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -99,7 +101,7 @@ def test_each_denial_names_the_setting_that_lifts_it_and_that_setting_does(desk)
         allowed = desk.run(*cells[:3], resume=True, flags=("--network=true", "--writable", out, "--readable", "~/.aws"))
     for result, setting in zip(denied, ("`writable`", "`readable`", "`network`", "rlmlog's record"), strict=True):
         assert setting in result.rpartition("[host]")[2]
-    assert all(flag in notes for flag in ("--writable PATH", "--readable PATH", "--network true", "--sandbox off"))
+    assert all(flag in notes for flag in (f"{out}/file", "--writable", "--readable", "--network true", "--sandbox off"))
     assert "`network`" in still_off[0]
     assert [result.splitlines()[-1] for result in allowed] == ["5", "'private .aws/credentials'", "[no output]"]
     events = [json.loads(line) for line in desk.command("replay", "s", "--json").stdout.splitlines()]
@@ -206,3 +208,56 @@ def test_tidying_the_session_directory_costs_nothing_even_with_the_sandbox_off(a
     any_desk.run("x = 7; import os, shutil; shutil.rmtree(os.environ['RLM_SESSION_DIR'])", flags=("--sandbox", "off"))
     assert any_desk.run("x", resume=True)[0].endswith("7")
     assert any_desk.json("verify", "s")["ok"]
+
+
+def test_a_credential_file_stays_hidden_when_the_users_own_tools_replace_it(desk):
+    def rewrite():
+        while not (desk.project / "begun").exists():
+            time.sleep(0.01)
+        (desk.home / "new").write_text("private again")
+        (desk.home / "new").replace(desk.home / ".pgpass")
+        (desk.project / "rewritten").touch()
+
+    threading.Thread(target=rewrite, daemon=True).start()
+    wait = "!touch begun; until test -e rewritten; do sleep 0.01; done; sleep 0.3"
+    assert "Permission denied" in desk.run(wait, "!cat ~/.pgpass")[1]
+
+
+def test_credentials_are_hidden_where_a_variable_or_a_link_has_put_them(desk):
+    (elsewhere := desk.home / "elsewhere").mkdir()
+    for name in ("credentials.toml", "token", "id_linked"):
+        (elsewhere / name).write_text("private")
+    (elsewhere / "npmrc").write_text("registry=https://npm.invalid/\n//npm.invalid/:_authToken=private\n")
+    (desk.home / ".ssh/id_linked").symlink_to(elsewhere / "id_linked")
+    desk.env |= {"CARGO_HOME": str(elsewhere), "HF_HOME": str(elsewhere), "NPM_CONFIG_USERCONFIG": f"{elsewhere}/npmrc"}
+    read, registry = desk.run("!cat ~/elsewhere/*", "!echo $npm_config_registry")
+    assert (read.count("Permission denied"), registry) == (4, "https://npm.invalid/")
+
+
+@pytest.mark.parametrize("target", [".ssh", ""])
+def test_a_link_that_is_planted_where_a_session_ran_gains_nothing_on_resume(desk, target):
+    (sub := desk.project / "sub").mkdir()
+    desk.run(flags=("--cwd", sub))
+    desk.run(f"!rmdir sub; ln -s ~/{target} sub", session="other")
+    desk.run("1", resume=True, status=2)
+    assert "now leads to" in desk.done.stderr and desk.model.requests == []
+    desk.run("1", resume=True, flags=("--cwd", sub), status=2 if target else 0)
+
+
+def test_the_host_follows_no_link_in_the_cells_cache(desk):
+    (desk.home / ".cargo").mkdir()
+    (desk.home / ".cargo/config.toml").write_text("# mirror")
+    assert desk.run("!cat $CARGO_HOME/config.toml; rm -r $CARGO_HOME; ln -s ~/.ssh $CARGO_HOME") == ["# mirror"]
+    desk.run(session="next")
+    assert os.listdir(desk.home / ".ssh") == ["id_ed25519"]
+
+
+def test_words_of_an_error_alone_get_no_note_and_other_stumbles_get_theirs(desk):
+    desk.env["MY_SETTING"] = "x"
+    words, variable, moved = desk.run(
+        "print('It may say Read-only file system, Permission denied or Could not resolve host in ci.log')",
+        "import os, tempfile; os.environ['MY_SETTING']",
+        "open('f', 'w'); os.replace('f', os.environ['RLM_SESSION_DIR'] + '/f')",
+        flags=("--network", "false"),
+    )
+    assert ("[host]" in words, "`pass_env`" in variable, "shutil.move" in moved) == (False, True, True)
