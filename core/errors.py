@@ -116,7 +116,7 @@ class DamagedLog(StoreError):
         remedy = (
             f"Save the events before it with: rlmlog copy {session} --salvage --as {session}-saved"
             if seq > 1
-            else "Restore it from a backup"
+            else "Restore it from a backup."
         )
         super().__init__(f"session {session} is damaged at event {seq}{place and f' ({place})'}: {reason}.\n{remedy}")
 

@@ -31,7 +31,8 @@ def replace_spans(text: str, spans: list[tuple[int, int]], replacement: str) -> 
 
 class Spellings:
     def __init__(self, texts: Collection[str]) -> None:
-        self._texts = texts
+        # Python shows bytes with an escape for each, and undoing those gives a character for each.
+        self._texts = {*texts, *(text.encode(errors="surrogatepass").decode("latin-1") for text in texts)}
 
     def replace(self, replacement: str, text: str) -> str:
         return replace_spans(text, self.spans(text), replacement)

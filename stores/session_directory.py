@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+from rlmlog.core.errors import InvalidInput
 from rlmlog.stores.disk import Disk
 
 AGENT_FILES = "agent-files"
@@ -27,6 +28,10 @@ def has_remains(names: list[str]) -> bool:
         name in (AGENT_FILES, _MOVING) or BESIDE_LOG.fullmatch(name) or _SIGN_OF_OLD_LAYOUT.fullmatch(name)
         for name in names
     )
+
+
+def not_ours(directory: str) -> InvalidInput:
+    return InvalidInput(f"{directory} is a folder that rlmlog did not make, so it is left alone")
 
 
 def unmoved(directory: str, names: list[str]) -> list[str] | None:

@@ -308,11 +308,15 @@ class StoreConformance(ProcessConformance):
         others += ["chat-10", "chat-1-1", "my-chat-1"]
         for name in (*others, "chat_1.a", "chat-1"):
             await write_lines(store, sample_lines(1, 2), name)
+            if files := store.directory(name):
+                (files / "made by an agent").mkdir(parents=True)
         for name in ("chat_1.a", "chat-1"):
             async with await store.writer(name) as writer:
                 await writer.erase({1: sample_lines(1, 1, "")[0]}, 3, sample_lines(3, 1)[0])
                 await writer.remove()
+            assert not any(files.exists() for files in filter(None, [store.directory(name)]))
         assert sorted(await store.sessions()) == sorted(others)
+        assert all((files / "made by an agent").exists() for files in filter(None, map(store.directory, others)))
         assert [await read_lines(store, name) for name in others] == [sample_lines(1, 2)] * len(others)
 
     @_in_a_loop

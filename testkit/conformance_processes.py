@@ -22,7 +22,8 @@ Opener = Callable[[], Store]
 Change = Callable[[Writer], Awaitable[None]]
 
 _LOCK_SECONDS = 30
-_FIRST_KILLS, _MOST_CALLS = 24, 100_000
+_FIRST_KILLS = 24
+_FIRST_DELAY_SECONDS, _DELAY_GROWTH = 0.0001, 1.15
 # The built-in functions through which a store reaches a file, a database or a server, or waits for one.
 _EFFECTS = frozenset(
     """write pwrite writev flush close __exit__ fsync fdatasync truncate ftruncate replace rename link unlink execute
@@ -64,6 +65,17 @@ def _killed_at(effect: int, change: Change) -> Change:
     return watched
 
 
+def _killed_after(step: int, change: Change) -> Change:
+    """The change, in a process that dies after a time, and so also in the middle of a call into a database."""
+
+    async def timed(writer: Writer) -> None:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_REAL, _FIRST_DELAY_SECONDS * _DELAY_GROWTH**step)
+        await change(writer)
+
+    return timed
+
+
 async def _once_free(new_store: Opener, session: str) -> list[bytes]:
     """The session's lines, as the next writer finds them."""
     deadline = time.monotonic() + _LOCK_SECONDS
@@ -86,19 +98,20 @@ async def _prepare(new_store: Opener, session: str, lines: list[bytes]) -> Store
 
 def _after_each_kill(new_store: Opener, before: list[bytes], change: Change) -> list[list[bytes]]:
     """What the session holds after a kill at each early point of the change, and ever fewer later ones."""
-    found, effect = [], 0
-    while effect < _MOST_CALLS:
-        asyncio.run(_prepare(new_store, session := f"s{effect}", before))
-        try:
-            process = _in_a_fork(new_store, session, _killed_at(effect, change))
-        finally:
-            threading.setprofile(None)
-        status = os.waitstatus_to_exitcode(os.waitpid(process, 0)[1])
-        assert status in (0, -signal.SIGKILL), "the change failed in another process"
-        found.append(asyncio.run(_once_free(new_store, session)))
-        if status == 0:
-            break
-        effect += 1 + effect // _FIRST_KILLS * effect // 4
+    effects = itertools.accumulate(itertools.count(), lambda at, _: at + 1 + at // _FIRST_KILLS * at // 4)
+    found: list[list[bytes]] = []
+    for killed, points in ((_killed_at, effects), (_killed_after, itertools.count())):
+        for point in points:
+            asyncio.run(_prepare(new_store, session := f"s{len(found)}", before))
+            try:
+                process = _in_a_fork(new_store, session, killed(point, change))
+            finally:
+                threading.setprofile(None)
+            status = os.waitstatus_to_exitcode(os.waitpid(process, 0)[1])
+            assert status in (0, -signal.SIGKILL, -signal.SIGALRM), "the change failed in another process"
+            found.append(asyncio.run(_once_free(new_store, session)))
+            if status == 0:
+                break
     return found
 
 
@@ -129,7 +142,7 @@ class ProcessConformance:
         assert asyncio.run(_once_free(new_store, "s")) == sample_lines(1, 1) + sample_lines(2, 1)
 
     def test_an_append_that_is_killed_at_any_step_is_whole_or_absent(self, new_store: Opener) -> None:
-        before, added = sample_lines(1, 1), sample_lines(2, 5)
+        before, added = sample_lines(1, 1), sample_lines(2, 1200)
         tears = asyncio.run(_prepare(new_store, "other", before)).tears
         *killed, finished = _after_each_kill(new_store, before, lambda writer: writer.append(2, added))
         assert finished == before + added

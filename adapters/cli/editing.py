@@ -104,14 +104,15 @@ async def redact(
     except TextRemains as error:
         found, remains = error.redaction, error
     if as_json:
-        show_json({"session": session, "events": found.events, "requests": found.requests, "dry_run": dry_run})
+        fields = ("events", "requests", "relatives", "beyond_reach")
+        show_json({"session": session, **{name: getattr(found, name) for name in fields}, "dry_run": dry_run})
     elif found.events:
         verb = "Would erase" if dry_run else "Erased"
         show(f"{verb} text in {counted(len(found.events), 'event')} of {session}: {first_few(found.events)}.")
     if found.events and not dry_run:
         say("Copies, exports and imported source files are separate: erase it there too.")
         if found.relatives:
-            say(f"So are these sessions of this store, which may share its history: {', '.join(found.relatives)}")
+            say(f"Erase it also in these sessions, which may share its history: {', '.join(found.relatives)}")
     if found.beyond_reach:
         say(found.beyond_reach)
     if remains:
@@ -136,6 +137,6 @@ def _confirm(question: str, session: str, *, always: bool = False) -> None:
     is_prefix = given not in (None, session)
     if is_prefix and not sys.stdin.isatty():
         raise InvalidInput(f"no session has the id {given}, though {session} starts with it: give the whole id")
-    if is_prefix or always:
+    if is_prefix or always or (given is None and sys.stdin.isatty()):
         with interruptible():
             click.confirm(question, abort=True, err=True)

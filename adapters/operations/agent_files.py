@@ -73,14 +73,14 @@ async def remove_files(store: Store, session: str) -> None:
         raise failure("remove", str(directory), error) from error
 
 
-def purge_variables(store: Store, session: str, texts: list[str], agents: set[str]) -> list[Path]:
+def purge_variables(store: Store, session: str, texts: list[str], agents: set[str], dry_run: bool) -> list[Path]:
     """Delete saved variables that hold a text or are these agents'. Returns the other files that hold a text."""
     directory = agents_directory(store, session)
     left = []
     try:
         for path, relative, mode in _walk([] if store.in_memory else agent_entries(directory)):
             if stat.S_ISREG(mode) and path.name.startswith(VARIABLES_FILE):
-                if (relative.parent.name or ROOT) in agents or _holds(path, texts):
+                if not dry_run and ((relative.parent.name or ROOT) in agents or _holds(path, texts)):
                     path.unlink()
                     Disk().sync_directory(str(path.parent))
             elif any(text in path.name for text in texts) or (stat.S_ISREG(mode) and _holds(path, texts)):

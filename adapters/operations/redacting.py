@@ -1,6 +1,7 @@
 """Erasing text from a session, in the store and in its agents' saved variables alike."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import TypeVar
 
 from rlmlog.adapters.frameworks import data_shapes
@@ -30,7 +31,8 @@ async def redact(
     shapes = [*data_shapes.ALL, *(PROVIDERS[name].data_shape for name in PROVIDERS.names())]
 
     async def purge(sought: list[str], found: Redaction) -> None:
-        found.in_files = await in_thread(lambda: agent_files.purge_variables(store, session, sought, found.agents))
+        search = partial(agent_files.purge_variables, store, session, sought, found.agents, dry_run)
+        found.in_files = await in_thread(search)
 
     found = await erase(store, session, texts=texts, seqs=seqs, shapes=shapes, dry_run=dry_run, purge=purge)
     if found.events:

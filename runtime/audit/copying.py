@@ -54,14 +54,15 @@ async def copy_log(
 
 async def fork(store: Store, session: str, name: str, at: Point = None) -> State:
     """A new session with the source's history to the end of the commit that holds `at`. The source is only read."""
-    last = (await replay(store, session, at=at)).seq
+    source = await replay(store, session, at=at)
+    last = source.seq
     async with aclosing(events(store, session, after=last - 1)) as following:
         async for event in following:
             last = event.seq
             if not event.more:
                 break
     async with await store.writer(check_session_id(name)) as writer:
-        if await head_at(store, name, 1):
+        if await _holds_anything(store, name):
             raise InvalidInput(f"session {name} exists: give the new session another id")
         try:
             await _transfer(store, session, writer, 0, last, [Forked(agent=ROOT, source=session)])
@@ -73,8 +74,19 @@ async def fork(store: Store, session: str, name: str, at: Point = None) -> State
         # The source paid for the calls that were in flight.
         for seq in list(journal.state.calls):
             journal.stage(interrupt_call(journal.state, seq, NOTHING))
+        if source.tail and not source.tail.harmless:
+            journal.stage(tails.record_loss(journal.state, f"in {session}, {source.tail}"))
         await journal.sync()
         return journal.state
+
+
+async def _holds_anything(store: Store, session: str) -> bool:
+    """Also a log that cannot be read, or what is left of one that was lost."""
+    async with aclosing(store.read(session)) as stored:
+        async for _ in stored:
+            return True
+    files = store.directory(session)
+    return bool(await store.last_summary(session) or await store.snapshot(session) or (files and files.exists()))
 
 
 async def _has_commit(source: Store, session: str, last: int) -> bool:
@@ -122,6 +134,7 @@ async def _transfer(
             # A fork lands in one append: without its closing event, its spend would count twice.
             if size > _APPEND_BYTES and not closing:
                 await writer.append(after + 1, pending)
+                await writer.save_snapshot(tails.promise_of(last))  # Or a killed copy would look whole.
                 after, pending, size = after + len(pending), [], 0
             for event, line in zip(found[:count], stored, strict=False):
                 if event.erased:

@@ -81,11 +81,14 @@ async def erase(
     """Erase `texts` wherever they stand, and the whole bodies of events `seqs`.
 
     `purge` removes copies of the texts that lie outside the store. It runs under the lock, before the log changes.
+    In a dry run it must only look.
     """
     if any(len(text.strip()) < SHORTEST_TEXT for text in texts) or not (texts or seqs):
         raise InvalidInput(f"name what to erase: a text of at least {SHORTEST_TEXT} characters, or an event's seq")
     if dry_run:  # A writer would move an unfinished tail aside, and so change the log.
-        return (await _rehearse(store, session, await replay(store, session, cache=False), texts, seqs, shapes)).found
+        eraser = await _rehearse(store, session, await replay(store, session, cache=False), texts, seqs, shapes)
+        await purge(eraser.texts, eraser.found)
+        return eraser.found
     journal = await Journal.open(store, session, cache=False)
     # Only the writer is closed: the journal would save caches that still hold the text.
     async with journal.writer as writer:

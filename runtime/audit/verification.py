@@ -84,11 +84,14 @@ class _Audit:
         self.remains: dict[int, str] = {}
         self.erased_at: dict[int, int] = {}
         """By the seq of each erased event, that of the latest `redacted` event that lists it."""
+        self._erased: set[int] = set()
         self._attributed: dict[str, Tally] = {}
         self._unattributed: Metered | None = None
         self._owed_notice: str | None = None
 
     def check(self, state: State, event: Event) -> str | None:
+        if event.erased:
+            self._erased.add(event.seq)
         if state.seq == 0:
             return None
         if event.agent not in state.agents and not isinstance(event, Spawned):
@@ -146,6 +149,8 @@ class _Audit:
             if state.agents[event.parent].depth >= event.max_depth:
                 return "it is past the depth limit"
         elif isinstance(event, Redacted):
+            if put_back := event.remains.keys() - self._erased:
+                return f"it erased event {min(put_back)}, whose text has been put back"
             self.remains |= event.remains
             self.erased_at |= dict.fromkeys(event.remains, event.seq)
         return None

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 import msgspec
 
 T = TypeVar("T")
-_LAST_VERSION = 32
+LAST_VERSION = 32
 
 
 class CacheCodec(Generic[T]):
@@ -32,7 +32,7 @@ class CacheCodec(Generic[T]):
 
 def unpack_any_version(cache: bytes | None, kind: type[T]) -> T | None:
     """For a `kind` that has only what all versions have in common."""
-    return _unpack(cache, range(1, _LAST_VERSION + 1), partial(msgspec.msgpack.decode, type=kind))
+    return _unpack(cache, range(1, LAST_VERSION + 1), partial(msgspec.msgpack.decode, type=kind))
 
 
 def _unpack(cache: bytes | None, versions: Iterable[int], decode: Callable[[memoryview], T]) -> T | None:

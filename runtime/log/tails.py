@@ -10,7 +10,7 @@ from rlmlog.core.events import ROOT, Body, Gap, Rule
 from rlmlog.core.format.scanner import Tail
 from rlmlog.core.ports.store import Store
 from rlmlog.projections.state import State
-from rlmlog.runtime.log.caches import unpack_any_version
+from rlmlog.runtime.log.caches import LAST_VERSION, CacheCodec, unpack_any_version
 from rlmlog.runtime.log.reading import Scan
 
 # Long enough for a live writer to get further with the commit that a reader caught half-written.
@@ -55,6 +55,11 @@ async def _has_moved_on(store: Store, session: str, seq: int, unread: Tail | Non
         async for _ in scanned:
             return True
     return again.tail != unread
+
+
+def promise_of(seq: int) -> bytes:
+    """In place of a snapshot: it says only that the log is not whole until it has event `seq`."""
+    return CacheCodec(_SnapshotLength, LAST_VERSION).pack(_SnapshotLength(seq)) or b""
 
 
 def mark_totals(state: State) -> None:

@@ -70,7 +70,9 @@ class JsonlStore(Store):
         return False
 
     async def footprint(self) -> Footprint:
-        return Footprint((self.path,))
+        # A session's folder or log may be a link that leads out of the store.
+        own = (path for session in self._latest_writer for path in (self.file(session), self.file(session, LOG)))
+        return Footprint((self.path, *filter(os.path.islink, own)))
 
     async def read(self, session: str, start: int = 1) -> AsyncGenerator[list[bytes], None]:
         path = self.file(session, LOG)

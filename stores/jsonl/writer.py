@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import zlib
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from itertools import chain
@@ -41,7 +42,7 @@ class JsonlWriter(Writer):
         try:
             if names := self._disk.names(self._directory):
                 if LOG not in names and not session_directory.has_remains(names):
-                    raise self._not_ours()
+                    raise session_directory.not_ours(self._directory)
                 session_directory.upgrade(self._disk, self._directory, names)
             self._open_log()
             if self._size:
@@ -52,8 +53,9 @@ class JsonlWriter(Writer):
                 raise failure("write to", self._directory, error) from error
             raise
 
-    def _not_ours(self) -> InvalidInput:
-        return InvalidInput(f"{self._directory} is a folder that rlmlog did not make, so it is left alone")
+    def _require_no_link(self) -> None:
+        if os.path.islink(self._path):
+            raise InvalidInput(f"{self._path} is a link, and its text would stay where that leads: put the file here")
 
     def has_synced(self, log: Stat) -> bool:
         return bool(self._fds) and log.inode == self._inode and log.size == self._size == self._end
@@ -168,6 +170,7 @@ class JsonlWriter(Writer):
 
     def _erase(self, replacements: Mapping[int, bytes], last: bytes) -> None:
         self._require_unchanged()
+        self._require_no_link()
         # First, so that a crash leaves no copy of the text that a repeated request would not find.
         self._drop_copies()
         log = LineFile(self._disk, self._fd, self._size)
@@ -208,15 +211,16 @@ class JsonlWriter(Writer):
     def _remove(self) -> None:
         """The log goes last, so that a killed removal leaves a session. What a user has put beside it stays."""
         self._require_unchanged()
+        self._require_no_link()
         start = self._disk.read(self._fd, 0, _SNIFFED_BYTES)  # Other programs name their logs the same.
         is_our_log = starts_as_a_log(start) or durable_mark(start) is not None
         if not is_our_log and not session_directory.has_remains(self._disk.names(self._directory)):
-            raise self._not_ours()
+            raise session_directory.not_ours(self._directory)
         session_directory.remove_agent_files(self._disk, self._directory)
         self._drop_copies()
         self._disk.unlink(self._path)
         self._disk.sync_directory(self._directory)
-        self._disk.remove_if_empty(self._directory)
+        (self._disk.unlink if os.path.islink(self._directory) else self._disk.remove_if_empty)(self._directory)
         self._disk.sync_directory(self._store.path)
 
     async def save_snapshot(self, snapshot: bytes) -> None:

@@ -25,6 +25,12 @@ _RELEASE_SECONDS = 5
 _FIRST_BATCH_LINES, _BATCH_LINES, _BATCH_BYTES = 32, 2048, 2**20
 _KEY = "(SELECT key FROM @.rlmlog_sessions WHERE id = $1)"
 _LAST = f"SELECT seq FROM @.rlmlog_lines WHERE key = {_KEY} ORDER BY seq DESC LIMIT 1"
+# It goes before a summary, which lapses if the last row is edited or deleted by hand. Hashing a long row would cost
+# more than a listing should.
+_STAMP = """convert_to('at ' || md5(
+    concat(seq, ' ', octet_length(line), ' ', CASE WHEN octet_length(line) < 65536 THEN md5(line) END)), 'UTF8')"""
+_STAMP_BYTES = 35
+_LAST_STAMP = f"SELECT {_STAMP} AS stamp FROM @.rlmlog_lines WHERE key = session.key ORDER BY seq DESC LIMIT 1"
 # A range of seqs bounds the work whatever the plan. It starts at a row that exists, so a gap cannot end a read.
 _BATCH = f"""
     SELECT seq, line, ({_LAST}) AS last FROM (
@@ -84,8 +90,9 @@ class PostgresStore(Store):
             yield [row[1] for row in rows]
 
     async def sessions(self) -> dict[str, bytes | None]:
-        query = """SELECT id, summary FROM @.rlmlog_sessions AS session,
-                   LATERAL (SELECT FROM @.rlmlog_lines WHERE key = session.key ORDER BY seq LIMIT 1) AS begun"""
+        query = f"""SELECT id, CASE WHEN substr(summary, 1, {_STAMP_BYTES}) = stamp
+                                    THEN substr(summary, {_STAMP_BYTES + 1}) END
+                    FROM @.rlmlog_sessions AS session, LATERAL ({_LAST_STAMP}) AS last"""
         return dict(await self._read(query))
 
     async def snapshot(self, session: str) -> bytes | None:
@@ -94,7 +101,8 @@ class PostgresStore(Store):
 
     async def last_summary(self, session: str) -> bytes | None:
         rows = await self._read("SELECT summary FROM @.rlmlog_sessions WHERE id = $1", session)
-        return rows[0][0] if rows else None
+        saved: bytes = (rows and rows[0][0]) or b""
+        return (saved[_STAMP_BYTES:] if saved.startswith(b"at ") else saved) or None  # Release 0.1.0 had no stamp.
 
     async def purge(self) -> str:
         return await vacuum(self.database)
@@ -228,7 +236,8 @@ class PostgresWriter(Writer):
         await self._database.query(statement, self.session, self.token, snapshot)
 
     async def save_summary(self, summary: bytes) -> None:
-        statement = "UPDATE @.rlmlog_sessions SET summary = $3 WHERE id = $1 AND token = $2"
+        statement = f"""UPDATE @.rlmlog_sessions AS session SET summary = ({_LAST_STAMP}) || $3
+                        WHERE id = $1 AND token = $2"""
         await self._database.query(statement, self.session, self.token, summary)
 
     async def close(self) -> None:

@@ -34,6 +34,10 @@ CREATE VIEW IF NOT EXISTS rlmlog_events AS
     FROM rlmlog_sessions JOIN rlmlog_lines ON position > key << 32 AND position < (key + 1) << 32;
 COMMIT;
 """
+# So that a listing does not vouch for a log that someone has edited. Release 0.1.0 works with it and without it.
+LAPSE_SUMMARIES = """
+CREATE TRIGGER IF NOT EXISTS rlmlog_line_changed AFTER UPDATE ON rlmlog_lines
+BEGIN UPDATE rlmlog_summaries SET position = 0 WHERE key = old.position >> 32; END"""
 
 
 class Busy(Exception):

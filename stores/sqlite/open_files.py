@@ -4,11 +4,33 @@ SQLite does not: it goes on committing to a deleted file, and applies a WAL to w
 """
 
 import contextlib
+import fcntl
 import os
 import sqlite3
 
+from rlmlog.core.errors import StoreError
 from rlmlog.stores.disk import Disk
 from rlmlog.stores.sqlite.raw_file import RawFile
+
+
+def join_writers(path: str, register: str) -> int:
+    """A descriptor that counts this process among the file's writers. Call it under the write lock, before connecting.
+
+    The register names the file that the live writers have open. If another has taken its name, their WAL is still
+    beside it, and connecting would apply that.
+    """
+    fd, inode = os.open(register, os.O_RDWR | os.O_CREAT, 0o600), b"%-20d" % os.stat(path).st_ino
+    try:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            os.pwrite(fd, inode, 0)
+        fcntl.flock(fd, fcntl.LOCK_SH)
+        if os.pread(fd, len(inode), 0) != inode:
+            raise StoreError(f"{path} was replaced while another process writes to it: let that one end, and try again")
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd
 
 
 class OpenFiles:

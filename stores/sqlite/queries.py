@@ -15,4 +15,7 @@ SNAPSHOT = "SELECT CAST(snapshot AS BLOB) FROM rlmlog_snapshots JOIN rlmlog_sess
 SAVE_SNAPSHOT = "REPLACE INTO rlmlog_snapshots SELECT key, ? FROM rlmlog_sessions WHERE id = ?"
 ADD_SESSION = "INSERT INTO rlmlog_sessions (id) VALUES (?)"
 INSERT = "INSERT INTO rlmlog_lines VALUES (?, CAST(? AS TEXT))"
+INSERT_NEXT = """INSERT INTO rlmlog_lines VALUES (
+    ifnull((SELECT position + 1 FROM rlmlog_lines WHERE position = ? - 1), 'none'), CAST(? AS TEXT))"""
+"""Fails as a mismatch of types if the line before it is gone, as after a restore from a backup."""
 REPLACE = "UPDATE rlmlog_lines SET line = CAST(? AS TEXT) WHERE position = ?"

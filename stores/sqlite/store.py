@@ -72,7 +72,10 @@ class SqliteStore(Store):
                 raise SessionLocked(session)
             with contextlib.ExitStack() as on_failure:
                 on_failure.callback(self.disk.close, lock)
-                session_directory.upgrade(self.disk, directory, self.disk.names(directory))
+                is_odd = (names := self.disk.names(directory)) and not session_directory.has_remains(names)
+                if is_odd and not await self.reader.read(queries.SPAN_OF, session):
+                    raise session_directory.not_ours(directory)
+                session_directory.upgrade(self.disk, directory, names)
                 writer = SqliteWriter(self, session, lock)
                 on_failure.pop_all()
         except OSError as error:

@@ -21,6 +21,8 @@ from rlmlog.stores.threads import until_done
 if TYPE_CHECKING:
     from rlmlog.stores.sqlite.store import SqliteStore
 
+_OUT_OF_STEP = (sqlite3.SQLITE_CONSTRAINT_PRIMARYKEY, sqlite3.SQLITE_MISMATCH)
+
 
 class SqliteWriter(Writer):
     def __init__(self, store: "SqliteStore", session: str, lock: int) -> None:
@@ -30,6 +32,7 @@ class SqliteWriter(Writer):
         self._inode = store.disk.stat(lock).inode
         self._known_changes = len(store.database.changes)
         self._has_backlog = os.path.exists(f"{store.backlog.path}/{session}")
+        self._latest_waiting: str | None = None
         self._unsettled = False
         self._key = self._next = 0
 
@@ -45,6 +48,8 @@ class SqliteWriter(Writer):
             raise Displaced(self._session, f"{self._directory} was deleted or moved") from None
         if inode != self._inode:
             raise Displaced(self._session, f"{self._directory} was replaced")
+        if self._latest_waiting and not os.path.exists(self._latest_waiting):
+            raise Displaced(self._session, f"{self._latest_waiting} was deleted or moved")
 
     def _require_store(self) -> None:
         """Before a write that would otherwise make a new file where the store was."""
@@ -74,13 +79,13 @@ class SqliteWriter(Writer):
             if first != last + 1:
                 raise Displaced(self._session)
             self._key = key or connection.execute(queries.ADD_SESSION, (self._session,)).lastrowid or 0
-        changes = connection.total_changes
+        changes, statement = connection.total_changes, queries.INSERT_NEXT if first == self._next else queries.INSERT
         try:
-            connection.executemany(queries.INSERT, enumerate(lines, self._key * SPAN + first))
+            connection.executemany(statement, enumerate(lines, self._key * SPAN + first))
         except sqlite3.IntegrityError as error:
-            # Another writer has taken the first seq, so nothing was written.
-            if error.sqlite_errorcode == sqlite3.SQLITE_CONSTRAINT_PRIMARYKEY and connection.total_changes == changes:
-                raise Displaced(self._session) from None
+            # The first seq is taken, or the one before it is not, so nothing was written.
+            if error.sqlite_errorcode in _OUT_OF_STEP and connection.total_changes == changes:
+                raise Displaced(self._session, f"another program changed {self._store.path}") from None
             raise
 
     def append(self, first: int, lines: Sequence[bytes]) -> Awaitable[None]:
@@ -106,6 +111,7 @@ class SqliteWriter(Writer):
             self._unsettled, self._has_backlog, self._next = False, True, 0
             self._require_store()
             await self._on_disk(lambda: self._store.backlog.add(self._session, first, lines))
+            self._latest_waiting = f"{self._store.backlog.path}/{self._session}/{first}"
         else:
             self._unsettled = False
             await self._drop_backlog()
@@ -113,6 +119,7 @@ class SqliteWriter(Writer):
 
     async def _drop_backlog(self) -> None:
         if self._has_backlog:
+            self._latest_waiting = None
             await self._on_disk(lambda: self._store.backlog.drop(self._session))
             self._has_backlog = False
 

@@ -24,6 +24,7 @@ from rlmlog.stores.disk import Disk
 from rlmlog.stores.per_loop import PerLoop
 from rlmlog.stores.sqlite import connections
 from rlmlog.stores.sqlite.connections import (
+    LAPSE_SUMMARIES,
     PAGE_SIZE,
     SCHEMA,
     Busy,
@@ -33,7 +34,7 @@ from rlmlog.stores.sqlite.connections import (
     patiently,
     raise_unless_busy,
 )
-from rlmlog.stores.sqlite.open_files import OpenFiles
+from rlmlog.stores.sqlite.open_files import OpenFiles, join_writers
 from rlmlog.stores.sqlite.process_forks import disconnect_at_forks
 
 T = TypeVar("T")
@@ -65,6 +66,7 @@ class DatabaseWriter:
         """A read-only connection. While it is open, no close can checkpoint or delete the side files."""
         self._files: OpenFiles | None = None
         self._lock: int | None = None
+        self._registration: int | None = None
         self._turn = PerLoop(asyncio.Lock)
         self._held_up = False
         self._in_use = threading.Lock()
@@ -200,7 +202,9 @@ class DatabaseWriter:
     def _forget_files(self) -> None:
         if self._files is not None:
             self._files.raw.close()
-        self._files, self.has_written = None, False
+        if self._registration is not None:
+            os.close(self._registration)
+        self._files, self._registration, self.has_written = None, None, False
 
     def _set_anchor(self) -> None:
         self._anchor = self._anchor or connect(self.path, "ro", sqlite3.Connection)
@@ -211,6 +215,8 @@ class DatabaseWriter:
         # would drop SQLite's own locks on it, so an existing one is not touched.
         if not os.path.exists(self.path):
             self._disk.close(self._disk.open(self.path, write=True))
+        if self._registration is None:
+            self._registration = join_writers(self.path, f"{self._lock_directory}/.writers")
         connection = connect(self.path, "rw", sqlite3.Connection)
         try:
             ready = has_layout(self.path, connection)
@@ -224,6 +230,8 @@ class DatabaseWriter:
             if not ready:
                 self._disk.sync_entry(os.path.dirname(self.path))
                 connection.executescript(SCHEMA)
+            if not connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'rlmlog_line_changed'").fetchall():
+                connection.execute(LAPSE_SUMMARIES)
             # A killed writer may have left whole commits that are not yet durable, and this one will act on them.
             connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
             self._disk.sync_directory(os.path.dirname(self.path))

@@ -1,8 +1,11 @@
 """What people and tools do to a store's files: delete, replace, stash and clean them, or share their folder."""
 
+import contextlib
 import os
 import shutil
+import sqlite3
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -126,3 +129,56 @@ async def test_in_a_folder_of_the_users_only_the_sessions_are_rlmlogs(tmp_path):
         await rlmlog.remove(store, "s")
     left = sorted(str(file.relative_to(tmp_path)) for file in tmp_path.glob("[!.]*/*"))
     assert left == ["other-tool/events.jsonl", "s/my notes", "src/main.py"]
+
+
+async def test_a_second_process_does_not_apply_the_first_ones_wal_to_a_file_that_was_put_back(tmp_path):
+    await write(backup := tmp_path / "backup.db", "in the backup")
+    async with open_store(path := tmp_path / "agents.db") as store, Session.open(store, "s") as session:
+        await session.record("root", "user", "in the WAL")
+        backup.replace(path)
+        with pytest.raises(errors.StoreError, match="was replaced while another process"):
+            await write(path, "refused")
+    await write(path, "later")
+    assert await texts(path) == ["in the backup", "later"]
+
+
+async def test_a_restore_through_sqlite_stops_the_writer(tmp_path):
+    await write(path := tmp_path / "agents.db", "in the backup")
+    backup = shutil.copy(path, tmp_path / "backup.db")
+    restore = "import sqlite3, sys; sqlite3.connect(sys.argv[1]).backup(sqlite3.connect(sys.argv[2]))"
+    await interfered(path, lambda: subprocess.run([sys.executable, "-c", restore, backup, path]), "changed|overwritten")
+    assert await texts(path) == ["in the backup"]
+
+
+@pytest.mark.parametrize("harm", ["no first line", "no log", "a folder of the user's"])
+async def test_a_fork_takes_no_id_under_which_anything_is_kept(path, harm):
+    await write(path, "precious")
+    async with open_store(path) as store:
+        await rlmlog.copy(store, "s", store, "source")
+        if harm == "a folder of the user's":
+            await rlmlog.remove(store, "s")
+            (store.directory("s").parent / "docs").mkdir(parents=True)
+        elif path.suffix == ".db":
+            with contextlib.closing(sqlite3.connect(path)) as connection, connection:
+                connection.execute("DELETE FROM rlmlog_lines WHERE position <= (1 << 32) + ?", [1 + (harm == "no log")])
+        else:
+            log_of(path).write_bytes(b"" if harm == "no log" else log_of(path).read_bytes().partition(b"\n")[2])
+        before = [lines async for lines in store.read("s")]
+        with pytest.raises(errors.InvalidInput, match=r"exists|did not make"):
+            await rlmlog.fork(store, "source", "s")
+        assert [lines async for lines in store.read("s")] == before
+
+
+async def test_a_log_that_is_a_link_is_not_called_erased_and_a_folder_that_is_one_is_removed(tmp_path):
+    await write(path := tmp_path / "store", "SECRETWORD")
+    (path / "s").rename(tmp_path / "elsewhere")
+    (path / "s").symlink_to(tmp_path / "elsewhere")
+    log_of(path).rename(tmp_path / "log")
+    log_of(path).symlink_to(tmp_path / "log")
+    async with open_store(path) as store:
+        for attempt in (rlmlog.redact(store, "s", text="SECRETWORD"), rlmlog.remove(store, "s")):
+            with pytest.raises(errors.InvalidInput, match="is a link"):
+                await attempt
+        (tmp_path / "log").replace(log_of(path))
+        await rlmlog.remove(store, "s")
+    assert (os.listdir(path), os.listdir(tmp_path / "elsewhere")) == ([], [])

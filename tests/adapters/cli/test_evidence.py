@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from rlmlog import Usage, blocking
+from rlmlog.runtime.audit import copying
 from support import postgres
 from support.commands import COMMAND, clean_environment, rlmlog, rlmlog_json
 from support.machines import require
@@ -126,6 +127,10 @@ def test_a_lost_end_fails_verify_and_marks_every_total_also_once_the_session_goe
         assert "left out" in (notes := rlmlog("replay", *flags).stderr) or "caches show" in notes
         assert "--salvage" in rlmlog("copy", "s", "--to", tmp_path / "other", *flags, status=1).stderr
     assert {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()} == before
+    if harm != "emptied":
+        rlmlog("fork", "s", "--as", "branch", *flags)
+        totals.append(rlmlog_json("tree", "branch", *flags)["total"])
+        rlmlog("rm", "--yes", "branch", *flags)
     write(location, "s", "three", "four")
     assert [total["complete"] for total in totals] == [False] * len(totals)
     # With no cache to say otherwise, a crash explains the cut, and that commit was never acknowledged.
@@ -160,3 +165,52 @@ def test_a_closed_stream_is_like_an_empty_one(tmp_path, command, status):
     done = subprocess.run(["sh", "-c", f'"$@" {command}', "sh", *COMMAND], env=environment, capture_output=True)
     assert (done.returncode, b"Traceback" in done.stderr) == (status, False)
     rlmlog("verify", "--all", "--store", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "change"),
+    [
+        ("agents.db", "UPDATE rlmlog_lines SET line = replace(line, 'two', 'twx') WHERE line LIKE '%two%'"),
+        ("postgres", "UPDATE {}.rlmlog_lines SET line = overlay(line PLACING '3' FROM 35) WHERE seq = 3"),
+        ("postgres", "DELETE FROM {}.rlmlog_lines WHERE seq = 3"),
+    ],
+)
+def test_a_listing_does_not_vouch_for_a_last_row_that_was_changed(tmp_path, request, kind, change):
+    location = request.getfixturevalue("url") if kind == "postgres" else tmp_path / kind
+    write(location, "s", "one", "two")
+    if kind == "postgres":
+        request.getfixturevalue("server").sql(change.format(location.partition("schema=")[2]))
+    else:
+        with contextlib.closing(sqlite3.connect(location)) as connection, connection:
+            connection.execute(change)
+    rlmlog("verify", "s", "--store", location, status=1)
+    assert rlmlog_json("usage", "--store", location)["total"]["complete"] is False
+
+
+def test_erased_text_that_is_put_back_fails_verify(tmp_path):
+    write(tmp_path, "s", "p\u00e4ssword", repr("p\u00e4ssword".encode()))
+    before = (log := tmp_path / "s/events.jsonl").read_bytes()
+    assert rlmlog_json("redact", "s", "--text", "p\u00e4ssword", "--store", tmp_path)["events"] == [2, 3]
+    log.write_bytes(before + log.read_bytes().splitlines(keepends=True)[-1])
+    assert "has been put back" in rlmlog("verify", "--store", tmp_path, status=1).stderr
+
+
+@pytest.mark.parametrize("kind", ["store", "agents.db"])
+def test_a_copy_that_is_stopped_half_way_does_not_look_whole(tmp_path, kind, monkeypatch):
+    async def first_batch_only(*arguments):
+        async with contextlib.aclosing(real(*arguments)) as batches:
+            for _ in range(3):
+                yield await anext(batches)
+        raise OSError("killed")
+
+    real = copying._batches_up_to
+    write(tmp_path / "source", "s", *["x" * 100_000] * 12)
+    with blocking.open_store(tmp_path / "source") as source, blocking.open_store(tmp_path / kind) as target:
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="killed"):
+            patch.setattr(copying, "_APPEND_BYTES", 1)
+            patch.setattr(copying, "_batches_up_to", first_batch_only)
+            blocking.copy(source, "s", target)
+        [half] = blocking.sessions(target)
+        assert 1 < half.events < 13 and not half.total.complete
+        assert blocking.copy(source, "s", target).head == blocking.verify(source, "s").state.head
+        assert blocking.usage(target).total == blocking.usage(source).total
