@@ -101,7 +101,7 @@ def first_cell(stock):
     taken = statistics.median(
         (when[child, "tool_result"] - when[child, "spawned"]).total_seconds() for child in children
     )
-    note = f"1/{stock / taken:.1f} of a stock start, target 1/6: {verdict(stock / taken > 6)}"
+    note = f"1/{stock / taken:.1f} of a stock start, target 1/12: {verdict(stock / taken > 12)}"
     report("spawn to first cell's result, model call included", f"{taken * 1000:.0f} ms", note)
     if memory:
         each = memory[0] / 16 / 2**20

@@ -7,10 +7,13 @@ import contextlib
 import fcntl
 import os
 import sqlite3
+import time
 
 from rlmlog.core.errors import StoreError
 from rlmlog.stores.disk import Disk
 from rlmlog.stores.sqlite.raw_file import RawFile
+
+_CLOCK_TICK_NS = 20_000_000
 
 
 def join_writers(path: str, register: str) -> int:
@@ -38,6 +41,7 @@ class OpenFiles:
 
     def __init__(self, path: str, disk: Disk) -> None:
         self._path, self._wal, self._disk = path, f"{path}-wal", disk
+        self._directory, self._entries_changed = os.path.dirname(path), 0
         self.raw = RawFile(disk, path)
         self._seen, self._header = disk.stat(path), self.raw.header()
         self._side_files = {name: _inode(name) for name in (self._wal, f"{path}-shm")}
@@ -54,9 +58,13 @@ class OpenFiles:
             if self._overwritten():
                 return f"{self._path} was overwritten"
             self._seen, self._header = now, self.raw.header()
-        for name, inode in self._side_files.items():
-            if (found := _inode(name)) != inode:
-                return f"{name} was {'replaced' if found else 'deleted or moved'}"
+        # Looking at the WAL makes Linux record the time of its next write, and syncing that slows a commit by a tenth.
+        if (entries_changed := os.stat(self._directory).st_ctime_ns) != self._entries_changed:
+            for name, inode in self._side_files.items():
+                if (found := _inode(name)) != inode:
+                    return f"{name} was {'replaced' if found else 'deleted or moved'}"
+            if time.time_ns() - entries_changed > _CLOCK_TICK_NS:  # Or the next change could get the same time.
+                self._entries_changed = entries_changed
         return None
 
     def _overwritten(self) -> bool:
