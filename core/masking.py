@@ -20,6 +20,7 @@ _ONE_WORD = re.compile("[A-Z]?[a-z]{1,14}|[A-Z]{1,14}")
 _SEPARATOR = re.compile("[-_ .:/]")
 _WORD_OR_NUMBER = re.compile(r"(?:[a-z]{1,24}|[A-Z]{1,24}|(?:[A-Z][a-z]{1,23}){1,2})\d{0,4}|\d{1,10}")
 _KEY_PREFIX = re.compile("sk-(?!no-key)")  # The exception is the placeholder in llama.cpp's examples.
+_PLACEHOLDER = re.compile("your|no-key|example|placeholder", re.IGNORECASE)
 _BEFORE_PASSWORD = r"""(?i:(?:pass(?:word|wd)?|pwd|secret|token|key)["']?(?:=| = |: )["']?|://[^/:@\s]{0,200}:)"""
 
 
@@ -32,8 +33,9 @@ def has_a_long_number(value: str) -> bool:
 
 
 def is_guessable(secret: str) -> bool:
-    """Whether other text may hold it by chance. Three words and a long number are already beyond that."""
-    is_elaborate = has_a_long_number(secret) and len(re.findall("[A-Za-z]+", secret)) > 2
+    """Whether other text may hold it by chance. Four words, or three and a long number, are beyond that."""
+    words = len(re.findall("[A-Za-z]+", secret))
+    is_elaborate = words + has_a_long_number(secret) > 3 and not _PLACEHOLDER.search(secret)
     return len(secret) < SHORTEST_SECRET or (is_made_of_words(secret) and not is_elaborate)
 
 

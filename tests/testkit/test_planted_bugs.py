@@ -224,7 +224,7 @@ def remains_that_are_not_listed(patch):
 def a_listing_that_tidies_up(patch):
     def summary(store, session, log):
         with contextlib.suppress(OSError):
-            if not (found := real(store, session, log)):
+            if not (found := real(store, session, log)) and log.size:
                 store.disk.write_file(store.file(session, "snapshot.cache"), b"stale")
             return found
 
