@@ -1,6 +1,7 @@
 """An ACP client of `rlmlog acp`: prompt, restart the server, load the session. The model is scripted: no key needed."""
 
 import asyncio
+import os
 import sys
 import tempfile
 
@@ -28,7 +29,7 @@ async def main(directory, base_url):
     command += ["--model", "openai/scripted", "--base-url", base_url]
 
     print("A new session:")
-    async with spawn_agent_process(Printer(), *command) as (agent, _):
+    async with spawn_agent_process(Printer(), *command, env=os.environ) as (agent, _):
         await agent.initialize(PROTOCOL_VERSION)
         session = (await agent.new_session(cwd=directory, mcp_servers=[])).session_id
         response = await agent.prompt(session_id=session, prompt=[TextContentBlock(text="Add up 1 to 100.")])
@@ -36,7 +37,7 @@ async def main(directory, base_url):
         await agent.close_session(session_id=session)
 
     print("Loaded from the log by a new server:")
-    async with spawn_agent_process(Printer(), *command) as (agent, _):
+    async with spawn_agent_process(Printer(), *command, env=os.environ) as (agent, _):
         await agent.initialize(PROTOCOL_VERSION)
         await agent.load_session(cwd=directory, session_id=session, mcp_servers=[])
 

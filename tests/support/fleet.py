@@ -77,7 +77,7 @@ class Fleet(contextlib.ExitStack):
 
     def submit(self, *sessions, **settings):
         """Each session's task is its id."""
-        config = configure({"model": MODEL, "cwd": self.directory, **settings}, environ={})
+        config = configure({"model": MODEL, "cwd": self.directory, **settings}, environ=clean_environment())
 
         async def work(store):
             for session in sessions:

@@ -15,8 +15,10 @@ import tempfile
 import time
 from pathlib import Path
 
-import psycopg
 import pytest
+
+with contextlib.suppress(ImportError):  # A module with other tests too also runs without the postgres extra.
+    import psycopg
 
 PASSWORD = "made-up-password-7391"
 _USUAL_PLACES = ("/usr/lib/postgresql/*/bin", "/opt/homebrew/opt/postgresql*/bin", "/usr/local/opt/postgresql*/bin")

@@ -206,7 +206,7 @@ def test_the_demo_runs_where_cells_cannot_be_confined(any_desk):
 
 def test_tidying_the_session_directory_costs_nothing_even_with_the_sandbox_off(any_desk):
     any_desk.run("x = 7; import os, shutil; shutil.rmtree(os.environ['RLM_SESSION_DIR'])", flags=("--sandbox", "off"))
-    assert any_desk.run("x", resume=True)[0].endswith("7")
+    assert any_desk.run("x", resume=True, flags=("--sandbox", "off"))[0].endswith("7")
     assert any_desk.json("verify", "s")["ok"]
 
 

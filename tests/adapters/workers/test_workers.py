@@ -11,7 +11,7 @@ from rlmlog.adapters.queue.jobs import FATAL_DEATHS, SUSPECT_DEATHS, Jobs
 from rlmlog.adapters.workers import worker as workers
 from rlmlog.core.errors import StoreError
 from support import postgres
-from support.commands import COMMAND, rlmlog, rlmlog_json
+from support.commands import COMMAND, clean_environment, rlmlog, rlmlog_json
 from support.fleet import HURRIED, MODEL, Fleet, chaos, wait_for
 
 server, pooler = postgres.server, postgres.pooler
@@ -37,7 +37,7 @@ def work_here(fleet, until=None):
             if until and until in line:
                 worker.drain()
 
-        config = configure({} if until else {"base_url": fleet.model.base_url}, environ={})
+        config = configure({} if until else {"base_url": fleet.model.base_url}, environ=clean_environment())
         worker = workers.Worker(store, config, report, concurrency=2, drain_seconds=5)
         await worker.run(until_empty=True)
 
