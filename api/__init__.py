@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from rlmlog.adapters.operations.importing import import_transcripts as import_transcripts
     from rlmlog.adapters.operations.redacting import redact as redact
     from rlmlog.adapters.operations.removing import remove as remove
+    from rlmlog.adapters.operations.repricing import reprice as reprice
     from rlmlog.adapters.operations.requests import request as request
     from rlmlog.adapters.operations.running import resume as resume
     from rlmlog.adapters.operations.running import run as run
@@ -59,6 +60,7 @@ _HOMES = {
     "redact": "adapters.operations.redacting",
     "remove": "adapters.operations.removing",
     "replay": "runtime.log.replay",
+    "reprice": "adapters.operations.repricing",
     "request": "adapters.operations.requests",
     "resume": "adapters.operations.running",
     "run": "adapters.operations.running",

@@ -21,6 +21,7 @@ __all__ = [
     "redact",
     "remove",
     "replay",
+    "reprice",
     "request",
     "resume",
     "run",
@@ -46,6 +47,7 @@ import_transcripts = blocking_call(rlmlog.import_transcripts)
 redact = blocking_call(rlmlog.redact)
 remove = blocking_call(rlmlog.remove)
 replay = blocking_call(rlmlog.replay)
+reprice = blocking_call(rlmlog.reprice)
 request = blocking_call(rlmlog.request)
 seal = blocking_call(rlmlog.seal)
 sessions = blocking_call(rlmlog.sessions)

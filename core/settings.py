@@ -65,6 +65,10 @@ class ModelSpec(StrictKeys):
     extra_body: dict[str, Any] = field(default_factory=dict)
 
 
+Prices = dict[str, dict[str, Any]]
+"""By model, the prices of its `ModelSpec`."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings(StrictKeys):
     """A limit of None is no limit. `RUN_DEFAULTS` has the limits of sessions that rlmlog runs."""
@@ -85,7 +89,7 @@ class Settings(StrictKeys):
     max_agents: Positive | None = setting(None, "Unfinished agents at once.")
     max_spawns: Count | None = setting(None, "Spawns in all.")
     max_concurrent_calls: Positive = setting(8, "Model calls in flight.")
-    max_total_tokens: Count | None = setting(None, "Uncached input plus output, for the whole tree.")
+    max_total_tokens: Count | None = setting(None, "For the whole tree. Cache reads count at their share of the price.")
     max_cost_usd: Dollars | None = setting(None, "Dollars for the whole tree.")
     compact_at_tokens: Positive | None = setting(None, "Context size that starts a compaction. [from the window]")
     idle_seconds: Annotated[float, Number(ge=0, le=10**9)] = setting(600, "Idle time before a child is passivated.")

@@ -39,6 +39,7 @@ class OpenCall(Struct, array_like=True, gc=False):
     purpose: str
     estimate: int
     estimate_usd: Decimal | None
+    reserve: int = 0
 
 
 class Spend(Tally, array_like=True, gc=False):
@@ -110,6 +111,8 @@ class RuleState(Struct, kw_only=True):
     calls: dict[int, OpenCall] = {}
     mcp_calls: dict[int, str] = {}
     spent: Tally = field(default_factory=Tally)
+    weighted_reads: int = 0
+    """Cache reads, each counted at its share of the price of an input token."""
     guessed_tokens: int = 0
     guessed_usd: Decimal = FREE
     """Estimates for calls whose usage is unknown. They count against the budget, never on the bill."""

@@ -2,23 +2,29 @@
 
 from collections.abc import Iterable
 from decimal import Context, Decimal
+from operator import attrgetter
+from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from rlmlog.core import missing
 from rlmlog.core.errors import InvalidInput
+from rlmlog.core.missing import Missing
 
 # A private context, so that an application's own decimal precision cannot round the bill.
 EXACT = Context(prec=100)
 _add_exactly = EXACT.add
 FREE = Decimal(0)
 MAX_TOKENS = 10**15
+_figures = attrgetter("input", "output", "cache_read", "cache_write", "cost_usd", "complete")
 
 
-class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
+class Usage(Struct, frozen=True, omit_defaults=True, gc=False, eq=False):
     """Four disjoint token buckets and their cost.
 
-    Where `complete` is false some count or price is unknown and the figures are lower bounds.
-    `cost_usd` is None where nothing was priced.
+    Where `complete` is false some count or price is unknown and the figures are lower bounds. `missing` says why,
+    and `==` leaves it out. `cost_usd` is None where nothing was priced.
     """
 
     input: int = 0
@@ -27,13 +33,35 @@ class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
     cache_write: int = 0
     cost_usd: Decimal | None = None
     complete: bool = True
+    missing: tuple[Missing, ...] = ()
 
     @property
     def total_tokens(self) -> int:
         return self.input + self.output + self.cache_read + self.cache_write
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Usage) and _figures(self) == _figures(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(_figures(self))
+
     def __add__(self, other: "Usage") -> "Usage":
         return total((self, other))
+
+    @property
+    def reasons(self) -> tuple[Missing, ...]:
+        """`missing`, also where a caller or an earlier release gave none."""
+        if self.complete or self.missing:
+            return self.missing
+        return (Missing(missing.UNSTATED if self.total_tokens else missing.NO_USAGE),)
+
+    def lacking(self, *reasons: str) -> "Usage":
+        """The same figures as a lower bound."""
+        added = tuple(Missing(reason) for reason in reasons if Missing(reason) not in self.missing)
+        return replace(self, complete=False, missing=self.missing + added) if reasons else self
 
     def as_json(self) -> dict[str, object]:
         """Every field, with the cost as a plain decimal string."""
@@ -44,14 +72,37 @@ class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
             "cache_write": self.cache_write,
             "cost_usd": None if self.cost_usd is None else format(EXACT.normalize(self.cost_usd), "f"),
             "complete": self.complete,
+            **({} if self.complete else {"missing": [*map(str, self.reasons)]}),
         }
 
 
 NOTHING = Usage(cost_usd=FREE)
 UNKNOWN = Usage(complete=False)
+CUT_OFF = UNKNOWN.lacking(missing.CUT_OFF)
 
 
-class Tally(Struct, array_like=True, gc=False):
+Terms = dict[str, int | str]
+"""What a call's price depends on besides its four counts: further counts, such as `web_searches`, and settings, such as
+`service_tier`. The names are those of genai-prices."""
+HOURLY_WRITES = "cache_write_1h_tokens"
+
+
+class Charge(NamedTuple):
+    """One model's work in a call, not yet priced. Without a `model`, it is the call's own."""
+
+    usage: Usage
+    terms: Terms | None = None
+    model: str | None = None
+    purpose: str = ""
+
+
+class _Reasons(Struct, kw_only=True, array_like=True, gc=False):
+    """A class of its own only to keep this field last in every subclass, where pickles of 0.1.0 do not have it."""
+
+    reasons: dict[str, int] | None = None
+
+
+class Tally(_Reasons):
     """A running sum. It counts its unknowns, so that a correction can take one back."""
 
     input: int = 0
@@ -70,18 +121,29 @@ class Tally(Struct, array_like=True, gc=False):
         if (cost := usage.cost_usd) is not None:
             self.cost_usd = _add_exactly(self.cost_usd, cost)
         if not usage.complete:
-            self.unknowns += 1
+            self._count_unknown(usage, 1)
+
+    def _count_unknown(self, usage: Usage, sign: int) -> None:
+        self.unknowns += sign
+        reasons = self.reasons or {}
+        for reason, times in usage.reasons:
+            reasons[reason] = reasons.get(reason, 0) + sign * times
+            if reasons[reason] <= 0:
+                del reasons[reason]
+        self.reasons = reasons or None
 
     def swap(self, was: Usage, now: Usage) -> None:
         refund = EXACT.minus(was.cost_usd or FREE)
         self.add(Usage(-was.input, -was.output, -was.cache_read, -was.cache_write, refund))
-        self.unknowns -= not was.complete
+        if not was.complete:
+            self._count_unknown(was, -1)
         self.add(now)
 
     def usage(self) -> Usage:
         # An unknown cost is never shown as zero.
         cost = None if self.unknowns and not self.cost_usd else self.cost_usd
-        return Usage(self.input, self.output, self.cache_read, self.cache_write, cost, not self.unknowns)
+        reasons = tuple(map(Missing._make, sorted(self.reasons.items()))) if self.reasons else ()
+        return Usage(self.input, self.output, self.cache_read, self.cache_write, cost, not self.unknowns, reasons)
 
 
 def total(usages: Iterable[Usage]) -> Usage:
@@ -99,12 +161,22 @@ def checked(usage: Usage) -> Usage:
     for count in counts:
         if type(count) is not int or not 0 <= count < MAX_TOKENS:
             raise InvalidInput(f"token counts must be whole numbers from 0 to 10**15, not {count!r:.40}")
+    if usage.missing and (usage.complete or not all(map(_is_a_reason, usage.missing))):
+        raise InvalidInput("missing is for rlmlog to fill in: leave it out, and give complete=False")
     if usage.cost_usd is None:
         return usage
     try:
         cost = Decimal(str(usage.cost_usd))
         if 0 <= cost < 10**12 and cost == EXACT.quantize(cost, Decimal("1e-40")):
-            return Usage(*counts, cost, usage.complete)
+            return replace(usage, cost_usd=cost)
     except ArithmeticError:
         pass
     raise InvalidInput(f"cost_usd must be from 0 to 10**12 with at most 40 decimals, not {usage.cost_usd!r:.40}")
+
+
+def _is_a_reason(one: object) -> bool:
+    return isinstance(one, Missing) and type(one.reason) is str and one.reason.isprintable() and type(one.times) is int
+
+
+def with_hourly_writes(terms: Terms | None, count: int) -> Terms | None:
+    return {**(terms or {}), HOURLY_WRITES: count} if count else terms

@@ -1,14 +1,18 @@
 """The model calls and MCP calls in flight."""
 
 from rlmlog.core.events import CallEnded, McpCalled, McpReturned, Message, Metered, ModelCalled
-from rlmlog.core.rules.budgets import RESERVED_OUTPUT_TOKENS
 from rlmlog.core.state import OpenCall
-from rlmlog.core.usage import EXACT, FREE
+from rlmlog.core.usage import EXACT, FREE, Usage
 from rlmlog.projections.state import State
+
+_RESERVED_BY_0_1_0 = 4096
 
 
 def called(state: State, event: ModelCalled) -> None:
-    state.calls[event.seq] = OpenCall(event.agent, event.model, event.purpose, event.estimate, event.estimate_usd)
+    reserve = event.reserve or event.estimate + _RESERVED_BY_0_1_0
+    state.calls[event.seq] = OpenCall(
+        event.agent, event.model, event.purpose, event.estimate, event.estimate_usd, reserve
+    )
 
 
 def ended(state: State, event: Metered) -> None:
@@ -16,10 +20,13 @@ def ended(state: State, event: Metered) -> None:
         return
     call, usage = state.calls.pop(event.call), event.usage
     # Without this, a server that reports no usage could be called for ever.
-    if usage is not None and not usage.complete and not usage.total_tokens:
-        state.guessed_tokens += call.estimate
-        share = EXACT.divide(call.estimate, call.estimate + RESERVED_OUTPUT_TOKENS)
-        state.guessed_usd = EXACT.add(state.guessed_usd, EXACT.multiply(call.estimate_usd or FREE, share))
+    guess = event.guess
+    if guess is None and usage is not None and not usage.complete and not usage.total_tokens:
+        share = EXACT.divide(call.estimate, call.reserve)  # Its host was killed, so only the request is known.
+        guess = Usage(call.estimate, cost_usd=EXACT.multiply(call.estimate_usd or FREE, share))
+    if guess is not None:
+        state.guessed_tokens += guess.total_tokens
+        state.guessed_usd = EXACT.add(state.guessed_usd, guess.cost_usd or FREE)
 
 
 def mcp_called(state: State, event: McpCalled) -> None:

@@ -1,6 +1,7 @@
 """Own usage by agent, and what is attributed to each message. Totals are summed on demand, so they cannot drift."""
 
 from rlmlog.core.events import CallEnded, Forked, Gap, Message, UsageAttributed, UsageCorrected
+from rlmlog.core.rules.budgets import weighted_reads
 from rlmlog.core.state import Agent, Spend
 from rlmlog.core.usage import NOTHING
 from rlmlog.projections.state import Attributions, State
@@ -13,6 +14,10 @@ def metered(state: State, event: Message | CallEnded) -> None:
     if usage is not None:
         _spend(agent, event.model, event.at[:10]).add(usage)
         state.spent.add(usage)
+        if state.mode == "imported":
+            state.last_spend = event.seq
+        if usage.cache_read:
+            state.weighted_reads += weighted_reads(usage.cache_read, event.rates)
 
 
 def attributed(state: State, event: UsageAttributed) -> None:
@@ -23,6 +28,7 @@ def attributed(state: State, event: UsageAttributed) -> None:
 def corrected(state: State, event: UsageCorrected) -> None:
     _spend(state.agents[event.agent], event.model, event.day).swap(event.was, event.usage)
     state.spent.swap(event.was, event.usage)
+    state.weighted_reads += weighted_reads(event.usage.cache_read - event.was.cache_read, event.rates)
     state.corrections[event.of] = event.usage
     if event.target is not None:
         _open_account(state, event.target).swap(event.was, event.usage)
@@ -32,8 +38,11 @@ def gap(state: State, event: Gap) -> None:
     gaps = state.agents[event.agent].gaps
     if event.closes is None:
         gaps.append(event.seq)
+        if event.reason:
+            state.gap_reasons[event.seq] = event.reason
     else:
         gaps.remove(event.closes)
+        state.gap_reasons.pop(event.closes, None)
 
 
 def forked(state: State, event: Forked) -> None:

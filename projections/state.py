@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
+from rlmlog.core import missing
 from rlmlog.core.errors import InvalidInput
 from rlmlog.core.events import Status
 from rlmlog.core.format.scanner import Tail
@@ -80,6 +81,11 @@ class State(RuleState, kw_only=True):
     forked_at: int = 0
     last_import: int | None = None
     fingerprint: str | None = None
+    last_spend: int = 0
+    """Of an import. It has not finished unless `last_import` is later."""
+    gap_reasons: dict[int, str] = {}
+    goes_on: bool = False
+    """Whether this is the state at a chosen point, and not at the end of the log."""
 
     @property
     def status(self) -> str:
@@ -92,7 +98,7 @@ class State(RuleState, kw_only=True):
         # Children come after their parents, so in reverse every total is ready when it is needed.
         for agent in reversed(self.agents.values()):
             children = [nodes.pop(child) for child in agent.children]
-            own = own_usage(agent)
+            own = self.own_usage(agent)
             subtotal = total([own, *(child.total for child in children)]) if children else own
             nodes[agent.id] = Node(
                 agent.id,
@@ -107,6 +113,26 @@ class State(RuleState, kw_only=True):
                 children,
             )
         return nodes[self.root.id]
+
+    @property
+    def total(self) -> Usage:
+        """The same as `tree.total`, without building the tree."""
+        return total([self.spent.usage(), *(doubt for agent in self.agents.values() for doubt in self.doubts(agent))])
+
+    def own_usage(self, agent: Agent) -> Usage:
+        return total([*(spend.usage() for spend in agent.spend), *self.doubts(agent)])
+
+    def doubts(self, agent: Agent, after: int = 0) -> list[Usage]:
+        """All that keeps the agent's usage from being complete, other than that of the calls that have ended.
+
+        Gaps up to event `after` are left out.
+        """
+        reasons = [missing.IN_FLIGHT for call in self.calls.values() if call.agent == agent.id]
+        reasons += [self.gap_reasons.get(seq, missing.UNSTATED) for seq in agent.gaps if seq > after]
+        is_a_whole_import = self.mode == "imported" and not (self.forked_from or self.goes_on)
+        if agent.parent is None and is_a_whole_import and (self.last_import or -1) < self.last_spend:
+            reasons.append(missing.UNFINISHED_IMPORT)
+        return [UNKNOWN.lacking(reason) for reason in reasons if reason != missing.IN_USAGE]
 
     def registry(self, parent: str) -> list[Child]:
         """The parent's children in the order of their spawns, without the deleted ones."""
@@ -124,7 +150,3 @@ class State(RuleState, kw_only=True):
             caused.extend(self.attributions[target].below)
         usage = total([own, *(self.attributions[target].usage() for target in caused)])
         return MessageBill(seq, own, usage, own.total_tokens)
-
-
-def own_usage(agent: Agent) -> Usage:
-    return total([*(spend.usage() for spend in agent.spend), *([UNKNOWN] if agent.gaps else [])])

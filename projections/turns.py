@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import msgspec
 
+from rlmlog.core.missing import Missing
 from rlmlog.core.usage import Usage
 
 _PAGE_ROWS = 1024
-_Row = tuple[str, int | None, int, int, int, int, Decimal | None, bool]
+_Row = tuple[str, int | None, int, int, int, int, Decimal | None, bool, tuple[Missing, ...]]
 _decode_page = msgspec.msgpack.Decoder(dict[int, _Row]).decode
 
 
@@ -35,6 +36,7 @@ class TurnIndex(msgspec.Struct):
             usage.cache_write,
             usage.cost_usd,
             usage.complete,
+            usage.missing,
         )
         if len(recent) == _PAGE_ROWS:
             self.page_ends.append(seq)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, NoReturn
 
 from rlmlog.core import events as kinds
+from rlmlog.core import missing
 from rlmlog.core.events import Event
 from rlmlog.core.rules import recovery
 from rlmlog.core.usage import NOTHING, UNKNOWN, Usage
@@ -84,7 +85,7 @@ class _Books:
 
 class _Auditor:
     def __init__(self) -> None:
-        self._state = State()
+        self._state = State(goes_on=True)
         self._agents = {kinds.ROOT: _Books(kinds.ROOT, None)}
         self._open_calls: set[int] = set()
         self._unattributed: dict[int, tuple[str, Usage]] = {}
@@ -116,6 +117,8 @@ class _Auditor:
     def _read_spend(self, agent: _Books, event: Event) -> None:
         if isinstance(event, kinds.ModelCalled | kinds.McpCalled):
             self._open_calls.add(event.seq)
+            if isinstance(event, kinds.ModelCalled):
+                agent.bill(event.seq, UNKNOWN)
         elif isinstance(event, kinds.McpReturned):
             self._open_calls.discard(event.call)
         elif isinstance(event, kinds.Metered):
@@ -123,6 +126,7 @@ class _Auditor:
                 if event.call not in self._open_calls:
                     self._fail("accounts", f"call {event.call} is billed twice")
                 self._open_calls.remove(event.call)
+                agent.bill(event.call, NOTHING)
             if event.usage is not None:
                 agent.bill(event.seq, event.usage)
                 if agent.parent:
@@ -133,7 +137,9 @@ class _Auditor:
         elif isinstance(event, kinds.UsageCorrected):
             agent.bill(event.of, event.usage)
         elif isinstance(event, kinds.Gap):
-            agent.bill(event.closes or event.seq, NOTHING if event.closes else UNKNOWN)
+            agent.bill(
+                event.closes or event.seq, NOTHING if event.closes or event.reason == missing.IN_USAGE else UNKNOWN
+            )
 
     def _reconcile(self, root: Node) -> None:
         nodes = [root]

@@ -13,7 +13,7 @@ from rlmlog.core.events import ROOT, Event
 from rlmlog.core.state import WORKING, RuleState
 from rlmlog.core.text import map_strings, valid_unicode
 from rlmlog.projections.transcript import as_turn, text_of
-from rlmlog.runtime.pricing import context_window
+from rlmlog.runtime.pricing.table import context_window
 
 Update: TypeAlias = (
     schema.UserMessageChunk
@@ -106,7 +106,7 @@ class UpdateStream:
 
 def usage_update(state: RuleState) -> schema.UsageUpdate | None:
     """The root's context and the whole tree's spend. The protocol has no way to say that the window is unknown."""
-    window = context_window(state.root.model or "", state.settings.models)
+    window = context_window(state.root.model or "", state.settings)
     if window is None:
         return None
     spent = state.spent.usage()

@@ -22,6 +22,7 @@ _COMMANDS = {
     "seal": ("verifying", "Sign every session's head with an SSH key"),
     "import": ("importing", "Read other agents' transcripts"),
     "usage": ("usage", "Report spend across sessions"),
+    "reprice": ("repricing", "Correct costs to your own prices, or to a newer table"),
     "view": ("exporting", "Open a session as one self-contained web page"),
     "export": ("exporting", "Write a session as HTML, CSV, ATIF or OTLP"),
     "fork": ("editing", "Branch a session at an event"),

@@ -19,6 +19,9 @@ from rlmlog.stores import open_store
 
 session_argument = click.argument("session", required=False)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+prices_option = click.option(
+    "--prices", metavar="FILE", help='Your own prices, in TOML tables such as [models."openai/local"].'
+)
 
 
 def _default_store() -> str:

@@ -5,8 +5,8 @@ import click
 from rlmlog.adapters.cli import trees
 from rlmlog.adapters.cli.common import at_option, json_option, report_oddities, session_argument, store_command
 from rlmlog.adapters.cli.terminal import say, show, show_json
-from rlmlog.adapters.presentation.amounts import dollars
-from rlmlog.adapters.presentation.plain_text import one_line, table
+from rlmlog.adapters.presentation.amounts import dollars, lacks, lower_bound_note
+from rlmlog.adapters.presentation.plain_text import MISSING, one_line, table
 from rlmlog.core.ports.store import Store
 from rlmlog.projections.state import State
 from rlmlog.runtime.log.replay import Point, replay
@@ -34,13 +34,16 @@ async def ls(store: Store, limit: int | None, as_json: bool) -> None:
                 f"{one.agents:,}",
                 f"{one.total.total_tokens:,}",
                 dollars(one.total),
+                lacks(one.total),
                 one_line(one.title, 48),
             )
             for one in listed
         ]
         show(
             table(
-                ("session", "status", "updated (UTC)", "events", "agents", "tokens", "cost", "task"), rows, "<<<>>>><"
+                ("session", "status", "updated (UTC)", "events", "agents", "tokens", "cost", MISSING, "task"),
+                rows,
+                "<<<>>>><<",
             )
         )
 
@@ -68,6 +71,6 @@ def show_tree(session: str, state: State) -> None:
         f"cache read {bill.cache_read:,}, cache write {bill.cache_write:,}."
     )
     if not bill.complete:
-        show("Some usage or price is unknown, so the totals are lower bounds.")
+        show(lower_bound_note(bill))
     if state.forked_from:
         show(f"Spend before event {state.forked_at} was inherited from {state.forked_from}.")

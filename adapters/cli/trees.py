@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from rlmlog.adapters.presentation.amounts import dollars
+from rlmlog.adapters.presentation.amounts import dollars, lacks
+from rlmlog.adapters.presentation.plain_text import MISSING
 from rlmlog.projections.state import Node
 
-HEADER = ("agent", "id", "status", "context", "own tokens", "own cost", "total tokens", "total cost")
-ALIGN = "<<<>>>>>"
+HEADER = ("agent", "id", "status", "context", "own tokens", "own cost", "total tokens", "total cost", MISSING)
+ALIGN = "<<<>>>>><"
 
 
 def walk(root: Node) -> Iterator[tuple[str, Node]]:
@@ -30,4 +31,5 @@ def row(branch: str, node: Node) -> tuple[str, ...]:
         dollars(node.own),
         f"{node.total.total_tokens:,}",
         dollars(node.total),
+        lacks(node.own),
     )

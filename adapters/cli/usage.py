@@ -9,8 +9,8 @@ from rlmlog.adapters.cli.common import json_option, store_command
 from rlmlog.adapters.cli.terminal import say, show, show_json
 from rlmlog.adapters.exporters.spreadsheet import USAGE_COLUMNS, as_csv, usage_cells
 from rlmlog.adapters.operations import spend
-from rlmlog.adapters.presentation.amounts import dollars
-from rlmlog.adapters.presentation.plain_text import table
+from rlmlog.adapters.presentation.amounts import dollars, lacks, lower_bound_note
+from rlmlog.adapters.presentation.plain_text import MISSING, table
 from rlmlog.core.errors import InvalidInput
 from rlmlog.core.ports.store import Store
 from rlmlog.core.usage import Usage
@@ -44,6 +44,7 @@ async def usage(
                 "rows": [{**row.group, **row.usage.as_json()} for row in report.rows],
                 "total": report.total.as_json(),
                 "damaged": list(report.damaged),
+                "notice": report.notice,
             }
         )
     elif csv:
@@ -55,6 +56,8 @@ async def usage(
         say("Nothing was spent on those days." if first or last else "This store holds no spend.")
     if not report.sessions:
         say("This store has no sessions, and so no spend: check --store.")
+    if report.notice:
+        say(f"note: {report.notice}")
     for session, payer in report.counted_under.items():
         say(f"note: the events that {session} shares with {payer} are counted there")
     for session, reason in report.damaged.items():
@@ -65,11 +68,11 @@ def _show_table(report: spend.UsageReport) -> None:
     def figures(spent: Usage) -> list[str]:
         counts = (spent.input, spent.output, spent.cache_read, spent.cache_write, spent.total_tokens)
         known = spent.complete or spent.total_tokens
-        return [*(f"{count:,}" if known else "?" for count in counts), dollars(spent)]
+        return [*(f"{count:,}" if known else "?" for count in counts), dollars(spent), lacks(spent)]
 
     columns, bill = report.columns, report.total
     lines = [[*(part or "unknown" for part in row.group.values()), *figures(row.usage)] for row in report.rows]
-    lines.append(["total", *[""] * (len(columns) - 1), *figures(bill)])
-    show(table((*columns, *_FIGURES), lines, "<" * len(columns) + ">" * len(_FIGURES)))
+    lines.append(["total", *[""] * (len(columns) - 1), *figures(bill)[:-1], ""])
+    show(table((*columns, *_FIGURES, MISSING), lines, "<" * len(columns) + ">" * len(_FIGURES) + "<"))
     if not bill.complete:
-        show("\nSome usage or price is unknown, so the totals are lower bounds.")
+        show(f"\n{lower_bound_note(bill)}")

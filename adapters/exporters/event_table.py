@@ -2,6 +2,7 @@
 
 from rlmlog.adapters.exporters.spreadsheet import USAGE_COLUMNS, as_csv, usage_cells
 from rlmlog.adapters.presentation.event_words import content, describe, erasure_mark
+from rlmlog.core import missing
 from rlmlog.core.events import Event, Gap, MessageSent
 from rlmlog.core.usage import UNKNOWN
 from rlmlog.projections.timeline import Timeline
@@ -21,7 +22,7 @@ def export_csv(timeline: Timeline) -> bytes:
 
 def _row(timeline: Timeline, event: Event) -> list[object]:
     agent, source = timeline.state.agents[event.agent], timeline.source(event)
-    is_open_gap = isinstance(event, Gap) and event.seq in agent.gaps
+    is_open_gap = isinstance(event, Gap) and event.seq in agent.gaps and event.reason != missing.IN_USAGE
     return [
         event.seq,
         event.at,
@@ -31,7 +32,7 @@ def _row(timeline: Timeline, event: Event) -> list[object]:
         agent.parent,
         describe(event, timeline.state) + ("" if event.erased else erasure_mark(source)),
         getattr(event, "model", None),
-        *usage_cells(UNKNOWN if is_open_gap else timeline.usage(event)),
+        *usage_cells(UNKNOWN if is_open_gap or event.seq in timeline.state.calls else timeline.usage(event)),
         timeline.inherited(event),
         event.erased or source.erased,
         _fitted(timeline.text(event) if isinstance(event, MessageSent) else content(event)),

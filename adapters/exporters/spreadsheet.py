@@ -8,13 +8,13 @@ from collections.abc import Iterable, Sequence
 from rlmlog.core.text import valid_unicode
 from rlmlog.core.usage import Usage
 
-USAGE_COLUMNS = Usage.__struct_fields__
+USAGE_COLUMNS = ("input", "output", "cache_read", "cache_write", "cost_usd", "complete")
 # Where the list separator is not a comma, a spreadsheet also starts a cell after a semicolon, a tab or a line end.
 _FORMULA = re.compile(r'(?:^|(?<=[;\t\r\n]))(?=[ "\ufeff\xa0]{0,64}[-=+@＝＋－＠])|^(?=[\s\ufeff]+[-=+@＝＋－＠])')  # noqa: RUF001
 
 
 def usage_cells(usage: Usage | None) -> list[object]:
-    return [None] * len(USAGE_COLUMNS) if usage is None else list(usage.as_json().values())
+    return list(map((usage.as_json() if usage else {}).get, USAGE_COLUMNS))
 
 
 def as_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:

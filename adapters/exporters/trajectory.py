@@ -140,14 +140,15 @@ def _tools(cells: list[ToolUse]) -> _Json:
 
 def _metrics(usage: Usage) -> _Json:
     """What is unknown is left out. ATIF's prompt tokens include the cache."""
+    known = _given(complete=usage.complete, missing=[one.reason for one in usage.reasons] or None)
     if not usage.complete and not usage.total_tokens:
-        return _given(cost_usd=usage.cost_usd, extra={"complete": False})
+        return _given(cost_usd=usage.cost_usd, extra=known)
     return _given(
         prompt_tokens=usage.total_tokens - usage.output,
         completion_tokens=usage.output,
         cached_tokens=usage.cache_read,
         cost_usd=usage.cost_usd,
-        extra={"cache_creation_input_tokens": usage.cache_write, "complete": usage.complete},
+        extra={"cache_creation_input_tokens": usage.cache_write, **known},
     )
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Generator, Sequence
 
-from rlmlog.core.errors import InvalidInput
 from rlmlog.core.events import (
     ROOT,
     Body,
+    CallEnded,
     Event,
     Message,
     Role,
@@ -17,23 +17,15 @@ from rlmlog.core.events import (
 from rlmlog.core.rules import accounting, endings, lifecycle, messaging, recording
 from rlmlog.core.state import Agent
 from rlmlog.core.text import MAX_LABEL
-from rlmlog.core.usage import UNKNOWN, Usage, checked
+from rlmlog.core.usage import Charge
 from rlmlog.runtime.log.journal import Journal
-from rlmlog.runtime.pricing import price
+from rlmlog.runtime.pricing.costs import meter
 from rlmlog.runtime.session.arguments import exact
 
 
 def as_label(value: object, limit: int = MAX_LABEL) -> str:
     text = str(exact(value))[:limit].strip()
     return (text if text.isprintable() else ascii(text)[1:-1][:limit]) or "unnamed"
-
-
-def disjoint(prompt: int, output: int, cache_read: int, cache_write: int) -> Usage:
-    """Both frameworks count cached tokens as part of the prompt."""
-    try:
-        return checked(Usage(prompt - cache_read - cache_write, output, cache_read, cache_write))
-    except (InvalidInput, TypeError):
-        return UNKNOWN
 
 
 def work(journal: Journal, agent: Agent) -> Rule:
@@ -48,7 +40,7 @@ def say(
     role: Role,
     text: str,
     calls: Sequence[ToolCall] = (),
-    usage: Usage | None = None,
+    charge: Charge | None = None,
     model: str | None = None,
     name: str = "",
     call: int | None = None,
@@ -60,12 +52,19 @@ def say(
         yield ToolResult(agent=agent.id, tool_call=reused, outcome="unknown")
     body = Body(text, name, tuple(unique.values()))
     message = Message(agent=agent.id, role=role, call=call, model=model, tool_calls=tuple(unique), body=body)
-    if usage is not None:
-        message.usage, message.rates = price(usage, model, journal.now, journal.state.settings.models)
+    if charge is not None:
+        meter(message, charge, journal.now, journal.state.settings)
         if model is not None and agent.id == ROOT and agent.model is None:
             yield from journal.begin("embedded", {"model": model})
     yield from accounting.charge(agent, message)
     return message.seq
+
+
+def bill(journal: Journal, agent: Agent, charge: Charge, model: str | None) -> Rule:
+    """A call that has no message."""
+    ended = CallEnded(agent=agent.id, model=model, purpose=charge.purpose or "turn", outcome="ok")
+    meter(ended, charge, journal.now, journal.state.settings)
+    yield from accounting.charge(agent, ended)
 
 
 def answer(agent: Agent, call: str, text: str, *, error: bool = False) -> ToolResult:

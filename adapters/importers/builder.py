@@ -5,8 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from rlmlog.adapters.importers import steps
+from rlmlog.adapters.importers.discovery import REVISION
 from rlmlog.adapters.importers.import_index import MISSING, ImportedReply, ImportIndex, gap_key, read_index, reply_key
-from rlmlog.adapters.importers.ordering import in_order
+from rlmlog.adapters.importers.ordering import Entry, in_order
+from rlmlog.adapters.importers.reconciling import Reconciler
+from rlmlog.core import missing
 from rlmlog.core.errors import InvalidInput
 from rlmlog.core.events import (
     ROOT,
@@ -26,27 +29,38 @@ from rlmlog.core.events import (
     ToolResult,
 )
 from rlmlog.core.rules import accounting, lifecycle, messaging, recording
+from rlmlog.core.settings import Prices
 from rlmlog.core.state import Agent
-from rlmlog.core.usage import Usage
+from rlmlog.core.usage import with_hourly_writes
 from rlmlog.runtime.log.journal import Journal
-from rlmlog.runtime.pricing import price
-from rlmlog.runtime.session.corrections import correction
+from rlmlog.runtime.pricing.costs import price
+from rlmlog.runtime.session.corrections import Bill, corrections
 
 _STEPS_A_SYNC, _STEPS_A_TURN = 2000, 500
+_UNSETTLED = gap_key(ROOT, missing.UNSETTLED)
 
 
-async def build(journal: Journal, transcript: steps.Transcript, undated: str) -> dict[str, str]:
-    """Add all that is new, durably, and return every gap that the source now has, by key."""
+async def build(
+    journal: Journal, transcript: steps.Transcript, undated: str, prices: Prices, *, may_repeat: bool
+) -> dict[str, str]:
+    """Add all that is new, durably, and return every gap that the source now has, by key.
+
+    With `may_repeat`, the session's spend is kept out of the store's totals until `conclude` is called.
+    """
     state = journal.state
     if state.seq and (state.mode != "imported" or state.forked_from):
         raise InvalidInput("the store has a session with this id that was not imported: use another --store")
     index = await read_index(journal.store, journal.session) if state.seq else ImportIndex()
-    builder = _Builder(journal, index)
-    for count, (at, agent, step) in enumerate(in_order(transcript.agents, undated), 1):
+    reconciler = Reconciler(index, transcript.agents, not (state.fingerprint or "").startswith(REVISION))
+    builder = _Builder(journal, index, reconciler, prices, may_repeat)
+    entries = in_order(transcript.agents, undated)
+    # Corrections come first, so that a call which is split in two is never counted twice, even after a kill.
+    known = await builder.correct(entries) if index.replies else {}
+    for count, (at, agent, step) in enumerate(entries, 1):
         if step is None:
             builder.start(agent, at)
-        elif isinstance(step, steps.ReplyStep) and step.key in index.replies:
-            await builder.extend(state.agents[agent.id], step, index.replies[step.key], at)
+        elif step.key in known and isinstance(step, steps.ReplyStep):
+            builder.extend(step, known[step.key], at)
         elif step.key not in state.keys:
             builder.add(state.agents[agent.id], step, step.at or at)
         if not count % _STEPS_A_SYNC:
@@ -59,8 +73,12 @@ async def build(journal: Journal, transcript: steps.Transcript, undated: str) ->
 
 
 class _Builder:
-    def __init__(self, journal: Journal, index: ImportIndex) -> None:
+    def __init__(
+        self, journal: Journal, index: ImportIndex, reconciler: Reconciler, prices: Prices, may_repeat: bool
+    ) -> None:
         self._journal, self._state, self._index = journal, journal.state, index
+        self._reconciler, self._prices = reconciler, prices
+        self._must_warn = may_repeat and missing.UNSETTLED not in self._state.gap_reasons.values()
         self._rules: dict[type[steps.SourceStep], Callable[[Agent, Any], Iterable[Event]]] = {
             steps.MessageStep: self._message,
             steps.ReplyStep: self._reply,
@@ -74,59 +92,100 @@ class _Builder:
     def start(self, agent: steps.SourceAgent, at: str) -> None:
         state = self._state
         if not state.seq:
-            self._journal.stage(self._journal.begin("imported", {"model": agent.model}), at=at)
+            self._journal.stage(self._journal.begin("imported", {"model": agent.model, "models": self._prices}), at=at)
         elif agent.id not in state.agents:
             parent = state.agents.get(agent.parent or ROOT, state.root)
             name = recording.free_name(parent, agent.name or agent.id)
             cause = self._index.tool_calls.get((parent.id, agent.tool_call or ""))
             self._journal.stage([recording.spawn(parent, agent.id, name, agent.model, cause, agent.tool_call)], at=at)
+        # Before any of its steps, or an import that was killed would take those for its transcript.
+        if agent.missing and agent.id not in self._index.heard_from:
+            key, has_calls = gap_key(agent.id, MISSING), any(type(step) is steps.ReplyStep for step in agent.steps)
+            if has_calls or key not in self._index.filled:  # Otherwise another session has it.
+                self._open(agent.id, key, missing.AGENT, agent.missing, at)
 
     def add(self, agent: Agent, step: steps.SourceStep, at: str) -> None:
-        kind = type(step)
+        kind, key = type(step), step.key
+        if isinstance(step, steps.ReplyStep):
+            if step.usage is None and not step.parts:
+                return
+            key = reply_key(key, len(step.parts), step.call)
+            if self._must_warn:
+                self._warn(at)
         if agent.status != "running" and kind in (steps.MessageStep, steps.ReplyStep) and not _is_bill(step):
             self._journal.stage(self._run(agent, "operator" if kind is steps.MessageStep else None), at=at)
-        key = reply_key(step.key, len(step.parts), step.call) if isinstance(step, steps.ReplyStep) else step.key
         self._journal.stage(self._rules[kind](agent, step), key=key, at=at)
 
-    async def extend(self, agent: Agent, reply: steps.ReplyStep, known: ImportedReply, at: str) -> None:
-        """A reply that was still being written has more parts now, or a higher count."""
-        key = reply_key(reply.key, max(len(reply.parts), known.parts), reply.call)
+    async def correct(self, entries: list[Entry]) -> dict[str, ImportedReply]:
+        """Bring the usage of the replies that are on the log up to date. Returns them by their steps' keys."""
+        found, bills, keys = {}, {}, {}
+        for _, agent, step in entries:
+            if isinstance(step, steps.ReplyStep) and (known := self._reconciler.match(agent.id, step)):
+                found[step.key], now = known, self._priced(step, known.at)
+                if self._reconciler.needs_correction(known, now, step.call):
+                    bills[known.seq], keys[known.seq] = now, reply_key(known.key, known.parts, step.call)
+        at = self._state.updated_at
+        if bills and self._must_warn:
+            self._warn(at)
+        for seq, rule in (await corrections(self._journal, bills)).items():
+            self._journal.stage(rule, key=keys[seq], at=at)
+        return found
+
+    def extend(self, reply: steps.ReplyStep, known: ImportedReply, at: str) -> None:
+        """A reply that was still being written has more parts now."""
         if len(reply.parts) > known.parts:
-            rest = steps.ReplyStep(reply.key, at, reply.parts[known.parts :], reply.model, usage=None)
+            agent, key = self._state.agents[known.agent], reply_key(known.key, len(reply.parts), reply.call)
+            rest = steps.ReplyStep(known.key, at, reply.parts[known.parts :], reply.model, usage=None)
             self._journal.stage(self._run(agent), self._reply(agent, rest, key), at=at)
-            known.parts = len(reply.parts)
-        if reply.usage is None or known.copy:
-            return
-        was, now = known.usage or Usage(), self._priced(reply, reply.usage, known.at)[0]
-        if (now.total_tokens, now.complete) > (was.total_tokens, was.complete):
-            rule = await correction(self._journal, known.seq, reply.usage, cache_write_1h=reply.cache_write_1h)
-            self._journal.stage(rule, key=key, at=at)
+
+    def _warn(self, at: str) -> None:
+        self._must_warn = False
+        text = "This session may repeat calls of another. It is left out of the store's totals until they are found."
+        self._journal.stage((Gap(agent=ROOT, reason=missing.UNSETTLED, body=Body(text)),), key=_UNSETTLED, at=at)
 
     def finish(self, agents: list[steps.SourceAgent], at: str) -> dict[str, str]:
-        index = self._index
+        index, shrunk = self._index, self._reconciler.shrunk_agents()
         messages: dict[str, str] = {}
-        copied = {reply.seq for reply in index.replies.values() if reply.copy}
         for agent in agents:
-            gaps = {gap_key(agent.id, key): text for key, text in agent.gaps.items()}
-            elsewhere = agent.id in index.heard_from or self._state.agents[agent.id].spawned_by in copied
-            if agent.missing and not elsewhere:
-                gaps[gap_key(agent.id, MISSING)] = agent.missing
-            for key in [key for key in gaps if key not in index.gaps]:
-                self._journal.stage((Gap(agent=agent.id, body=Body(gaps[key])),), key=key, at=at)
-            for key, gap in () if agent.missing else index.gaps.items():
-                if gap.agent == agent.id and key not in gaps:
-                    self._journal.stage((Gap(agent=agent.id, closes=gap.seq),), key=key, at=at)
-            messages |= gaps
+            for own_key, text in agent.gaps.items():
+                key, reason = gap_key(agent.id, own_key), agent.reasons.get(own_key, missing.UNSTATED)
+                # A child's repeats were told from its own calls when its parent's file was there.
+                was_settled = self._reconciler.has_lost_files and agent.id in index.heard_from and key not in index.gaps
+                if not (reason == missing.FORK and agent.parent and was_settled):
+                    self._open(agent.id, key, reason, text, at)
+                    messages[key] = text
+            if agent.missing and gap_key(agent.id, MISSING) in index.gaps:
+                self._open(agent.id, gap_key(agent.id, MISSING), missing.AGENT, agent.missing, at)
+                messages[gap_key(agent.id, MISSING)] = agent.missing
+        whole = {agent.id for agent in agents if not agent.missing} - shrunk
+        for key, gap in list(index.gaps.items()):
+            if gap.agent in whole and key not in messages and key != _UNSETTLED:
+                self._close(key, at)
         at_work = [agent.id for agent in reversed(self._state.agents.values()) if agent.working]
         self._journal.stage((StatusChanged(agent=id, status="unknown") for id in at_work), at=at)
         return messages
+
+    def _open(self, agent: str, key: str, reason: str, text: str, at: str) -> None:
+        gaps = self._index.gaps
+        if (was := gaps.get(key)) is None or (was.reason or missing.UNSTATED) != reason:
+            gaps[key] = Gap(agent=agent, reason=reason, body=Body(text))
+            # The key goes to the first event of a commit.
+            self._journal.stage([gaps[key], *([Gap(agent=agent, closes=was.seq)] if was else [])], key=key, at=at)
+
+    def _close(self, key: str, at: str) -> None:
+        gap = self._index.gaps.pop(key)
+        self._journal.stage((Gap(agent=gap.agent, closes=gap.seq),), key=key, at=at)
 
     def _run(self, agent: Agent, origin: Origin | None = None, cause: int | None = None) -> Rule:
         """Without an origin, a resting agent carries on with its last run, on the same bill."""
         return lifecycle.put_to_work(self._state, agent, origin or agent.origin, cause if origin else agent.target)
 
-    def _priced(self, reply: steps.ReplyStep, usage: Usage, at: str) -> tuple[Usage, str | None]:
-        return price(usage, reply.model, at, self._state.settings.models, reply.cache_write_1h)
+    def _priced(self, reply: steps.ReplyStep, at: str) -> Bill:
+        if reply.usage is None:
+            return Bill(None)
+        terms = with_hourly_writes(reply.terms, reply.cache_write_1h)
+        usage, rates = price(reply.usage, reply.model, at, self._state.settings, terms)
+        return Bill(usage, terms, rates)
 
     def _message(self, agent: Agent, message: steps.MessageStep) -> Iterable[Event]:
         return (Message(agent=agent.id, role=message.role, body=_body(message.content)),)
@@ -134,7 +193,7 @@ class _Builder:
     def _reply(self, agent: Agent, reply: steps.ReplyStep, key: str | None = None) -> Rule:
         event: Metered
         if reply.parts:
-            body = _body(_joined(reply.parts), reply.cache_write_1h)
+            body = _body(_joined(reply.parts))
             calls = tuple([call.id for call in body.tool_calls])
             event = Message(agent=agent.id, key=key, role="assistant", tool_calls=calls, body=body)
             for call in calls:
@@ -142,8 +201,7 @@ class _Builder:
         else:
             event = CallEnded(agent=agent.id, purpose="imported", outcome="ok")
         event.model = reply.model
-        if reply.usage is not None:
-            event.usage, event.rates = self._priced(reply, reply.usage, self._journal.now)
+        event.usage, event.terms, event.rates = self._priced(reply, self._journal.now)
         yield from accounting.charge(agent, event)
 
     def _result(self, agent: Agent, result: steps.ResultStep) -> Iterable[Event]:
@@ -212,8 +270,8 @@ def _joined(parts: Sequence[steps.Content]) -> steps.Content:
     )
 
 
-def _body(content: steps.Content, cache_write_1h: int = 0) -> Body:
+def _body(content: steps.Content) -> Body:
     data = None
     if content.thinking or content.blocks:
         data = {name: value for name, value in (("thinking", content.thinking), ("blocks", content.blocks)) if value}
-    return Body(content.text, "", content.calls, data, {"cache_write_1h": cache_write_1h} if cache_write_1h else None)
+    return Body(content.text, "", content.calls, data)

@@ -7,6 +7,7 @@ from rlmlog.adapters.importers import steps
 from rlmlog.adapters.importers.values import label, model_name, moment, tool_call
 from rlmlog.core.errors import InvalidInput
 from rlmlog.core.events import ROOT, MailKind, Role
+from rlmlog.core.metering import fact
 from rlmlog.core.text import check_text, plain
 from rlmlog.core.usage import checked
 from rlmlog.runtime.session.arguments import count
@@ -22,6 +23,8 @@ def check(transcript: steps.Transcript) -> None:
         agent.id, agent.model, agent.started_at = label(agent.id), model_name(agent.model), moment(agent.started_at)
         agent.parent, agent.tool_call, agent.after = map(_optional_label, (agent.parent, agent.tool_call, agent.after))
         check_text(agent.name, "an agent's name")
+        agent.reasons = {label(key): label(reason) for key, reason in agent.reasons.items()}
+        agent.gaps = {label(key): check_text(text, "a gap's message") for key, text in agent.gaps.items()}
         for step in agent.steps:
             try:
                 _check_step(step)
@@ -45,6 +48,10 @@ def _check_step(step: steps.SourceStep) -> None:
             step.model, step.call = model_name(step.model), step.call and label(step.call)
             step.usage = None if step.usage is None else checked(step.usage)
             count(step.cache_write_1h, "cache_write_1h")
+            step.terms = step.terms and {
+                fact(name): fact(value) if isinstance(value, str) else count(value, name)
+                for name, value in step.terms.items()
+            }
             for part in step.parts:
                 _check_content(part)
         case steps.ResultStep():

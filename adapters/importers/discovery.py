@@ -3,10 +3,11 @@
 import os
 import re
 import stat
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlmlog.adapters.importers import source_files
 from rlmlog.adapters.importers.importer import IMPORTERS, titles
@@ -15,17 +16,28 @@ from rlmlog.adapters.importers.values import digest
 from rlmlog.core.errors import InvalidInput
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json")
-_COMPRESSED = (".jsonl.zst", ".jsonl.gz")
+# Backups, and other agents' databases. They are not read, but named if they hold usage.
+_MAY_HOLD_USAGE = re.compile(r"\.jsonl\W|\.(db|sqlite3?)$")
 _SKIPPED_FOLDERS = frozenset({"node_modules", ".git"})
 _LAYOUT = (
     "it is not one JSON object a line. If it was pretty-printed, made an array or saved with CR line ends, "
     "restore it with: jq -c 'arrays[], objects'"
 )
 _SAMPLE_BYTES = 2**20
+REVISION = "r2-"
+"""Starts each fingerprint. Raise it when the importers count differently, so that earlier imports are corrected."""
 
 
-def discover(paths: Iterable[str]) -> tuple[list[Source], dict[str, str]]:
-    """The sessions that have a file among the paths, and what is wrong with each file that cannot be read."""
+class Discovery(NamedTuple):
+    sources: list[Source]
+    unreadable: dict[str, str]
+    """What is wrong with each file that looks like a transcript of a known format."""
+    skipped: dict[str, str]
+    """Why each other file that may hold spend was passed over."""
+
+
+def discover(paths: Iterable[str]) -> Discovery:
+    """Finds the sessions that have a file among the paths."""
     search = _Search()
     for path in paths:
         search.add(path)
@@ -36,17 +48,21 @@ def discover(paths: Iterable[str]) -> tuple[list[Source], dict[str, str]]:
         mine = sorted((file for file in search.found if file.format == name), key=lambda file: (file.size, file.path))
         asked = {(file.id, file.parent) for file in mine if file.path in wanted}
         distinct, rivals = _distinct(mine)
+        left_out = defaultdict(list)
         for file, other in rivals:
             if importer.merges_files:
                 distinct.append(file)
             elif (file.id, file.parent) in asked and not file.path.endswith(".json"):
+                left_out[other.path].append(file.path)
                 search.problems[file.path] = (
                     f"{file.path} was left out, as it differs from {other.path}, which has the same id: "
                     "import it alone into another --store"
                 )
         grouped = importer.group(sorted(distinct, key=lambda file: file.path))
+        for one in grouped if left_out else ():
+            one.left_out = [path for file in one.files for path in left_out[file.path]]
         sources += [one for one in grouped if any((file.id, file.parent) in asked for file in one.files)]
-    return sources, search.problems
+    return Discovery(sources, search.problems, search.skipped)
 
 
 def _distinct(by_size: list[SourceFile]) -> tuple[list[SourceFile], list[tuple[SourceFile, SourceFile]]]:
@@ -67,7 +83,7 @@ def fingerprint(source: Source) -> str:
     for path in source.beside:
         with suppress(OSError):
             stamps.append(((status := os.stat(path)).st_size, status.st_mtime_ns))
-    return digest((stamps, len(source.details or ())))
+    return REVISION + digest((stamps, len(source.details or ()), len(source.left_out)))
 
 
 class _Search:
@@ -77,7 +93,9 @@ class _Search:
         self._document_sign = _any_of(one.document_sign for one in self.importers.values())
         self.found: list[SourceFile] = []
         self.problems: dict[str, str] = {}
+        self.skipped: dict[str, str] = {}
         self._seen: set[str] = set()
+        self._walked: set[str] = set()
         self._folders: list[str] = []
 
     def add(self, given: str) -> None:
@@ -88,11 +106,32 @@ class _Search:
             self._look(path, named=True)
             return
         self._folders.append(os.path.join(path, ""))
-        for folder, folders, names in os.walk(path, onerror=self._closed_folder):
-            folders[:] = set(folders) - _SKIPPED_FOLDERS
+        for folder, folders, names in os.walk(path, onerror=self._closed_folder, followlinks=True):
+            real = os.path.realpath(folder)
+            # A link to a folder above would lead out to the whole disk.
+            if real in self._walked or (real != path and Path(path).is_relative_to(real)):
+                folders.clear()
+                continue
+            self._walked.add(real)
+            # Folders come before links, so that each is searched under its own name.
+            folders[:] = sorted(
+                set(folders) - _SKIPPED_FOLDERS, key=lambda name: (os.path.islink(f"{folder}/{name}"), name)
+            )
             for name in names:
-                if name.lower().endswith(_SUFFIXES) or (name.startswith("rollout-") and name.endswith(_COMPRESSED)):
-                    self._look(os.path.join(folder, name))
+                self._consider(os.path.join(folder, name), source_files.unpacked_name(name).lower())
+
+    def _consider(self, path: str, name: str) -> None:
+        is_transcript = name.endswith(_SUFFIXES)
+        if (is_transcript or "." not in name) and not os.path.exists(path) and os.path.islink(path):
+            self.skipped[path] = f"{path} is a link to {os.readlink(path)}, which does not exist"
+        elif is_transcript:
+            self._look(path)
+        elif _MAY_HOLD_USAGE.search(name) and os.path.isfile(path):
+            with suppress(OSError, *source_files.CANNOT_UNPACK):
+                if source_files.has_usage(b"".join(_sample(path))):
+                    self.skipped[path] = (
+                        f"{path} has token counts, but is not named like a transcript: name it to try it"
+                    )
 
     def _closed_folder(self, error: OSError) -> None:
         self.problems[error.filename] = f"{error.filename} cannot be searched: {source_files.cause(error)}"
@@ -100,15 +139,16 @@ class _Search:
     def widen(self) -> None:
         """A session is imported whole, whichever of its files was named."""
         tried: set[tuple[Path, str]] = set()
-        problems, searched = dict(self.problems), tuple(self._folders)
+        problems, skipped, searched = dict(self.problems), dict(self.skipped), tuple(self._folders)
         for file in self.found:
             for folder, pattern in self.importers[file.format].surroundings(file):
                 if (folder, pattern) not in tried and not f"{folder}/".startswith(searched):
                     tried.add((folder, pattern))
                     with suppress(OSError):
-                        for path in folder.glob(pattern):
-                            self._look(str(path))
-        self.problems = problems
+                        for suffix in ("", *source_files.COMPRESSED) if pattern.endswith(".jsonl") else ("",):
+                            for path in folder.glob(pattern + suffix):
+                                self._look(str(path))
+        self.problems, self.skipped = problems, skipped
 
     def _look(self, path: str, named: bool = False) -> None:
         if path in self._seen:
@@ -125,34 +165,35 @@ class _Search:
         except InvalidInput as error:
             self.problems[path] = str(error)
         except FileNotFoundError:
-            pass  # A broken link, or a file that its agent has just removed.
-        except (OSError, *source_files.UNREADABLE) as error:
+            pass  # Its agent has just removed it.
+        except (OSError, *source_files.UNREADABLE, *source_files.CANNOT_UNPACK) as error:
             self.problems[path] = f"{path} cannot be read: {source_files.cause(error)}"
 
     def _recognise(self, path: str, named: bool) -> SourceFile | None:
-        if path.endswith((".zst", ".gz", ".zip")):
+        name = source_files.unpacked_name(path).lower()
+        if name.endswith((".zip", ".tar", ".tgz", ".xz", ".bz2")):
             raise InvalidInput(f"{path} is compressed: unpack it first")
-        by_line = named or not path.lower().endswith(".json")
+        by_line = named or not name.endswith(".json")
         readable = False
         for record in source_files.records(path) if by_line else ():
             readable = True
             if found := self._ask_importers(path, record):
                 return found
-        with open(path, "rb") as file:
-            head = file.read(_SAMPLE_BYTES)
-            file.seek(max(file.seek(0, os.SEEK_END) - _SAMPLE_BYTES, len(head)))
-            sample = (head + file.read()).replace(b"\0", b"")
+        head, tail = _sample(path)
+        sample = (head + tail).replace(b"\0", b"")
         # Bookkeeping lines, which name no session, can fill the start of a file.
         for record in source_files.records(path, None) if readable and self._line_sign.search(sample) else ():
             if found := self._ask_importers(path, record):
                 return found
-        if self._document_sign.search(sample) and not (readable and path.endswith(".jsonl")):
+        if self._document_sign.search(sample) and not (readable and name.endswith(".jsonl")):
             if found := self._ask_importers(path, source_files.read_document(path, source_files.OBJECT)):
                 return found
         elif by_line and not readable and sample.strip() and (named or self._line_sign.search(sample)):
             raise InvalidInput(f"{path} cannot be read: {source_files.cause(ValueError(_LAYOUT), head)}")
         if named:
             raise InvalidInput(f"{path} is empty" if not head else f"{path} holds no messages of {titles()}")
+        if source_files.has_usage(sample) or (readable and self._line_sign.search(sample) and b'"message"' in sample):
+            self.skipped[path] = f"{path} may be a transcript, but not of a program that rlmlog reads"
         return None
 
     def _ask_importers(self, path: str, record: dict[str, Any]) -> SourceFile | None:
@@ -169,6 +210,16 @@ class _Search:
                 found.format = name
                 return found
         return None
+
+
+def _sample(path: str) -> tuple[bytes, bytes]:
+    """The file's start, and its end if that can be reached without unpacking it all."""
+    with source_files.opened(path) as file:
+        head = file.read(_SAMPLE_BYTES)
+        if len(head) < _SAMPLE_BYTES or path != source_files.unpacked_name(path):
+            return head, b""
+        file.seek(max(file.seek(0, os.SEEK_END) - _SAMPLE_BYTES, len(head)))
+        return head, file.read()
 
 
 def _any_of(signs: Iterable[bytes]) -> re.Pattern[bytes]:

@@ -12,18 +12,26 @@ from rlmlog.core.events import Compacted, Event, Gap, Message, Metered, ToolResu
 from rlmlog.core.ports.store import Store
 from rlmlog.core.usage import Usage
 from rlmlog.runtime.log.reading import Scan
+from rlmlog.runtime.session.corrections import Bill
 
 MISSING = "missing"
 COPY = "copy"
 """The key of the correction that takes a call off this bill, as it is on another session's."""
+FROM_COPY = "from-copy"
+"""The key of the correction that gives a call the fuller usage that a copy in another session has."""
 
 
 class ImportedReply(Struct, gc=False):
+    """`own` is what this session's source says of the call, and `usage` is what the session pays for it."""
+
+    key: str
+    agent: str
     seq: int
     at: str
-    parts: int
     call: str
+    own: Bill
     usage: Usage | None
+    parts: int = 0
     copy: bool = False
 
 
@@ -32,7 +40,9 @@ class ImportIndex(Struct):
     tool_calls: dict[tuple[str, str], int] = {}
     gaps: dict[str, Gap] = {}
     """Those that are still open."""
+    filled: set[str] = set()
     heard_from: set[str] = set()
+    started_at: str = ""
 
 
 def gap_key(agent: str, key: str) -> str:
@@ -60,13 +70,18 @@ def _take(index: ImportIndex, by_seq: dict[int, ImportedReply], event: Event) ->
             index.gaps[key] = event
         else:
             index.gaps.pop(key, None)
+            index.filled.add(key)
     elif isinstance(event, UsageCorrected) and event.of in by_seq:
         reply = by_seq[event.of]
         reply.usage, reply.copy, reply.call = event.usage, key == COPY, rest[1] if rest[1:] else reply.call
+        if key not in (COPY, FROM_COPY):
+            reply.own = Bill(event.usage, event.terms, event.rates)
     elif isinstance(event, Metered) and rest:
-        first = ImportedReply(event.seq, event.at, 0, rest[1] if rest[1:] else key, event.usage)
+        own = Bill(event.usage, event.terms, event.rates)
+        first = ImportedReply(key, event.agent, event.seq, event.at, rest[1] if rest[1:] else key, own, event.usage)
         reply = by_seq[event.seq] = index.replies.setdefault(key, first)
         reply.parts = int(rest[0])
+    index.started_at = index.started_at or event.at
     if isinstance(event, Metered | ToolResult | Compacted):
         index.heard_from.add(event.agent)
     if isinstance(event, Message):

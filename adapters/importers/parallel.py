@@ -8,8 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from rlmlog.adapters.importers.session_import import SessionImport, import_session
-from rlmlog.adapters.importers.shared_calls import SessionLinks
+from rlmlog.adapters.importers.session_import import ImportPlan, SessionImport, import_session
 from rlmlog.adapters.importers.steps import Source
 from rlmlog.adapters.task_groups import concurrently
 from rlmlog.core.errors import StoreError
@@ -28,7 +27,7 @@ _SESSIONS_AT_ONCE = 4
 
 
 async def import_all(
-    store: Store, jobs: list[Job], session_links: SessionLinks, advance: Callable[[int], None]
+    store: Store, jobs: list[Job], plan: ImportPlan, advance: Callable[[int], None]
 ) -> list[SessionImport]:
     """`advance` is told of the bytes done."""
     batches = _batches(jobs)
@@ -36,22 +35,22 @@ async def import_all(
     count = min(cores, _MAX_WORKERS, len(batches), sum(map(_size, batches)) // _BYTES_A_WORKER)
     if store.import_worker_location is not None and count > 1:
         shares = await concurrently(
-            *[partial(_in_worker, store.import_worker_location, session_links, iter(batches), advance)] * count
+            *[partial(_in_worker, store.import_worker_location, plan, iter(batches), advance)] * count
         )
         return [outcome for share in shares for outcome in share]
     outcomes = []
     for batch in batches:
-        outcomes += await import_batch(store, batch, session_links)
+        outcomes += await import_batch(store, batch, plan)
         advance(_size(batch))
     return outcomes
 
 
-async def import_batch(store: Store, batch: list[Job], session_links: SessionLinks) -> list[SessionImport]:
+async def import_batch(store: Store, batch: list[Job], plan: ImportPlan) -> list[SessionImport]:
     jobs, outcomes = iter(batch), []
 
     async def take_jobs() -> None:
         for job in jobs:
-            outcomes.append(await import_session(store, *job, session_links))
+            outcomes.append(await import_session(store, *job, plan))
             await asyncio.sleep(0)
 
     await concurrently(*[take_jobs] * _SESSIONS_AT_ONCE)
@@ -59,7 +58,7 @@ async def import_batch(store: Store, batch: list[Job], session_links: SessionLin
 
 
 async def _in_worker(
-    location: str, session_links: SessionLinks, batches: Iterator[list[Job]], advance: Callable[[int], None]
+    location: str, plan: ImportPlan, batches: Iterator[list[Job]], advance: Callable[[int], None]
 ) -> list[SessionImport]:
     """Hands batches to one process, until none is left.
 
@@ -75,7 +74,7 @@ async def _in_worker(
     assert worker.stdin is not None and worker.stdout is not None
     outcomes: list[SessionImport] = []
     try:
-        worker.stdin.write(pickle.dumps((location, session_links)))
+        worker.stdin.write(pickle.dumps((location, plan)))
         for batch in batches:
             worker.stdin.write(pickle.dumps(batch))
             length = int.from_bytes(await worker.stdout.readexactly(LENGTH_BYTES))

@@ -9,12 +9,16 @@ from msgspec import Struct
 from rlmlog.adapters.importers import source_files
 from rlmlog.adapters.importers.builder import build
 from rlmlog.adapters.importers.checking import check
+from rlmlog.adapters.importers.discovery import REVISION
+from rlmlog.adapters.importers.import_index import gap_key
 from rlmlog.adapters.importers.importer import IMPORTERS
-from rlmlog.adapters.importers.shared_calls import SessionLinks
+from rlmlog.adapters.importers.session_links import SPAN, SessionLinks, openings, span
 from rlmlog.adapters.importers.steps import FORK_GAP, Source, Transcript
+from rlmlog.core import missing
 from rlmlog.core.errors import PluginError, RlmlogError
-from rlmlog.core.events import ROOT, Body, Imported
+from rlmlog.core.events import ROOT, Body, Gap, Imported
 from rlmlog.core.ports.store import Store
+from rlmlog.core.settings import Prices
 from rlmlog.core.usage import UNKNOWN, Usage
 from rlmlog.runtime.log.clock import SYSTEM_CLOCK, Clock, timestamp
 from rlmlog.runtime.log.journal import Journal
@@ -28,8 +32,8 @@ _QUICK_BYTES = 2**20
 class SessionImport(Struct):
     """How one session's import went. It has `gaps` and `remarks` only if its source had changed, and so was read.
 
-    `relatives` are the sessions that may hold some of the same calls, which must then be counted once.
-    `parts` are the sessions that its children would be, had they been imported alone.
+    `ties` lead to the sessions that may hold some of the same calls, which must then be counted once.
+    `parts` are the sessions that its children would be, had they been imported alone, with its `openings` and `span`.
     """
 
     session: str
@@ -37,16 +41,23 @@ class SessionImport(Struct):
     path: str
     result: Literal["new", "updated", "unchanged", "failed"] = "unchanged"
     agents: int = 0
-    total: Usage = UNKNOWN
+    total: Usage = UNKNOWN.lacking(missing.UNREAD_FILE)
     gaps: dict[str, str] = {}
     remarks: list[str] = []
     error: str | None = None
-    relatives: set[str] = set()
+    ties: set[str] = set()
     parts: list[str] = []
 
     @classmethod
     def of(cls, source: Source) -> "SessionImport":
         return cls(source.session, source.format, source.files[0].path)
+
+
+class ImportPlan(Struct):
+    """What the sessions of one import have in common."""
+
+    session_links: SessionLinks
+    prices: Prices
 
 
 class _ImportClock(Clock):
@@ -78,28 +89,33 @@ def _read(source: Source) -> Transcript:
     return transcript
 
 
-async def import_session(store: Store, source: Source, stamp: str, session_links: SessionLinks) -> SessionImport:
-    outcome = SessionImport.of(source)
+async def import_session(store: Store, source: Source, stamp: str, plan: ImportPlan) -> SessionImport:
+    outcome, session_links = SessionImport.of(source), plan.session_links
     try:
         transcript = (
             await in_thread(lambda: _read(source), abandon=True) if source.size > _QUICK_BYTES else _read(source)
         )
-        if source.fork_of and source.fork_of not in session_links.links:
-            transcript.agents[0].gaps[FORK_GAP] = (
-                f"{outcome.path}:1: it is a fork of {source.fork_of} and may repeat calls that were made there: "
-                "import that session too, and each is counted once"
-            )
-        outcome.remarks, outcome.relatives = transcript.remarks, session_links.relatives(source, transcript)
+        root = transcript.agents[0]
+        if source.fork_of:
+            problem = f"it is a fork of {source.fork_of} and may repeat calls that were made there"
+            advice = "import that session too, and each is counted once"
+            root.gap(FORK_GAP, missing.FORK, f"{outcome.path}:1: {problem}: {advice}")
+        for number, path in enumerate(source.left_out):
+            root.gap(f"left-out/{number}", missing.UNREAD_FILE, f"{path}: this file of the session was left out")
+        outcome.remarks, outcome.ties = transcript.remarks, session_links.ties(source, transcript)
         outcome.parts = [agent.alone for agent in transcript.agents if agent.alone not in ("", source.session)]
-        outcome.relatives |= session_links.links.keys() & outcome.parts
+        outcome.parts += openings(source, transcript) + span(source, transcript)
         undated = timestamp(datetime.fromtimestamp(source.files[0].modified_ns / 1e9, UTC))
         async with await Journal.open(store, source.session, clock=_ImportClock()) as journal:
             before, known = journal.state.seq, journal.state.last_import
-            outcome.gaps = await build(journal, transcript, undated)
+            is_settled = known is not None and missing.FORK not in journal.state.gap_reasons.values()
+            if source.fork_of and is_settled and session_links.source_of(source.session):
+                del root.gaps[FORK_GAP]
+            outcome.gaps = await build(journal, transcript, undated, plan.prices, may_repeat=bool(outcome.ties))
             outcome.result = "new" if known is None else "updated" if journal.state.seq > before else "unchanged"
-            if not outcome.relatives:
+            if not outcome.ties:
                 await conclude(journal, source, stamp, outcome)
-    except (RlmlogError, OSError, *source_files.UNREADABLE) as error:
+    except (RlmlogError, OSError, *source_files.UNREADABLE, *source_files.CANNOT_UNPACK) as error:
         outcome.result, outcome.error = (
             "failed",
             str(error) if isinstance(error, RlmlogError) else source_files.cause(error),
@@ -110,10 +126,16 @@ async def import_session(store: Store, source: Source, stamp: str, session_links
 async def conclude(journal: Journal, source: Source, stamp: str, outcome: SessionImport) -> None:
     """Mark the source as read. Until this is durable, the next import reads it again."""
     state = journal.state
-    if state.last_import != state.seq:
+    earlier_parts = [part for part in (state.fingerprint or "").split(" ")[2:] if not part.startswith(SPAN)]
+    fingerprint = " ".join([stamp, source.link, *dict.fromkeys([*earlier_parts, *outcome.parts])]).rstrip()
+    if state.last_import != state.seq or not (state.fingerprint or "").startswith(REVISION):
         data = {"path": os.fsencode(outcome.path).decode(errors="replace"), "imported_at": SYSTEM_CLOCK.now()}
-        body = Body("\n".join(outcome.remarks), data=data)
-        fingerprint = " ".join([stamp, source.link, *outcome.parts]).rstrip()
-        await journal.commit(
-            [Imported(at=state.updated_at, agent=ROOT, source_format=source.format, fingerprint=fingerprint, body=body)]
+        body, at = Body("\n".join(outcome.remarks), data=data), state.updated_at
+        unsettled = [seq for seq, reason in state.gap_reasons.items() if reason == missing.UNSETTLED]
+        journal.stage(
+            [Gap(agent=ROOT, closes=seq) for seq in unsettled],
+            [Imported(agent=ROOT, source_format=source.format, fingerprint=fingerprint, body=body)],
+            key=gap_key(ROOT, missing.UNSETTLED) if unsettled else None,
+            at=at,
         )
+        await journal.sync()

@@ -10,11 +10,13 @@ from typing import Any
 from msgspec import Struct, field
 
 from rlmlog.core.events import ROOT, MailKind, Role, Status, ToolCall
-from rlmlog.core.usage import UNKNOWN, Usage
+from rlmlog.core.usage import UNKNOWN, Terms, Usage
 
 FORK_GAP = "fork"
 CALL_LINK = "#"
 """Starts a link that is a call's id. No session's id starts so."""
+WEAK = "~"
+"""Ends the id of a call if other calls may have that id too. Then its time is needed to tell it from them."""
 
 
 class Content(Struct, gc=False):
@@ -40,7 +42,7 @@ class ReplyStep(SourceStep):
     """A model's reply, in the parts that the source wrote one by one. With no parts it is spend alone.
 
     `usage` is None where the reply is paid for elsewhere. `call` is what a copy of this call in another session has in
-    common with it, if that is not the key.
+    common with it, if that is not the key. `terms` are what else its price depends on.
     """
 
     parts: list[Content]
@@ -48,6 +50,7 @@ class ReplyStep(SourceStep):
     usage: Usage | None = UNKNOWN
     cache_write_1h: int = 0
     call: str = ""
+    terms: Terms | None = None
 
 
 class ResultStep(SourceStep):
@@ -98,6 +101,11 @@ class SourceAgent(Struct):
     alone: str = ""
     """For a child whose files do not name its parent: the session that they become if imported without it."""
     counted: Counter[str] = field(default_factory=Counter)
+    reasons: dict[str, str] = {}
+    """By a gap's key, its code in `rlmlog.core.missing`."""
+
+    def gap(self, key: str, reason: str, message: str) -> None:
+        self.gaps[key], self.reasons[key] = message, reason
 
     def key(self, mark: str) -> str:
         """A key for a step that has no id of its own: the mark, numbered by how often it has been used."""
@@ -147,6 +155,8 @@ class Source(Struct):
     details: Any = None
     fork_of: str | None = None
     first_call: tuple[str, str] | None = None
+    left_out: list[str] = []
+    """Files that are of this session too, and cannot be merged with these."""
 
     @property
     def format(self) -> str:

@@ -3,7 +3,6 @@
 import functools
 import re
 from datetime import UTC, datetime
-from decimal import Decimal
 from hashlib import sha256
 from typing import Annotated, Any
 
@@ -12,7 +11,7 @@ import msgspec
 from rlmlog.adapters.importers.steps import Content
 from rlmlog.core.events import ToolCall
 from rlmlog.core.text import is_session_id, plain
-from rlmlog.core.usage import EXACT, MAX_TOKENS
+from rlmlog.core.usage import MAX_TOKENS
 from rlmlog.runtime.log.clock import timestamp
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=MAX_TOKENS)] | None
@@ -26,7 +25,6 @@ _TEXT_BLOCKS = frozenset({"text", "input_text", "output_text", "summary_text", "
 _CALL_ARGUMENTS = {"tool_use": "input", "toolCall": "arguments"}
 # Later than this, a count of seconds since 1970 is one of milliseconds.
 _LAST_SECOND = 10**11
-_MONEY_STEP = Decimal("1e-12")
 
 
 def digest(value: object) -> str:
@@ -65,11 +63,6 @@ def moment(value: Moment) -> str:
         raise ValueError(f"{value!r:.40} is not an ISO time") from None
 
 
-def money(amount: float) -> Decimal:
-    """Without the noise that the source's floating point added."""
-    return EXACT.add(EXACT.normalize(EXACT.quantize(Decimal(max(amount, 0)), _MONEY_STEP)), 0)
-
-
 def tool_call(id: str, name: Any, arguments: Any) -> ToolCall:
     text = arguments if isinstance(arguments, str) else _encode({} if arguments is None else arguments).decode()
     return ToolCall(label(id), str(name), text)
@@ -93,3 +86,11 @@ def content(value: Any) -> Content:
         else:
             blocks.append(plain(block))
     return Content("\n".join(texts), "\n".join(thoughts), tuple(calls), tuple(blocks))
+
+
+def is_after_copying(started_at: str, at: str) -> bool:
+    """A Codex thread writes what it inherits within a second of its start, under new timestamps."""
+    return (
+        bool(started_at and at)
+        and (datetime.fromisoformat(at) - datetime.fromisoformat(started_at)).total_seconds() >= 1
+    )

@@ -10,8 +10,7 @@ import threading
 from typing import Any
 
 from rlmlog.adapters.importers.parallel import LENGTH_BYTES, Job, import_batch
-from rlmlog.adapters.importers.session_import import SessionImport
-from rlmlog.adapters.importers.shared_calls import SessionLinks
+from rlmlog.adapters.importers.session_import import ImportPlan, SessionImport
 from rlmlog.stores import open_store
 
 
@@ -25,9 +24,9 @@ def _receive(messages: queue.SimpleQueue[Any]) -> None:
         os._exit(1)
 
 
-async def _import(location: str, batch: list[Job], session_links: SessionLinks) -> list[SessionImport]:
+async def _import(location: str, batch: list[Job], plan: ImportPlan) -> list[SessionImport]:
     async with open_store(location) as store:
-        return await import_batch(store, batch, session_links)
+        return await import_batch(store, batch, plan)
 
 
 def main() -> None:
@@ -36,9 +35,9 @@ def main() -> None:
     threading.Thread(target=_receive, args=(messages,), daemon=True).start()
     with open(os.dup(1), "wb") as results:
         os.dup2(2, 1)  # What a plug-in prints must not be taken for a result.
-        location, session_links = messages.get()
+        location, plan = messages.get()
         while True:
-            result = pickle.dumps(asyncio.run(_import(location, messages.get(), session_links)))
+            result = pickle.dumps(asyncio.run(_import(location, messages.get(), plan)))
             results.write(len(result).to_bytes(LENGTH_BYTES) + result)
             results.flush()
 

@@ -15,8 +15,9 @@ from rlmlog.adapters.frameworks import transcript
 from rlmlog.adapters.frameworks.transcript import as_label
 from rlmlog.adapters.langgraph.thread import Thread
 from rlmlog.core.events import Event, Role, Rule, ToolCall
+from rlmlog.core.metering import disjoint_usage, inclusive_usage
 from rlmlog.core.state import Agent
-from rlmlog.core.usage import UNKNOWN, Usage
+from rlmlog.core.usage import Charge, Usage
 from rlmlog.runtime.log.journal import Journal
 
 START = "__start__"
@@ -29,7 +30,7 @@ class GraphMessage(NamedTuple):
     role: Role
     text: str
     calls: tuple[ToolCall, ...] = ()
-    usage: Usage | None = None
+    charges: tuple[Charge, ...] = ()
     model: str | None = None
     answers: str | None = None
     error: bool = False
@@ -65,25 +66,29 @@ def unrecorded(thread: Thread, messages: Iterable[BaseMessage], *, with_text: bo
     found: dict[object, GraphMessage] = {}
     for message in messages:
         id = None if message.id is None else str(message.id)
-        usage = _usage(message) if isinstance(message, AIMessage) else None
-        tokens = usage.total_tokens if usage else 0
+        charges = _charges(message) if isinstance(message, AIMessage) else ()
+        tokens = charges[0].usage.total_tokens if charges else 0
         # An edited message keeps its id and its usage. One with other usage comes from another call.
         if (id in thread.recorded and tokens in (0, thread.recorded[id or ""])) or isinstance(message, RemoveMessage):
             continue
-        said = _said(message, id, usage) if with_text else GraphMessage(id, "assistant", "", (), usage, _model(message))
-        if (with_text or usage) and (id is not None or thread.nameless.get(said.text) != said.role):
+        said = (
+            _said(message, id, charges)
+            if with_text
+            else GraphMessage(id, "assistant", "", (), charges, _model(message))
+        )
+        if (with_text or charges) and (id is not None or thread.nameless.get(said.text) != said.role):
             found.setdefault(id or (said.role, said.text), said)
     return list(found.values())
 
 
-def _said(message: BaseMessage, id: str | None, usage: Usage | None) -> GraphMessage:
+def _said(message: BaseMessage, id: str | None, charges: tuple[Charge, ...]) -> GraphMessage:
     text = str.__str__(message.text)
     if isinstance(message, AIMessage):
         calls = tuple(
             ToolCall(as_label(call["id"]), as_label(call["name"]), _arguments(call["args"]))
             for call in message.tool_calls
         )
-        return GraphMessage(id, "assistant", text, calls, usage, _model(message))
+        return GraphMessage(id, "assistant", text, calls, charges, _model(message))
     if isinstance(message, ToolMessage):
         return GraphMessage(id, "tool", text, answers=as_label(message.tool_call_id), error=message.status == "error")
     return GraphMessage(id, "system" if isinstance(message, SystemMessage) else "user", text)
@@ -93,16 +98,20 @@ def _arguments(arguments: Any) -> str:
     return json.dumps(arguments, ensure_ascii=False, skipkeys=True, default=str)
 
 
-def _usage(message: AIMessage) -> Usage:
-    if not (counts := message.usage_metadata):
-        return UNKNOWN
-    details: Any = counts.get("input_token_details") or {}
-    # With a service tier or a cache lifetime, integrations report the same buckets under longer names.
-    read = sum(count or 0 for name, count in details.items() if name.endswith("cache_read"))
-    written = details.get("cache_creation") or sum(
-        count or 0 for name, count in details.items() if name.startswith("ephemeral_")
-    )
-    return transcript.disjoint(counts["input_tokens"], counts["output_tokens"], read, written)
+def _charges(message: AIMessage) -> tuple[Charge, ...]:
+    """LangChain's counts leave out fees and stated costs, so the provider's own are read if they are of this call."""
+    metadata = message.response_metadata
+    settings = {name: metadata.get(name) for name in ("service_tier", "speed", "inference_geo")}
+    counted = inclusive_usage(message.usage_metadata, **settings)
+    if raw := metadata.get("token_usage") or metadata.get("usage"):
+        for charges in ((inclusive_usage(raw, **settings),), tuple(disjoint_usage(raw, **settings))):
+            if _counts(charges[0].usage) == _counts(counted.usage):
+                return charges
+    return (counted,)
+
+
+def _counts(usage: Usage) -> tuple[int, ...]:
+    return usage.input, usage.output, usage.cache_read, usage.cache_write
 
 
 def _model(message: BaseMessage) -> str | None:
@@ -143,10 +152,12 @@ class MessageRecorder:
                 yield (result := transcript.answer(caller, said.answers, said.text, error=said.error))
                 seq = result.seq
             else:
-                usage = said.usage if billed else None
-                seq = yield from transcript.say(journal, agent, said.role, said.text, said.calls, usage, said.model)
+                own, *others = said.charges if billed and said.charges else (None,)
+                seq = yield from transcript.say(journal, agent, said.role, said.text, said.calls, own, said.model)
+                for other in filter(None, others):
+                    yield from transcript.bill(journal, agent, other, other.model or said.model)
             self.texts[said.text] = seq
-            tokens = said.usage.total_tokens if said.usage else 0
+            tokens = said.charges[0].usage.total_tokens if said.charges else 0
             self.notes.setdefault("messages", []).append([said.id, tokens, said.role, seq])
 
     def _caller(self, agent: Agent, call: str) -> Agent | None:

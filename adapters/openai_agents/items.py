@@ -13,7 +13,7 @@ from rlmlog.adapters.frameworks.view import SHARED_TEXT, View
 from rlmlog.core.errors import InvalidInput
 from rlmlog.core.events import Event, Message, Metered, PromptSet, Role, Rule, ToolCall
 from rlmlog.core.text import MAX_TEXT
-from rlmlog.core.usage import UNKNOWN
+from rlmlog.core.usage import UNKNOWN, Charge
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.session import arguments
 
@@ -124,7 +124,7 @@ def add(conversation: Conversation, journal: Journal, items: list[Item]) -> Rule
         if call is not None:
             if not (conversation.hooked and call.id in conversation.calls):
                 called[call.id] = (
-                    (yield from transcript.say(journal, root, "assistant", "", [call], UNKNOWN)),
+                    (yield from transcript.say(journal, root, "assistant", "", [call], Charge(UNKNOWN))),
                     call.arguments,
                 )
         elif role is not None:
@@ -132,7 +132,7 @@ def add(conversation: Conversation, journal: Journal, items: list[Item]) -> Rule
             if role != "assistant":
                 seqs[text] = yield from transcript.say(journal, root, role, text)
             elif not (conversation.hooked and (text in conversation.seqs or not text)):
-                seqs[text] = yield from transcript.say(journal, root, role, text, usage=UNKNOWN)
+                seqs[text] = yield from transcript.say(journal, root, role, text, charge=Charge(UNKNOWN))
         elif "output" in item and (answered := as_label(item.get("call_id"))) in root.open_tools:
             yield (result := transcript.answer(root, answered, text_of(item["output"])))
             seqs[result.text] = result.seq

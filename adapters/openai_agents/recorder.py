@@ -14,14 +14,16 @@ from rlmlog.adapters.frameworks import transcript
 from rlmlog.adapters.frameworks.pool import Pool
 from rlmlog.adapters.frameworks.transcript import as_label
 from rlmlog.adapters.openai_agents.items import Conversation, call_of, text_of
-from rlmlog.core import state
-from rlmlog.core.events import Body, CallEnded, Gap, ModelCalled, PromptSet, Rule, ToolResult
-from rlmlog.core.rules import accounting, endings
+from rlmlog.core import missing, state
+from rlmlog.core.events import Body, Gap, ModelCalled, PromptSet, Rule, ToolResult
+from rlmlog.core.metering import fact, inclusive_usage
+from rlmlog.core.rules import endings
 from rlmlog.core.rules.recovery import interrupt_call
-from rlmlog.core.usage import UNKNOWN, Usage
+from rlmlog.core.usage import CUT_OFF, UNKNOWN, Charge
 from rlmlog.runtime.log.journal import Journal
-from rlmlog.runtime.pricing import price
 
+_PAID_TOOLS = ("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call")
+"""Tools that OpenAI runs, and bills apart from the usage."""
 Context = RunContextWrapper[Any]
 Flights = dict[str, dict[int, "weakref.ref[Context]"]]
 """By conversation, the model calls that this process has started and not seen end, and the run of each."""
@@ -41,19 +43,41 @@ def model_name(selected: object) -> str | None:
     return as_label(name if "/" in name else f"openai/{name}")
 
 
-def _usage(counts: RunUsage | RequestUsage) -> Usage:
-    details = counts.input_tokens_details
+def _charge(counts: RunUsage | RequestUsage) -> Charge:
     if not (counts.input_tokens or counts.output_tokens):  # The SDK's way to say that the server reported none.
-        return UNKNOWN
-    written = getattr(details, "cache_write_tokens", 0) or 0
-    return transcript.disjoint(counts.input_tokens, counts.output_tokens, details.cached_tokens or 0, written)
+        return Charge(UNKNOWN)
+    return inclusive_usage(
+        {
+            "input_tokens": counts.input_tokens,
+            "output_tokens": counts.output_tokens,
+            "input_tokens_details": counts.input_tokens_details.model_dump(warnings=False),
+            "output_tokens_details": counts.output_tokens_details.model_dump(warnings=False),
+        }
+    )
+
+
+def _reply_charge(response: ModelResponse, items: list[dict[str, Any]], tier: object) -> Charge:
+    """The SDK drops the tier that a call was served at, and keeps the provider's own usage only if asked to."""
+    raw = getattr(response, "raw_usage", None)
+    usage, terms, *_ = inclusive_usage(raw) if raw else _charge(response.usage)
+    terms = terms or {}
+    if tier not in (None, "auto", "default") and usage.cost_usd is None:
+        # A call that asks for a dearer tier may be served at the usual one.
+        if tier == "flex":
+            terms["service_tier"] = "flex"
+        else:
+            usage = usage.lacking(f"{missing.UNKNOWN_FIELD}:service_tier={fact(tier)}")
+    for item in items if usage.cost_usd is None else ():
+        if item.get("type") in _PAID_TOOLS:
+            usage = usage.lacking(f"{missing.UNKNOWN_FIELD}:{item['type']}")
+    return Charge(usage, terms or None)
 
 
 def abandon(journal: Journal, seqs: list[int]) -> Rule:
     """End these model calls with unknown usage. The SDK calls no hook when a call fails."""
     for seq in seqs:
         if seq in journal.state.calls:
-            yield from interrupt_call(journal.state, seq, UNKNOWN)
+            yield from interrupt_call(journal.state, seq, CUT_OFF)
 
 
 class Recorder:
@@ -87,11 +111,10 @@ class Recorder:
         texts = [text_of(item.get("content")) for item in items if item.get("type") == "message"] or [""]
         calls = [call for item in items if (call := call_of(item))]
         served = next((data["model"] for item in items if "model" in (data := item.get("provider_data") or {})), None)
-        model, usage, name = (
-            model_name(served or self._model or agent.model),
-            _usage(response.usage),
-            as_label(agent.name),
-        )
+        model, name = model_name(served or self._model or agent.model), as_label(agent.name)
+        asked = agent.model_settings
+        extras = {**(asked.extra_args or {}), **(asked.extra_body if isinstance(asked.extra_body, dict) else {})}
+        charge = _reply_charge(response, items, getattr(asked, "service_tier", None) or extras.get("service_tier"))
 
         def rule(_: Conversation, journal: Journal) -> Rule:
             state, flying = journal.state, self._flights.get(self._name, {})
@@ -103,7 +126,7 @@ class Recorder:
             for text in texts[:-1]:
                 yield from transcript.say(journal, speaker, "assistant", text, name=name)
             call = seq if seq in state.calls else None
-            yield from transcript.say(journal, speaker, "assistant", texts[-1], calls, usage, model, name, call)
+            yield from transcript.say(journal, speaker, "assistant", texts[-1], calls, charge, model, name, call)
             if not calls and speaker.parent is None:
                 yield from transcript.finish(journal, speaker)
 
@@ -142,7 +165,7 @@ class Recorder:
                 for open_call in list(child.open_tools):
                     yield ToolResult(agent=child.id, tool_call=open_call, outcome="unknown")
                 yield from transcript.say(journal, child, "assistant", text)
-                yield Gap(agent=child.id)
+                yield Gap(agent=child.id, reason=missing.NO_USAGE)
             if child and child.working:
                 yield from endings.fail(state, child, text) if lost else transcript.finish(journal, child)
             if call in caller.open_tools:
@@ -175,9 +198,7 @@ def _bill_unheard(
     for entry in context.usage.request_usage_entries:
         recorded[size := entry.input_tokens + entry.output_tokens] -= 1
         if recorded[size] < 0:
-            usage, rates = price(_usage(entry), model, journal.now, state.settings.models)
-            ended = CallEnded(agent=spender.id, model=model, purpose="turn", outcome="ok", usage=usage, rates=rates)
-            yield from accounting.charge(spender, ended)
+            yield from transcript.bill(journal, spender, _charge(entry), model)
     for child in unheard:
         yield Gap(agent=child.id, closes=child.gaps[-1])
 

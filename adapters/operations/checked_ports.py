@@ -12,7 +12,7 @@ from rlmlog.core.errors import InvalidInput, PluginError
 from rlmlog.core.ports.kernels import CellResult, HostCall, Kernel, KernelError, Kernels, KernelSpec, Variables
 from rlmlog.core.ports.provider import Provider, ProviderError, Reply, Request
 from rlmlog.core.text import check_text, plain
-from rlmlog.core.usage import checked
+from rlmlog.core.usage import Terms, checked
 from rlmlog.runtime.session.arguments import count, exact, tool_calls
 
 T = TypeVar("T")
@@ -61,6 +61,8 @@ def _checked_reply(reply: Reply) -> Reply:
         text=check_text(exact(reply.text), "its text"),
         tool_calls=tool_calls(reply.tool_calls),
         usage=checked(reply.usage),
+        terms=msgspec.convert(reply.terms, Terms | None),
+        other_work=tuple(work._replace(usage=checked(work.usage)) for work in reply.other_work),
         raw_usage=plain(reply.raw_usage),
         data=plain(reply.data),
     )

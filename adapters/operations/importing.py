@@ -5,16 +5,23 @@ from collections.abc import Callable, Iterable
 
 from msgspec import Struct
 
+from rlmlog.adapters.config.prices import PriceSource, read_prices
 from rlmlog.adapters.importers import shared_calls
 from rlmlog.adapters.importers.discovery import discover, fingerprint
 from rlmlog.adapters.importers.importer import IMPORTERS
 from rlmlog.adapters.importers.parallel import Job, import_all
-from rlmlog.adapters.importers.session_import import SessionImport, conclude
+from rlmlog.adapters.importers.session_import import ImportPlan, SessionImport, conclude
+from rlmlog.adapters.importers.session_links import SPAN, SessionLinks
 from rlmlog.adapters.importers.steps import Source
+from rlmlog.adapters.operations.repricing import reprice_session
+from rlmlog.core import missing
 from rlmlog.core.errors import RlmlogError
 from rlmlog.core.ports.store import Store
+from rlmlog.core.settings import Prices
+from rlmlog.core.usage import UNKNOWN, Usage, total
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.log.summaries import sessions
+from rlmlog.runtime.pricing.table import staleness
 from rlmlog.runtime.session.arguments import one_or_several
 from rlmlog.stores.disk import check_path
 from rlmlog.stores.threads import in_thread
@@ -29,17 +36,31 @@ class ImportReport(Struct):
     unreadable: dict[str, str]
     unpriced: list[str]
     """The models that used tokens at an unknown price."""
+    skipped: dict[str, str] = {}
+    """Why each other file that may hold spend was passed over."""
+    notice: str | None = None
+    """Says so if the price table is older than the calls."""
+
+    @property
+    def total(self) -> Usage:
+        unread = [UNKNOWN.lacking(missing.UNREAD_FILE)] * len(self.unreadable)
+        return total([*(one.total for one in self.sessions), *unread])
 
 
 async def import_transcripts(
-    store: Store, paths: PathLike | Iterable[PathLike], *, progress: Callable[[int, int], None] = lambda done, due: None
+    store: Store,
+    paths: PathLike | Iterable[PathLike],
+    *,
+    prices: PriceSource | None = None,
+    progress: Callable[[int, int], None] = lambda done, due: None,
 ) -> ImportReport:
     """Add what is new in these files and folders. A session that fails does not stop the others.
 
-    `progress` gets the bytes done and due.
+    `prices` are as for `reprice`, and hold for all calls of these sessions. `progress` gets the bytes done and due.
     """
     given = [check_path(path, "each of paths") for path in one_or_several(paths)]
-    sources, unreadable = await in_thread(lambda: discover(given), abandon=True)
+    table = await in_thread(lambda: read_prices(prices))
+    sources, unreadable, skipped = await in_thread(lambda: discover(given), abandon=True)
     stored = await sessions(store)
     stamps = {summary.session: (summary.fingerprint or "").partition(" ")[0] for summary in stored}
     for name in IMPORTERS.names():
@@ -48,7 +69,7 @@ async def import_transcripts(
             sources, unreadable = [one for one in sources if one.files[0].path not in refused], unreadable | refused
     outcomes, jobs = await in_thread(lambda: _plan(sources, stamps, unreadable), abandon=True)
     if jobs:
-        session_links = shared_calls.SessionLinks.of(stored, [source for source, _ in jobs])
+        session_links = SessionLinks.of(stored, [source for source, _ in jobs])
         done, due = 0, sum(source.size for source, _ in jobs)
 
         def advance(size: int) -> None:
@@ -56,17 +77,29 @@ async def import_transcripts(
             progress(done := done + size, due)
 
         advance(0)
-        outcomes |= {one.session: one for one in await import_all(store, jobs, session_links, advance)}
+        outcomes |= {
+            one.session: one for one in await import_all(store, jobs, ImportPlan(session_links, table), advance)
+        }
         await _settle(store, jobs, outcomes, session_links)
-        stored = await sessions(store)
-    started, unpriced = {}, set()
+    for earlier in outcomes.values() if table else ():
+        if earlier.result in ("updated", "unchanged"):
+            await _apply_prices(store, earlier, table)
+    stored = await sessions(store) if jobs or table else stored
+    started, unpriced, last_day = {}, set(), ""
     for summary in stored:
         if (outcome := outcomes.get(summary.session)) and outcome.result != "failed":
             outcome.agents, outcome.total, started[summary.session] = summary.agents, summary.total, summary.started_at
             rows = (row for row in summary.spend if row.usage.cost_usd is None and row.usage.total_tokens)
             unpriced |= {row.model or "calls that name no model" for row in rows}
+            last_day = max([last_day, *(row.day for row in summary.spend)])
     listed = sorted(outcomes.values(), key=lambda one: (started.get(one.session, ""), one.session))
-    return ImportReport(listed, unreadable, sorted(unpriced))
+    return ImportReport(listed, unreadable, sorted(unpriced), skipped, None if table else staleness(last_day))
+
+
+async def _apply_prices(store: Store, outcome: SessionImport, prices: Prices) -> None:
+    repriced = await reprice_session(store, outcome.session, prices)
+    if repriced.error or repriced.calls:
+        outcome.result, outcome.error = "failed" if repriced.error else "updated", repriced.error
 
 
 def _plan(
@@ -88,14 +121,14 @@ def _plan(
 
 
 async def _settle(
-    store: Store, jobs: list[Job], outcomes: dict[str, SessionImport], session_links: shared_calls.SessionLinks
+    store: Store, jobs: list[Job], outcomes: dict[str, SessionImport], session_links: SessionLinks
 ) -> None:
     """Count once each call that related sessions have in common, and only then mark those sessions as imported."""
-    waiting = {job[0].session: job for job in jobs if (one := outcomes[job[0].session]).relatives and not one.error}
-    for session in waiting:
-        for part in outcomes[session].parts:
+    waiting = {job[0].session: job for job in jobs if (one := outcomes[job[0].session]).ties and not one.error}
+    for session, outcome in outcomes.items():
+        for part in (part for part in outcome.parts if not part.startswith(SPAN)):
             session_links.wholes.setdefault(part, set()).add(session)
-    for family in shared_calls.families({session: outcomes[session].relatives for session in waiting}):
+    for family in session_links.families({session: outcomes[session].ties for session in waiting}):
         members = family & waiting.keys()
         try:
             for session, settled in (await shared_calls.settle(store, family, session_links)).items():
@@ -117,6 +150,7 @@ def _tell(
         outcome = outcomes[session]
         outcome.gaps = {key: text for key, text in outcome.gaps.items() if key not in settled.closed}
         outcome.result = "updated" if outcome.result == "unchanged" else outcome.result
-    if settled.calls:
-        remark = f"Calls that {session} repeats from {', '.join(settled.payers)} are counted there: {settled.calls:,}."
+    if settled.copies:
+        payers = ", ".join(sorted(settled.payers))
+        remark = f"Calls that {session} repeats from {payers} are counted there: {len(settled.copies):,}."
         outcomes[session if session in outcomes else min(members)].remarks.append(remark)

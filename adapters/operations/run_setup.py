@@ -1,6 +1,7 @@
 """What a session is about to run with: its settings, its skills, and real providers and kernels or the caller's."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import AsyncIterator
 from datetime import datetime
@@ -33,7 +34,7 @@ from rlmlog.runtime.agents.live_agents import Workspace
 from rlmlog.runtime.agents.supervisor import Supervisor
 from rlmlog.runtime.log.clock import SYSTEM_CLOCK
 from rlmlog.runtime.log.journal import Journal
-from rlmlog.runtime.pricing import price
+from rlmlog.runtime.pricing.costs import price
 
 if TYPE_CHECKING:
     from rlmlog.adapters.kernel.pool import KernelPool
@@ -69,11 +70,6 @@ class RunSetup:
                         f"{model} was served by the provider= of a Python program: pass it to rlmlog.resume again"
                     )
                 split_model(model)
-            if new.max_cost_usd is not None and not price(Usage(1), model, SYSTEM_CLOCK.now(), new.models)[0].complete:
-                raise BadSettings(
-                    f"max_cost_usd is set, but {model} has no known price: "
-                    f'give input_price and output_price under [models."{model}"] in the settings file'
-                )
         if "cwd" in config.given and not os.path.isdir(new.cwd or os.curdir):
             raise BadSettings(f"cwd is {new.cwd}, which is not a directory")
         if not new.network and (new.sandbox == "off" or kernels is not None):
@@ -93,6 +89,16 @@ class RunSetup:
             self.endpoints = endpoints_for(self._models, self.config, noted)
             addresses = {model: endpoint.address for model, endpoint in self.endpoints.items()}
         self._given["addresses"] = noted | addresses
+        self.require_prices(noted | addresses)
+
+    def require_prices(self, addresses: dict[str, str]) -> None:
+        placed = dataclasses.replace(self.settings, addresses=addresses)
+        for model in self._models if placed.max_cost_usd is not None else ():
+            if not price(Usage(1), model, SYSTEM_CLOCK.now(), placed)[0].complete:
+                raise BadSettings(
+                    f"max_cost_usd is set, but {model} has no known price at its address: "
+                    f'give input_price and output_price under [models."{model}"] in the settings file'
+                )
 
     def _secrets(self, journal: Journal) -> set[str]:
         of_endpoints = (secret for endpoint in self.endpoints.values() for secret in endpoint.secrets)

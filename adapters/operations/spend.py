@@ -6,13 +6,16 @@ from datetime import date, datetime
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from rlmlog.core import missing
 from rlmlog.core.errors import InvalidInput
 from rlmlog.core.ports.store import Store
 from rlmlog.core.text import valid_unicode
 from rlmlog.core.usage import UNKNOWN, Tally, Usage, total
 from rlmlog.runtime.audit.shared_spend import bills
 from rlmlog.runtime.log.summaries import SpendRow, Summary
+from rlmlog.runtime.pricing.table import staleness
 
 Grouping = Literal["session", "agent", "model", "day"]
 _Key = tuple[str | None, ...]
@@ -41,6 +44,8 @@ class UsageReport(Struct, frozen=True):
     """Why each of these sessions cannot be read. They make the total a lower bound."""
     counted_under: dict[str, str]
     """For each copy of another session: the one under which the events that they share are counted."""
+    notice: str | None = None
+    """Says so if the price table is older than the calls."""
 
 
 async def usage(
@@ -56,7 +61,8 @@ async def usage(
     columns = _GROUPS[by][0]
     rows = [UsageRow(dict(zip(columns, key, strict=True)), spent) for key, spent in _grouped(listed, by, first, last)]
     damaged = {one.session: one.title for one in listed if one.status == "damaged"}
-    return UsageReport(columns, rows, total(row.usage for row in rows), len(listed), damaged, counted_under)
+    notice = staleness(min(max((spend.day for one in listed for spend in one.spend), default=""), last))
+    return UsageReport(columns, rows, total(row.usage for row in rows), len(listed), damaged, counted_under, notice)
 
 
 def _day(given: date | str | None, what: str) -> str | None:
@@ -73,9 +79,13 @@ def _grouped(listed: list[Summary], by: Grouping, first: str, last: str) -> list
     tallies: defaultdict[_Key, Tally] = defaultdict(Tally)
     for summary in listed:
         if summary.status == "damaged":
-            tallies[tuple(summary.session if column == "session" else None for column in columns)].add(UNKNOWN)
+            tallies[tuple(summary.session if column == "session" else None for column in columns)].add(
+                UNKNOWN.lacking(missing.DAMAGED)
+            )
         for spend in summary.spend:
-            if first <= spend.day <= last:
-                tallies[key_of(summary.session, spend)].add(spend.usage)
+            if first <= spend.day and (spend.since or spend.day) <= last:
+                tallies[key_of(summary.session, replace(spend, day=last) if spend.day > last else spend)].add(
+                    spend.usage
+                )
     rows = [(key, tally.usage()) for key, tally in tallies.items()]
     return rows if "session" in columns else sorted(rows, key=lambda row: (row[0][0] is None, row[0][0]))

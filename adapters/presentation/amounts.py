@@ -1,6 +1,11 @@
 """Counts, tokens and money in words."""
 
+from collections import Counter
+
+from rlmlog.core import missing
 from rlmlog.core.usage import Usage
+
+_MOST_REASONS = 20
 
 
 def counted(count: int, noun: str) -> str:
@@ -21,6 +26,28 @@ def tokens(usage: Usage) -> str:
         return "usage unknown"
     cached = ((usage.cache_read, "cache read"), (usage.cache_write, "cache write"))
     return f"{usage.input:,} in, {usage.output:,} out" + "".join(f", {n:,} {bucket}" for n, bucket in cached if n)
+
+
+def lacks(usage: Usage) -> str:
+    """A table's cell on why this is a lower bound."""
+    counts: Counter[str] = Counter()
+    for one in usage.reasons:
+        counts[one.heading] += one.times
+    return ", ".join(f"{heading} ({times:,})" for heading, times in counts.items())
+
+
+def lower_bound_note(usage: Usage) -> str:
+    """Empty if it is complete."""
+    reasons = [
+        *map(str, usage.reasons[:_MOST_REASONS]),
+        *["more, which --json lists"] * (len(usage.reasons) > _MOST_REASONS),
+    ]
+    what = (
+        "cost is a lower bound"
+        if all(one.code in missing.OF_PRICE for one in usage.reasons)
+        else "totals are lower bounds"
+    )
+    return f"The {what}. Missing: {'; '.join(reasons)}." if reasons else ""
 
 
 def first_few(seqs: list[int]) -> str:

@@ -119,7 +119,8 @@ def _happening(event: Event, state: RuleState) -> str:
         case kinds.Imported():
             return f"imported from {event.source_format}"
         case kinds.Gap():
-            return "gap in the record" if event.closes is None else f"gap {event.closes} filled"
+            kind = f" ({event.reason})" if event.reason else ""
+            return f"gap in the record{kind}" if event.closes is None else f"gap {event.closes} filled"
         case kinds.Custom():
             return f"custom {event.kind}"
         case kinds.Unknown():

@@ -16,9 +16,16 @@ def one_line(text: str, width: int) -> str:
     return line if len(line) <= width else line[: width - 1] + "…"
 
 
+MISSING = "missing"
+"""The heading of the column on why a figure is a lower bound. It is left out where it would be empty."""
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], align: str) -> str:
     """`align` has a < or a > for each column."""
     cells = [header, *([safe(cell).replace("\n", " ").replace("\t", " ") for cell in row] for row in rows)]
+    if MISSING in header and not any(row[header.index(MISSING)] for row in rows):
+        empty = header.index(MISSING)
+        cells, align = [[*row[:empty], *row[empty + 1 :]] for row in cells], align[:empty] + align[empty + 1 :]
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
 
     def pad(cell: str, width: int, side: str) -> str:

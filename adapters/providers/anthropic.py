@@ -22,12 +22,14 @@ from msgspec import Struct
 from rlmlog.adapters.providers.reader import ReplyReader, count
 from rlmlog.adapters.providers.request_repair import EMPTY, Json, encode, extras, section
 from rlmlog.adapters.providers.spec import ProviderSpec
+from rlmlog.core import missing
 from rlmlog.core.events import Event, ToolCall
+from rlmlog.core.metering import disjoint_usage
 from rlmlog.core.ports.data_shapes import DataShape
 from rlmlog.core.ports.provider import Reply, Request, Turn
 from rlmlog.core.text import map_strings, plain, valid_unicode
 from rlmlog.core.tool_arguments import parse_arguments
-from rlmlog.core.usage import Usage
+from rlmlog.core.usage import Terms, Usage
 
 DEFAULT_MAX_TOKENS = 16_384
 _IN_THE_TURN = ("text", "tool_use")
@@ -154,9 +156,9 @@ class MessagesReader(ReplyReader):
         return ""
 
     def _read_usage(self, holder: Json) -> bool:
-        """Counts are running totals, so the last wins."""
+        """Counts are running totals, so the last wins. Some gateways repeat one as 0, though."""
         usage = plain(holder.get("usage") or {})
-        self.raw_usage |= {name: value for name, value in usage.items() if value is not None}
+        self.raw_usage |= {name: value for name, value in usage.items() if value or self.raw_usage.get(name) is None}
         return count(usage, "output_tokens") is not None
 
     def _start(self, index: int, fields: Json, closed: bool = False) -> str:
@@ -175,25 +177,25 @@ class MessagesReader(ReplyReader):
         return self.ended and self.stop_reason is not None
 
     def usage(self) -> Usage:
-        names = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
-        counts = fresh, output, read, written = [count(self.raw_usage, name) for name in names]
-        complete = self.billed and fresh is not None and any(counts)
-        return Usage(fresh or 0, output or 0, read or 0, written or 0, complete=complete)
+        usage = disjoint_usage(self.raw_usage)[0].usage
+        return usage if self.billed or not usage.complete else usage.lacking(missing.PROVISIONAL)
+
+    def terms(self) -> Terms | None:
+        return disjoint_usage(self.raw_usage)[0].terms
 
     def reply(self) -> Reply:
         if self.stop_reason == "refusal":
             raise self.filtered()
-        usage = self.usage()
         uses = self._of_type("tool_use")
         calls = [ToolCall(str(use.fields.get("id") or ""), str(use.fields.get("name")), _input(use)) for use in uses]
-        for_an_hour = count(self.raw_usage.get("cache_creation"), "ephemeral_1h_input_tokens") or 0
         return Reply(
             text="".join(block.joined("text") for block in self._of_type("text")),
             tool_calls=self.named_calls(calls),
             cut_off=self.stop_reason in ("max_tokens", "model_context_window_exceeded", "pause_turn")
             or not all(use.closed for use in uses),
-            usage=usage,
-            cache_write_1h=min(for_an_hour, usage.cache_write),
+            usage=self.usage(),
+            terms=self.terms(),
+            other_work=tuple(disjoint_usage(self.raw_usage)[1:]),
             raw_usage=self.raw_usage or None,
             data=self._data(),
         )

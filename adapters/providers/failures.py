@@ -24,6 +24,7 @@ _OVERFLOW = re.compile(
     re.IGNORECASE,
 )
 _BAD_KEY = re.compile("invalid_api_key|authentication_error|API key not valid|API_KEY_INVALID")
+_FROM_UPSTREAM = re.compile("upstream|gateway|proxy|litellm|timed? ?out", re.IGNORECASE)
 _MODERATED = re.compile("moderation|flagged|content.(policy|filter)", re.IGNORECASE)
 
 
@@ -36,6 +37,16 @@ def classify(status: int | None, body: str) -> Failure:
     if status == 413 or (status != 429 and _OVERFLOW.search(body)):
         return "overflow"
     return "transient" if status is None or status in (408, 409, 429) or status >= 500 else "refused"
+
+
+def may_have_been_served(status: int, body: str) -> bool:
+    """Whether something in front of the model may have failed after passing the request on, so that it is billed.
+
+    501, 503 and 529 turn a request away, and a 500 with the API's own kind of error is the provider's, which is free.
+    """
+    if status == 500:
+        return describe(body) == body or bool(_FROM_UPSTREAM.search(body))
+    return status > 500 and status not in (501, 503, 529)
 
 
 def describe(body: str) -> str:

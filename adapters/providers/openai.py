@@ -7,14 +7,16 @@ from typing import Any
 
 from msgspec import Struct
 
-from rlmlog.adapters.providers.reader import ReplyReader, count
+from rlmlog.adapters.providers.reader import ReplyReader
 from rlmlog.adapters.providers.request_repair import Json, encode, extras, section
 from rlmlog.adapters.providers.spec import ProviderSpec
+from rlmlog.core import missing
 from rlmlog.core.events import ToolCall
+from rlmlog.core.metering import inclusive_usage
 from rlmlog.core.ports.provider import Reply, Request, Turn
 from rlmlog.core.text import plain
 from rlmlog.core.tool_arguments import parse_arguments
-from rlmlog.core.usage import UNKNOWN, Usage
+from rlmlog.core.usage import Terms, Usage
 
 # What compatible servers add to a message and need back: text that comes in pieces, and values that come whole.
 _REASONING = ("reasoning_content", "reasoning", "reasoning_text")
@@ -77,9 +79,11 @@ class ChatReader(ReplyReader):
         self.calls: list[_Call] = []
         self.call_at: dict[int | None, _Call] = {}
         self.billed = False
+        self.service_tier: object = None
 
     def read(self, event: Json) -> str:
-        text, usage = "", event.get("usage")
+        text, usage = "", event.get("usage") or (event.get("x_groq") or {}).get("usage")
+        self.service_tier = event.get("service_tier") or self.service_tier
         for choice in event.get("choices") or ():
             if choice.get("index"):
                 continue
@@ -134,22 +138,12 @@ class ChatReader(ReplyReader):
         return (self.ended or self.billed) and self.stop_reason not in _BROKEN_OFF
 
     def usage(self) -> Usage:
-        raw, details = self.raw_usage, self.raw_usage.get("prompt_tokens_details")
-        stated = count(raw, "prompt_tokens"), count(raw, "completion_tokens")
-        prompt, output = stated[0] or 0, stated[1] or 0
-        if not prompt + output:
-            return UNKNOWN
-        read = count(details, "cached_tokens") or count(raw, "prompt_cache_hit_tokens", "cached_tokens") or 0
-        written = count(details, "cache_write_tokens") or count(raw, "cache_creation_input_tokens") or 0
-        # The total shows whether a server left cached or reasoning tokens out of the two counts.
-        left_out = 0 if None in stated else max(0, (count(raw, "total_tokens") or 0) - prompt - output)
-        if left_out == read + written != count(raw.get("completion_tokens_details"), "reasoning_tokens"):
-            prompt += left_out
-        else:
-            output += left_out
-        read = min(read, prompt)
-        written = min(written, prompt - read)
-        return Usage(prompt - read - written, output, read, written, complete=None not in stated)
+        usage = inclusive_usage(self.raw_usage, service_tier=self.service_tier).usage
+        # A count that came before the end of the reply is a running one.
+        return usage if self.billed or not usage.complete else usage.lacking(missing.PROVISIONAL)
+
+    def terms(self) -> Terms | None:
+        return inclusive_usage(self.raw_usage, service_tier=self.service_tier).terms
 
     def reply(self) -> Reply:
         if self.stop_reason == "content_filter":
@@ -159,6 +153,7 @@ class ChatReader(ReplyReader):
             tool_calls=self.named_calls(ToolCall(call.id, call.name, "".join(call.arguments)) for call in self.calls),
             cut_off=self.stop_reason in ("length", "model_length"),
             usage=self.usage(),
+            terms=self.terms(),
             raw_usage=self.raw_usage or None,
             data=self._data(),
         )

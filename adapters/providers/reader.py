@@ -12,9 +12,10 @@ from msgspec.structs import replace
 from rlmlog.adapters.providers.failures import classify, describe
 from rlmlog.adapters.providers.request_repair import Json, encode, tool_name
 from rlmlog.core.events import ToolCall
+from rlmlog.core.missing import CUT_OFF
 from rlmlog.core.ports.provider import Failure, ProviderError, Reply
 from rlmlog.core.text import MAX_TEXT, plain
-from rlmlog.core.usage import MAX_TOKENS, Usage
+from rlmlog.core.usage import MAX_TOKENS, Terms, Usage
 
 # Unlike msgspec, the standard decoder takes the lone surrogates that some servers send.
 _decode = json.JSONDecoder(parse_constant=lambda _: None).decode
@@ -51,6 +52,9 @@ class ReplyReader(ABC):
     @abstractmethod
     def reply(self) -> Reply: ...
 
+    def terms(self) -> Terms | None:
+        return None
+
     def is_whole(self) -> bool:
         return self.ended
 
@@ -84,13 +88,18 @@ class ReplyReader(ABC):
         return value
 
     def failure(self, kind: Failure, message: str) -> ProviderError:
-        return ProviderError(kind, message, replace(self.usage(), complete=False))
+        return self._with_terms(ProviderError(kind, message, replace(self.usage(), missing=()).lacking(CUT_OFF)))
+
+    def _with_terms(self, error: ProviderError) -> ProviderError:
+        error.terms = self.terms()
+        return error
 
     def too_large(self) -> ProviderError:
         return self.failure("refused", "sent a reply over the size limit: set the model's max_output_tokens")
 
     def filtered(self) -> ProviderError:
-        return ProviderError("withheld", f"withheld its reply ({self.stop_reason}): reword the task", self.usage())
+        message = f"withheld its reply ({self.stop_reason}): reword the task"
+        return self._with_terms(ProviderError("withheld", message, self.usage()))
 
     def named_calls(self, calls: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
         """The calls with valid ids that the conversation has not used yet."""

@@ -11,13 +11,14 @@ from httpx_sse import EventSource
 
 from rlmlog.adapters.providers.connections import Transports
 from rlmlog.adapters.providers.endpoints import Endpoint
-from rlmlog.adapters.providers.failures import classify, describe, retry_after
+from rlmlog.adapters.providers.failures import classify, describe, may_have_been_served, retry_after
 from rlmlog.adapters.providers.reader import ReplyReader
 from rlmlog.adapters.providers.rendering import render
 from rlmlog.adapters.providers.spec import split_model
+from rlmlog.core import missing
 from rlmlog.core.errors import BadSettings
 from rlmlog.core.ports.provider import ProviderError, Reply, Request
-from rlmlog.core.usage import NOTHING
+from rlmlog.core.usage import NOTHING, UNKNOWN
 
 MAX_STREAM_BYTES = 256 * 2**20
 MAX_ERROR_BYTES = 2**16
@@ -52,6 +53,7 @@ class Router:
             return await _Attempt(route, body, stall_seconds, on_text).run()
         except ProviderError as error:
             failed = ProviderError(error.failure, route.explain(str(error)), error.usage, error.retry_after)
+            failed.terms = error.terms
         raise failed  # Outside the handler, so that the unmasked error is not its context.
 
 
@@ -177,4 +179,5 @@ class _Attempt:
             message = describe(body) or response.reason_phrase
         hint = " (check the model's id and base_url)" if status == 404 else ""
         wait = retry_after(response.headers)
-        return ProviderError(classify(status, body), f"answered HTTP {status}{hint}: {message}", NOTHING, wait)
+        usage = UNKNOWN.lacking(missing.GATEWAY) if may_have_been_served(status, body) else NOTHING
+        return ProviderError(classify(status, body), f"answered HTTP {status}{hint}: {message}", usage, wait)

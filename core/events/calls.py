@@ -5,7 +5,7 @@ from typing import Literal
 
 from rlmlog.core.events.agents import Origin
 from rlmlog.core.events.base import Event, Traits
-from rlmlog.core.usage import Usage
+from rlmlog.core.usage import Terms, Usage
 
 Role = Literal["system", "user", "assistant", "tool"]
 CallOutcome = Literal["ok", "failed", "interrupted", "cancelled"]
@@ -21,9 +21,11 @@ class ModelCalled(Event, kw_only=True, tag="model_called"):
     purpose: str
     """`turn`, `compaction`, `model_call` or `llm_query`."""
     estimate: int = 0
-    """The request's tokens, as estimated. Budgets hold them back while the call is in flight."""
+    """The request's tokens, as estimated."""
     estimate_usd: Decimal | None = None
-    """The dollars that are held back, if the session has a limit on cost."""
+    """The most that the call can cost, if the session has a limit on cost."""
+    reserve: int = 0
+    """The most tokens that it can use. Budgets hold back these and `estimate_usd` while the call is in flight."""
 
 
 class Metered(Event, kw_only=True):
@@ -37,6 +39,10 @@ class Metered(Event, kw_only=True):
     """Its tokens and cost. None if nothing was spent, or if that is counted elsewhere."""
     rates: str | None = None
     """The dollars a million tokens that the cost was worked out with, joined by `/`."""
+    terms: Terms | None = None
+    """What else the price depends on, such as a service tier or a count of searches."""
+    guess: Usage | None = None
+    """For a call without its full usage: what its text suggests beyond that. Only budgets count it."""
 
 
 class Message(Metered, kw_only=True, tag="message"):
@@ -131,3 +137,5 @@ class UsageCorrected(Event, kw_only=True, tag="usage_corrected"):
     """The usage from now on."""
     rates: str | None = None
     """The rates that the new cost was worked out with."""
+    terms: Terms | None = None
+    """What else it depends on."""

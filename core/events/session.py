@@ -100,6 +100,8 @@ class Gap(Event, kw_only=True, tag="gap"):
     traits = Traits("detail")
     closes: int | None = None
     """The seq of an earlier gap. If it is set, this event says that that gap has been filled."""
+    reason: str | None = None
+    """What kind of thing is missing, as a code of `rlmlog.core.missing`."""
 
 
 class Custom(Event, kw_only=True, tag="custom"):

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from rlmlog.core.errors import InvalidInput, RlmlogError
 from rlmlog.core.events import Role, ToolCall
-from rlmlog.core.usage import UNKNOWN, Usage
+from rlmlog.core.usage import UNKNOWN, Charge, Terms, Usage
 
 
 class Turn(Struct, frozen=True, gc=False):
@@ -51,6 +51,10 @@ class Reply(Struct, frozen=True, kw_only=True):
     cache_write_1h: int = 0
     raw_usage: Any = None
     data: Any = None
+    terms: Terms | None = None
+    """What else its price depends on."""
+    other_work: tuple[Charge, ...] = ()
+    """What the call was charged beyond its own counts, such as an advisor's tokens."""
 
 
 Failure = Literal["transient", "overflow", "refused", "withheld", "quota", "key"]
@@ -70,6 +74,7 @@ class ProviderError(RlmlogError):
             )
         super().__init__(message)
         self.failure, self.usage, self.retry_after = failure, usage, retry_after
+        self.terms: Terms | None = None
 
 
 @runtime_checkable

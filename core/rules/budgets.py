@@ -1,5 +1,6 @@
 """Limits on the whole tree. They stop new work from starting; what has already been spent is always recorded."""
 
+import functools
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -8,8 +9,19 @@ from rlmlog.core.events import ModelCalled
 from rlmlog.core.state import RuleState
 from rlmlog.core.usage import EXACT, FREE, Usage
 
-# Held back for the reply of each call in flight, whose length is not yet known.
-RESERVED_OUTPUT_TOKENS = 4096
+LONGEST_REPLY_TOKENS = 128_000
+"""No model writes more. It is held back for each call in flight whose request sets no limit of its own."""
+_USUAL_READ_SHARE = 0.1
+
+
+def weighted_reads(count: int, rates: str | None) -> int:
+    return round(count * _read_share(rates))
+
+
+@functools.lru_cache(maxsize=256)
+def _read_share(rates: str | None) -> float:
+    fresh, _, read, *_ = map(float, (rates or "0/0/0").split("/"))
+    return min(read / fresh, 1) if fresh > 0 else _USUAL_READ_SHARE
 
 
 class Overrun(NamedTuple):
@@ -19,13 +31,14 @@ class Overrun(NamedTuple):
     usd: Decimal = FREE
 
     def after(self, call: ModelCalled, usage: Usage) -> "Overrun":
-        tokens = usage.input + usage.output - call.estimate - RESERVED_OUTPUT_TOKENS
+        tokens = usage.input + usage.cache_write + usage.output - call.reserve
         usd = EXACT.subtract(usage.cost_usd or FREE, call.estimate_usd or FREE)
         return Overrun(max(self.tokens, tokens), max(self.usd, usd))
 
 
 def _tokens_used(state: RuleState) -> int:
-    return state.spent.input + state.spent.output + state.guessed_tokens
+    spent = state.spent
+    return spent.input + spent.cache_write + spent.output + state.weighted_reads + state.guessed_tokens
 
 
 def _dollars_used(state: RuleState) -> Decimal:
@@ -52,14 +65,17 @@ def exhausted(state: RuleState) -> str | None:
 
 
 def must_wait(state: RuleState, overrun: Overrun) -> bool:
-    """Whether the calls in flight fill every place, or could use up the rest of a budget."""
+    """Whether the calls in flight fill every place, or could use up the rest of a budget.
+
+    Each is taken at the most that it can use, so only the last call to start can pass a budget.
+    """
     settings, flying = state.settings, state.calls.values()
     if len(flying) >= settings.max_concurrent_calls:
         return True
     if not flying:
         return False
     if settings.max_total_tokens is not None:
-        held = sum(call.estimate + RESERVED_OUTPUT_TOKENS + overrun.tokens for call in flying)
+        held = sum(call.reserve + overrun.tokens for call in flying)
         if _tokens_used(state) + held >= settings.max_total_tokens:
             return True
     if settings.max_cost_usd is None:

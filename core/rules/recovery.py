@@ -3,7 +3,7 @@
 from rlmlog.core.events import ROOT, Body, CallEnded, McpReturned, Recovered, Rule, ToolResult
 from rlmlog.core.rules.accounting import charge
 from rlmlog.core.state import Agent, OpenTool, RuleState
-from rlmlog.core.usage import UNKNOWN, Usage
+from rlmlog.core.usage import CUT_OFF, Usage
 
 
 def recover(state: RuleState) -> Rule:
@@ -11,7 +11,7 @@ def recover(state: RuleState) -> Rule:
     if state.calls or state.mcp_calls or _interrupted_cells(state):
         yield Recovered(agent=ROOT)
     for seq in list(state.calls):
-        yield from interrupt_call(state, seq, UNKNOWN)
+        yield from interrupt_call(state, seq, CUT_OFF)
     for seq, caller in list(state.mcp_calls.items()):
         yield McpReturned(agent=caller, call=seq, outcome="unknown")
     yield from close_cells(state)

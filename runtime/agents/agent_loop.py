@@ -116,6 +116,8 @@ class AgentLoop:
             model=record.model,
             usage=record.usage,
             rates=record.rates,
+            terms=record.terms,
+            guess=record.guess,
             role="assistant",
             tool_calls=tuple(call.id for call in reply.tool_calls),
             body=Body(reply.text, "", reply.tool_calls, reply.data, reply.raw_usage),

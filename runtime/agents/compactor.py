@@ -12,7 +12,7 @@ from rlmlog.core.rules.compaction import CHARACTERS_PER_TOKEN, estimate_tokens
 from rlmlog.core.state import Agent, RuleState
 from rlmlog.runtime.agents.model_calls import ModelCalls
 from rlmlog.runtime.agents.requests import Recipe, clipped
-from rlmlog.runtime.pricing import context_window
+from rlmlog.runtime.pricing.table import context_window
 
 _ATTEMPTS = 4
 _RESERVED_TOKENS = 16_384
@@ -24,7 +24,7 @@ def threshold(state: RuleState, agent: Agent) -> int | None:
     """None if the model's window is unknown: then only the provider's overflow error starts a compaction."""
     if state.settings.compact_at_tokens:
         return state.settings.compact_at_tokens
-    window = context_window(agent.model or "", state.settings.models)
+    window = context_window(agent.model or "", state.settings)
     return None if window is None else window - min(_RESERVED_TOKENS, window // 4)
 
 
@@ -50,7 +50,7 @@ async def compact(
     seen = max((index + 1 for index, turn in enumerate(turns) if turn.role in ("assistant", "tool")), default=0)
     cut = compaction.cut_keeping(turns, min(_KEPT_TOKENS, estimate_tokens(turns) // 4))
     cut = cut if hard and agent.last_turn else min(cut, seen)
-    window = context_window(agent.model or "", state.settings.models)
+    window = context_window(agent.model or "", state.settings)
     room = None if window is None else max(window * 3 // 4 - overhead, _SHORTEST_CLIP)
     instruction = f"{prompts.SUMMARISE}\n{focus}".strip()
     for _ in range(_ATTEMPTS if cut else 0):

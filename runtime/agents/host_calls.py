@@ -20,7 +20,7 @@ from rlmlog.runtime.agents.live_agents import LiveAgents
 from rlmlog.runtime.agents.model_calls import ModelCalls
 from rlmlog.runtime.agents.requests import Recipe
 from rlmlog.runtime.log.journal import Journal
-from rlmlog.runtime.pricing import context_window
+from rlmlog.runtime.pricing.table import context_window
 
 _MOST_REPAIRS = 9
 
@@ -142,7 +142,7 @@ class HostCalls:
         agent = self._agent
         with self._live.holding(agent) as live:
             tokens = compactor.context_size(agent, await self._live.context(agent, live), 0)
-            window = context_window(agent.model or "", self._state.settings.models)
+            window = context_window(agent.model or "", self._state.settings)
             return {
                 "tokens": tokens,
                 "context_window": window,

@@ -7,22 +7,21 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
 from hashlib import sha256
-from typing import Any
 
 import msgspec
 
 from rlmlog.core.errors import NotAllowed, RunPaused, StoreError
-from rlmlog.core.events import ROOT, Body, CallEnded, CallOutcome, Event, ModelCalled, PauseCause, Paused
+from rlmlog.core.events import NO_BODY, ROOT, Body, CallEnded, CallOutcome, Event, ModelCalled, PauseCause, Paused
 from rlmlog.core.ports.provider import Provider, ProviderError, Reply, Request, Turn
 from rlmlog.core.rules import budgets
 from rlmlog.core.rules.accounting import charge
 from rlmlog.core.rules.compaction import estimate_tokens, text_tokens
 from rlmlog.core.state import Agent
-from rlmlog.core.usage import NOTHING, UNKNOWN, Usage
+from rlmlog.core.usage import CUT_OFF, NOTHING, UNKNOWN, Charge, Terms, Usage, with_hourly_writes
 from rlmlog.runtime.agents import requests
 from rlmlog.runtime.agents.requests import Recipe
 from rlmlog.runtime.log.journal import Journal
-from rlmlog.runtime.pricing import price
+from rlmlog.runtime.pricing.costs import meter, price
 
 LONGEST_BACKOFF_SECONDS = 30
 LONGEST_RETRY_AFTER_SECONDS = 60
@@ -49,6 +48,7 @@ class ModelCalls:
         self._pausing = asyncio.Event()
         self._skills: Event | None = None
         self._overrun = budgets.Overrun()
+        self._terms: dict[str, Terms] = {}
 
     @property
     def paused(self) -> RunPaused | None:
@@ -89,13 +89,15 @@ class ModelCalls:
         body = self._provider.render(request)
         recipe = msgspec.structs.replace(recipe, sha256=sha256(body).hexdigest())
         size = size or _estimate(request)
+        worst = _worst_case(request, body, size)
         for attempt in itertools.count():
             called = ModelCalled(
                 agent=agent.id,
                 model=model,
                 purpose=purpose,
                 estimate=size,
-                estimate_usd=self._reserve(model, size),
+                estimate_usd=self._cost_under_a_limit(worst, model),
+                reserve=worst.total_tokens,
                 body=Body(data=msgspec.to_builtins(recipe)),
             )
             await self._enter(agent, run, called)
@@ -117,11 +119,30 @@ class ModelCalls:
             self._skills = await self._journal.fetch(seq)
         return self._skills
 
-    def _reserve(self, model: str, size: int) -> Decimal | None:
+    def _cost_under_a_limit(self, usage: Usage, model: str) -> Decimal | None:
+        """At the tier that the model was last served at."""
         settings = self._state.settings
         if settings.max_cost_usd is None:
             return None
-        return price(Usage(size, budgets.RESERVED_OUTPUT_TOKENS), model, self._journal.now, settings.models)[0].cost_usd
+        return price(usage, model, self._journal.now, settings, self._terms.get(model))[0].cost_usd
+
+    def _ended(self, called: ModelCalled, outcome: CallOutcome, work: Charge, body: Body, received: int) -> CallEnded:
+        """`received` is the tokens that the reply's text suggests."""
+        model = f"{called.model.partition('/')[0]}/{work.model}" if work.model else called.model
+        ended = CallEnded(agent=called.agent, model=model, purpose=work.purpose or called.purpose, outcome=outcome)
+        meter(ended, work, called.at, self._state.settings)
+        if work.purpose:
+            return ended
+        usage, ended.call, ended.body = ended.usage or UNKNOWN, called.seq, body
+        if not work.usage.complete:
+            unbilled = Usage(
+                0 if usage.total_tokens > usage.output else called.estimate, max(received - usage.output, 0)
+            )
+            ended.guess = Usage(unbilled.input, unbilled.output, cost_usd=self._cost_under_a_limit(unbilled, model))
+        elif work.terms and usage.cost_usd is not None:
+            self._terms[model] = {name: value for name, value in work.terms.items() if isinstance(value, str)}
+        self._overrun = self._overrun.after(called, usage)
+        return ended
 
     async def _enter(self, agent: Agent, run: int, called: ModelCalled) -> None:
         """Wait for a place, and take it by staging the call."""
@@ -152,24 +173,17 @@ class ModelCalls:
                 return
 
     async def _attempt(self, agent: Agent, run: int, called: ModelCalled, body: bytes, close: Closer) -> Reply:
-        def ended(outcome: CallOutcome, usage: Usage, text: str = "", raw: Any = None, hourly: int = 0) -> CallEnded:
-            priced, rates = price(usage, called.model, called.at, self._state.settings.models, hourly)
-            self._overrun = self._overrun.after(called, priced)
-            return CallEnded(
-                agent=agent.id,
-                call=called.seq,
-                model=called.model,
-                usage=priced,
-                rates=rates,
-                purpose=called.purpose,
-                outcome=outcome,
-                body=Body(text, raw_usage=raw),
-            )
+        streamed = 0
+
+        def ended(outcome: CallOutcome, work: Charge, text: str = "") -> CallEnded:
+            return self._ended(called, outcome, work, Body(text), streamed)
 
         def stopped() -> bool:
             return agent.run != run or agent.status in ("failed", "cancelled", "deleted")
 
         def on_text(text: str) -> None:
+            nonlocal streamed
+            streamed += text_tokens(text)
             if self.on_text and called.purpose == "turn":
                 self.on_text(agent.id, text)
 
@@ -178,11 +192,11 @@ class ModelCalls:
             await self._journal.sync()
             if stopped():
                 raise RunEnded
-            spent = UNKNOWN
+            spent = CUT_OFF
             stall = self._state.settings.stall_seconds
             reply = await self._provider.send(called.model, body, stall_seconds=stall, on_text=on_text)
         except ProviderError as error:
-            self._end(charge(agent, ended("failed", error.usage, str(error))))
+            self._end(charge(agent, ended("failed", Charge(error.usage, error.terms), str(error))))
             if error.failure == "quota" or error.failure == "key":
                 self.pause(error.failure, str(error))  # At once, before the next in line tries too.
             await self._journal.sync()
@@ -191,11 +205,15 @@ class ModelCalls:
             raise
         except BaseException:
             with contextlib.suppress(StoreError):
-                self._end(charge(agent, ended("cancelled" if stopped() else "interrupted", spent)))
+                self._end(charge(agent, ended("cancelled" if stopped() else "interrupted", Charge(spent))))
             raise
         late = stopped()
-        record = ended("cancelled" if late else "ok", reply.usage, reply.text, reply.raw_usage, reply.cache_write_1h)
-        self._end(charge(agent, record) if late else close(reply, record))
+        outcome: CallOutcome = "cancelled" if late else "ok"
+        own = Charge(reply.usage, with_hourly_writes(reply.terms, reply.cache_write_1h))
+        received = 0 if reply.usage.complete else estimate_tokens([Turn("assistant", reply.text, reply.tool_calls)])
+        record = self._ended(called, outcome, own, Body(reply.text, raw_usage=reply.raw_usage), received)
+        others = (charge(agent, self._ended(called, outcome, work, NO_BODY, 0)) for work in reply.other_work)
+        self._end(itertools.chain(*others, charge(agent, record) if late else close(reply, record)))
         await self._journal.sync()
         if late:
             raise RunEnded
@@ -222,3 +240,10 @@ class ModelCalls:
 
 def _estimate(request: Request) -> int:
     return text_tokens(request.system or "") + estimate_tokens(request.turns)
+
+
+def _worst_case(request: Request, body: bytes, size: int) -> Usage:
+    """A token has at least one byte, and input is dearest as a cache write."""
+    limits = (request.extra_body.get(name) for name in ("max_tokens", "max_completion_tokens"))
+    stated = [limit for limit in (request.max_output_tokens, *limits) if type(limit) is int and limit > 0]
+    return Usage(0, max(stated, default=budgets.LONGEST_REPLY_TOKENS), 0, max(len(body), size))

@@ -33,6 +33,7 @@ async def replay(store: Store, session: str, *, at: Point = None, cache: bool = 
         raise not_found(session)
     if isinstance(at, int) and state.seq < at:
         raise InvalidInput(f"session {session} has no event {at}: its last is {state.seq}")
+    state.goes_on = at is not None and await head_at(store, session, state.seq + 1) is not None
     tails.mark_totals(state)
     return state
 

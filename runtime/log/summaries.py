@@ -5,6 +5,7 @@ from operator import attrgetter
 
 from msgspec import Struct
 
+from rlmlog.core import missing
 from rlmlog.core.errors import InvalidInput, RlmlogError, SessionNotFound
 from rlmlog.core.events import Event
 from rlmlog.core.ports.store import Store, check_store
@@ -30,6 +31,8 @@ class SpendRow(Struct, frozen=True, array_like=True, gc=False):
     model: str | None
     day: str
     usage: Usage
+    since: str = ""
+    """For what is missing: it may be of any day from this one to `day`."""
 
 
 class Summary(Struct, array_like=True, gc=False):
@@ -40,7 +43,7 @@ class Summary(Struct, array_like=True, gc=False):
     title: str = ""
     events: int = 0
     agents: int = 0
-    total: Usage = UNKNOWN
+    total: Usage = UNKNOWN.lacking(missing.DAMAGED)
     started_at: str = ""
     updated_at: str = ""
     mode: str = ""
@@ -50,7 +53,7 @@ class Summary(Struct, array_like=True, gc=False):
     forked_at: int = 0
 
 
-SUMMARIES = CacheCodec(Summary, version=3)
+SUMMARIES = CacheCodec(Summary, version=4)
 
 
 async def summarise(store: Store, session: str, state: State, first_prompt: Event | None = None) -> Summary:
@@ -60,14 +63,13 @@ async def summarise(store: Store, session: str, state: State, first_prompt: Even
     title = " ".join(valid_unicode(text[: 4 * _TITLE_LENGTH]).split())[:_TITLE_LENGTH]
     if first_prompt and first_prompt.erased and title and REDACTED not in title:
         title = f"{REDACTED} {title}"[:_TITLE_LENGTH]  # No hash covers it any more.
-    gaps = [UNKNOWN] if any(agent.gaps for agent in state.agents.values()) else []
     return Summary(
         session,
         state.status,
         title,
         state.seq,
         len(state.agents),
-        total([state.spent.usage(), *gaps]),
+        state.total,
         state.started_at,
         state.updated_at,
         state.mode,
@@ -79,13 +81,15 @@ async def summarise(store: Store, session: str, state: State, first_prompt: Even
 
 
 def spend_rows(state: State) -> list[SpendRow]:
-    rows = []
+    # Until its repeats are found, counting such an import could take a total over the truth.
+    is_unsettled = missing.UNSETTLED in state.gap_reasons.values()
+    rows, first_day = [], state.started_at[:10]
     for agent in state.agents.values():
-        own = (spend for spend in agent.spend if not spend.inherited)
+        own = (spend for spend in agent.spend if not spend.inherited and not is_unsettled)
         rows += [SpendRow(agent.id, agent.name, spend.model, spend.day, spend.usage()) for spend in own]
-        if agent.gaps and agent.gaps[-1] > state.forked_at:
-            day = agent.spend[0].day if agent.spend else state.started_at[:10]
-            rows.append(SpendRow(agent.id, agent.name, agent.model, day, UNKNOWN))
+        if unknown := state.doubts(agent, after=state.forked_at):
+            last_day = max([state.updated_at[:10], *(spend.day for spend in agent.spend)])
+            rows.append(SpendRow(agent.id, agent.name, agent.model, last_day, total(unknown), first_day))
     return rows
 
 

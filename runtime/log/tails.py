@@ -6,6 +6,7 @@ from contextlib import aclosing
 from msgspec import Struct
 from msgspec.structs import replace
 
+from rlmlog.core import missing
 from rlmlog.core.events import ROOT, Body, Gap, Rule
 from rlmlog.core.format.scanner import Tail
 from rlmlog.core.ports.store import Store
@@ -40,13 +41,13 @@ async def judge(
     summary = unpack_any_version(await store.last_summary(session), _SummaryLength)
     folded = unpack_any_version(snapshot, _SnapshotLength)
     closed_at = summary.events if summary else None
-    missing = max(closed_at or 0, folded.seq if folded else 0, seq) - seq
-    if unread is None and not missing:
+    lacking = max(closed_at or 0, folded.seq if folded else 0, seq) - seq
+    if unread is None and not lacking:
         return None
     if not locked and await _has_moved_on(store, session, seq, unread):
         return None
     tail = unread or Tail(seq)
-    return replace(tail, missing=missing, harmless=closed_at == seq and not tail.altered and not missing)
+    return replace(tail, missing=lacking, harmless=closed_at == seq and not tail.altered and not lacking)
 
 
 async def _has_moved_on(store: Store, session: str, seq: int, unread: Tail | None) -> bool:
@@ -67,9 +68,10 @@ def mark_totals(state: State) -> None:
     if state.tail and not state.tail.harmless:
         for agent in state.agents.values():
             agent.gaps.append(state.seq + 1)
+        state.gap_reasons[state.seq + 1] = missing.LOST_EVENTS
 
 
 def record_loss(state: State, what: str) -> Rule:
     """Keep the totals marked for good, in a log that goes on after a loss."""
     for agent in [ROOT, *(agent.id for agent in state.agents.values() if agent.parent and agent.working)]:
-        yield Gap(agent=agent, body=Body(f"Events were lost: {what}."))
+        yield Gap(agent=agent, reason=missing.LOST_EVENTS, body=Body(f"Events were lost: {what}."))

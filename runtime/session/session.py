@@ -33,10 +33,10 @@ from rlmlog.projections.state import Child, MessageBill, Node
 from rlmlog.runtime.log import reading
 from rlmlog.runtime.log.clock import SYSTEM_CLOCK, Clock
 from rlmlog.runtime.log.journal import Journal
-from rlmlog.runtime.pricing import price
+from rlmlog.runtime.pricing.costs import price
 from rlmlog.runtime.session import arguments
 from rlmlog.runtime.session.arguments import exact, label
-from rlmlog.runtime.session.corrections import correction
+from rlmlog.runtime.session.corrections import Bill, corrections
 from rlmlog.runtime.session.idempotency import KeyedCommits
 from rlmlog.runtime.session.projection import kind_of
 
@@ -169,7 +169,9 @@ class Session(Closing):
 
     async def correct(self, seq: int, usage: Usage, *, key: str | None = None) -> int:
         """Replace the usage of an earlier assistant message or call."""
-        rule = await correction(self.journal, seq, checked(usage))
+        if type(seq) is not int:
+            raise InvalidInput(f"{seq!r:.40} is not a model call: give the seq that record or record_usage returned")
+        rule = (await corrections(self.journal, {seq: Bill(checked(usage))}))[seq]
         return (await self._keyed.once(rule, key, UsageCorrected, of=seq)).seq
 
     async def spawn(
@@ -304,7 +306,7 @@ class Session(Closing):
 
     def _meter(self, event: Message | CallEnded, agent: Agent, usage: Usage, model: str | None) -> None:
         event.model = agent.model if model is None else label(model, "model")
-        priced, event.rates = price(checked(usage), event.model, self.journal.now, self._state.settings.models)
+        priced, event.rates = price(checked(usage), event.model, self.journal.now, self._state.settings)
         event.usage = None if priced is NOTHING else priced
 
     def _turn_of(self, agent: Agent, seq: int | None) -> int | None:

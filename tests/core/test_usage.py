@@ -40,7 +40,9 @@ def test_a_correction_leaves_no_trace_of_what_it_replaces(was, now):
 @pytest.mark.parametrize(("cost", "shown"), [(None, None), (0.1, "0.1"), ("1e-7", "0.0000001"), (100, "100"), (0, "0")])
 def test_a_cost_becomes_a_plain_decimal_string(cost, shown):
     expected = {"input": 1, "output": 2, "cache_read": 3, "cache_write": 4, "cost_usd": shown, "complete": False}
-    assert checked(Usage(1, 2, 3, 4, cost, False)).as_json() == expected
+    assert checked(Usage(1, 2, 3, 4, cost, False)).as_json() == expected | {
+        "missing": ["what the log marks as missing in 1 place"]
+    }
 
 
 @pytest.mark.parametrize(

@@ -73,8 +73,10 @@ def fold(events):
             agent["context"][: event["replaces"]] = [event["seq"]]
         elif kind == "gap" and "closes" in event:
             del gaps[event["closes"]]
-        elif kind == "gap":
-            gaps[event["seq"]] = (event["agent"], {"complete": False})
+        elif kind in ("gap", "model_called"):
+            gaps[event["seq"]] = (event["agent"], {"complete": event.get("reason") == "in_usage"})
+        elif kind in ("message", "call_ended") and "call" in event:
+            del gaps[event["call"]]
         if kind in ("message", "call_ended", "usage_corrected") and "usage" in event:
             calls[event.get("of", event["seq"])] = (event["agent"], event["usage"])
     for agent in agents.values():

@@ -31,7 +31,12 @@ def location(request, tmp_path):
 def outline(state):
     contexts = {agent.id: agent.context for agent in state.agents.values()}
     bills = {str(seq): state.message(seq).usage.as_json() for seq in state.attributions}
-    return {"head": state.head, "tree": state.tree.as_json(), "contexts": contexts, "bills": bills}
+    return figures({"head": state.head, "tree": state.tree.as_json(), "contexts": contexts, "bills": bills})
+
+
+def figures(found):
+    """Without the reasons in words, which are no part of the format."""
+    return json.loads(json.dumps(found), object_hook=lambda one: {key: one[key] for key in one.keys() - {"missing"}})
 
 
 def read_independently(location, session):
@@ -82,7 +87,7 @@ async def test_the_format_page_is_enough_to_write_a_reader(location, session):
         agent = found["agents"][node.id]
         assert (agent["status"], agent["context"]) == (node.status, state.agents[node.id].context)
         assert Decimal(agent["total"]["cost_usd"]) == (node.total.cost_usd or 0)
-        assert {**agent["total"], "cost_usd": None} == {**node.total.as_json(), "cost_usd": None}
+        assert {**agent["total"], "cost_usd": None} == {**figures(node.total.as_json()), "cost_usd": None}
     assert len(nodes) == len(found["agents"])
 
 

@@ -14,14 +14,15 @@ from rlmlog.runtime.log.summaries import SUMMARIES
 
 CHECKOUT = Path(__file__).parents[2]
 FOLDS = {f"projections/{file.name}" for file in (CHECKOUT / "projections").glob("*.py")} - {"projections/timeline.py"}
-STATE = {"core/state.py", "core/usage.py", "core/rules/budgets.py:RESERVED_OUTPUT_TOKENS"}
+READ_SHARE = ("weighted_reads", "_read_share", "_USUAL_READ_SHARE")
+STATE = {"core/state.py", "core/usage.py", *(f"core/rules/budgets.py:{name}" for name in READ_SHARE)}
 SUMMARY = {f"runtime/log/summaries.py:{name}" for name in ("SpendRow", "Summary", "summarise", "spend_rows")}
 NOT_SUMMARISED = {"projections/calls.py", "projections/residency.py"}
 
 # What each version of a cache was filled by. Add a line with the next version; never edit a released one.
 CACHES = {
-    "SNAPSHOTS": (SNAPSHOTS, FOLDS | STATE, {1: "cae47c685946"}),
-    "SUMMARIES": (SUMMARIES, (FOLDS - NOT_SUMMARISED) | STATE | SUMMARY, {2: "61898d82c058", 3: "5dc4ac0b71ed"}),
+    "SNAPSHOTS": (SNAPSHOTS, FOLDS | STATE, {1: "cae47c685946", 2: "3c9ee2d052de"}),
+    "SUMMARIES": (SUMMARIES, (FOLDS - NOT_SUMMARISED) | STATE | SUMMARY, {2: "61898d82c058", 4: "b6f3fa66775f"}),
 }
 
 

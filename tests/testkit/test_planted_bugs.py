@@ -115,7 +115,7 @@ def a_doubled_attribution(patch):
 
 @breaks("accounts")
 def an_interrupted_call_counted_as_free(patch):
-    patch.setattr(recovery, "UNKNOWN", NOTHING)
+    patch.setattr(recovery, "CUT_OFF", NOTHING)
 
 
 @breaks("accounts")

@@ -8,6 +8,7 @@ from string import Template
 from rlmlog.adapters.exporters.json_text import as_json
 from rlmlog.adapters.exporters.viewer.entries import transcripts
 from rlmlog.adapters.exporters.viewer.tree_changes import tree_changes
+from rlmlog.adapters.presentation.amounts import lower_bound_note
 from rlmlog.adapters.presentation.plain_text import one_line, safe
 from rlmlog.core import events
 from rlmlog.core.errors import InvalidInput
@@ -99,7 +100,7 @@ def _notes(timeline: Timeline) -> list[str]:
     notes = {
         f"Events with text erased on record: {erased:,}. {NOT_COVERED.capitalize()}.": erased,
         f"Gaps in the record: {gaps:,}.": gaps,
-        "Some usage or price is unknown, so the totals are lower bounds.": not state.tree.total.complete,
+        lower_bound_note(state.total): not state.total.complete,
         f"Spend before event {state.forked_at:,} was inherited from {state.forked_from}.": state.forked_from,
         f"Events of unknown types are kept but not counted: {', '.join(state.unknown_types)}.": state.unknown_types,
         f"{str(state.tail).capitalize()}.": state.tail,

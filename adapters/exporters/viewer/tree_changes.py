@@ -6,9 +6,10 @@ from msgspec import Struct, field
 
 from rlmlog.adapters.presentation.amounts import dollars
 from rlmlog.core.events import Event, Tombstone
+from rlmlog.core.state import Agent
 from rlmlog.core.usage import NOTHING, Tally, Usage
 from rlmlog.projections.fold import fold
-from rlmlog.projections.state import State, own_usage
+from rlmlog.projections.state import State
 
 Change = tuple[object, ...]
 """The seq from which it holds, and then the values."""
@@ -27,7 +28,7 @@ class _Books(Struct):
 
 
 def tree_changes(events: Sequence[Event]) -> dict[str, AgentChanges]:
-    state = State()
+    state = State(goes_on=True)
     noted: dict[str, AgentChanges] = {}
     books: dict[str, _Books] = {}
     for event in events:
@@ -39,14 +40,20 @@ def tree_changes(events: Sequence[Event]) -> dict[str, AgentChanges]:
         for touched in state.subtree(agent) if isinstance(event, Tombstone) else (agent,):
             _note(noted[touched.id].standing, seq, touched.status, touched.residency)
         _note(noted[agent.id].context, seq, agent.context_tokens)
-        was, own = books[agent.id].own, own_usage(agent)
-        if own != was:
-            books[agent.id].own = own
-            _note(noted[agent.id].own, seq, *figures(own))
-            for level in state.lineage(agent):
-                books[level.id].total.swap(was, own)
-                _note(noted[level.id].total, seq, *figures(books[level.id].total.usage()))
+        _note_spend(state, agent, books, noted)
+    state.goes_on = False
+    _note_spend(state, state.root, books, noted)
     return noted
+
+
+def _note_spend(state: State, agent: Agent, books: dict[str, _Books], noted: dict[str, AgentChanges]) -> None:
+    was, own = books[agent.id].own, state.own_usage(agent)
+    if own != was:
+        books[agent.id].own = own
+        _note(noted[agent.id].own, state.seq, *figures(own))
+        for level in state.lineage(agent):
+            books[level.id].total.swap(was, own)
+            _note(noted[level.id].total, state.seq, *figures(books[level.id].total.usage()))
 
 
 def figures(usage: Usage) -> tuple[object, ...]:

@@ -4,7 +4,9 @@ from rlmlog.adapters.importers.formats import (
     atif,
     atif_identity,
     claude_code,
+    claude_code_home,
     codex,
+    codex_home,
     nano_rlm,
     prime_agent,
     prime_agent_home,
@@ -23,21 +25,21 @@ ATIF = Importer(
 )
 CLAUDE_CODE = Importer(
     title="Claude Code",
-    recognise=claude_code.recognise,
+    recognise=claude_code_home.recognise,
     read=claude_code.read,
-    group=claude_code.group,
-    surroundings=claude_code.surroundings,
+    group=claude_code_home.group,
+    surroundings=claude_code_home.surroundings,
     line_sign=b'"parentUuid"',
     merges_files=True,  # A session that is resumed in another folder gets a second file. Its lines have ids.
-    first_call=claude_code.first_call,
+    first_call=claude_code_home.first_call,
     checks_itself=True,
 )
 CODEX = Importer(
     title="Codex",
-    recognise=codex.recognise,
+    recognise=codex_home.recognise,
     read=codex.read,
-    group=codex.group,
-    surroundings=codex.surroundings,
+    group=codex_home.group,
+    surroundings=codex_home.surroundings,
     line_sign=b'"session_meta"|"response_item"',
     checks_itself=True,
 )

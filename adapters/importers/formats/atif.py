@@ -8,6 +8,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from rlmlog.adapters.importers import source_files
+from rlmlog.adapters.importers.formats.atif_metrics import Metrics, charge, final_charge
+from rlmlog.adapters.importers.stated_totals import dollars_beyond, paid_replies
 from rlmlog.adapters.importers.steps import (
     CompactionStep,
     Content,
@@ -22,53 +24,19 @@ from rlmlog.adapters.importers.steps import (
 )
 from rlmlog.adapters.importers.values import (
     Count,
-    Dollars,
     Moment,
     content,
     digest,
     label,
     model_name,
     moment,
-    money,
     session_id,
     tool_call,
 )
+from rlmlog.core import missing
 from rlmlog.core.errors import InvalidInput
 from rlmlog.core.events import ROOT
-from rlmlog.core.usage import UNKNOWN, Usage, total
-
-
-class _Extra(Struct):
-    """What Harbor's and rlmlog's exports add to a step's metrics."""
-
-    cache_creation_input_tokens: Count = 0
-    complete: Any = True
-
-
-class _Metrics(Struct):
-    prompt_tokens: Count = None
-    completion_tokens: Count = None
-    cached_tokens: Count = 0
-    cost_usd: Dollars = None
-    extra: _Extra | None = None
-
-    def buckets(self) -> Usage:
-        extra = self.extra or _Extra()
-        read, written = self.cached_tokens or 0, extra.cache_creation_input_tokens or 0
-        fresh = max((self.prompt_tokens or 0) - read - written, 0)
-        cost = None if self.cost_usd is None else money(self.cost_usd)
-        known = None not in (self.prompt_tokens, self.completion_tokens) and extra.complete is not False
-        return Usage(fresh, self.completion_tokens or 0, read, written, cost, known)
-
-
-class _Totals(Struct, rename=lambda name: f"total_{name}"):
-    prompt_tokens: Count = None
-    completion_tokens: Count = None
-    cached_tokens: Count = 0
-    cost_usd: Dollars = None
-
-    def buckets(self) -> Usage:
-        return _Metrics(self.prompt_tokens, self.completion_tokens, self.cached_tokens, self.cost_usd).buckets()
+from rlmlog.core.usage import Usage, total
 
 
 class _Reference(Struct):
@@ -102,7 +70,7 @@ class _Step(Struct):
     reasoning_content: str | None = None
     tool_calls: list[_Call] | None = None
     observation: _Observation | None = None
-    metrics: _Metrics | None = None
+    metrics: Metrics | None = None
     is_copied_context: bool | None = False
     llm_call_count: Count = None
     extra: dict[str, Any] | None = None
@@ -125,6 +93,11 @@ class _Step(Struct):
         return digest((self.step_id, moment(self.timestamp), self.source))[:8]
 
 
+def _prompt_tokens(step: _Step) -> int | None:
+    count = (step.metrics or {}).get("prompt_tokens")
+    return None if count is None else int(count)
+
+
 class _Identity(Struct):
     name: str = ""
     version: Any = ""
@@ -137,15 +110,14 @@ class _Document(Struct):
     schema_version: str = "ATIF-v1"
     session_id: str | None = None
     trajectory_id: str | None = None
-    final_metrics: _Totals | None = None
+    final_metrics: Metrics | None = None
     continued_trajectory_ref: str | None = None
     subagent_trajectories: "list[_Document] | None" = None
     extra: dict[str, Any] | None = None
 
     def marks(self) -> list[object]:
         return [
-            (step.mark, step.metrics and step.metrics.prompt_tokens, [c.tool_call_id for c in step.tool_calls or ()])
-            for step in self.steps
+            (step.mark, _prompt_tokens(step), [c.tool_call_id for c in step.tool_calls or ()]) for step in self.steps
         ]
 
     def session(self) -> str:
@@ -200,7 +172,7 @@ def recognise(path: str, record: dict[str, Any]) -> SourceFile | None:
     document = source_files.read_document(path, _DOCUMENT)
     references = [_beside(path, one) for one in document.paths()]
     calls = [
-        (f"{ROOT}/0/{step.key}", step.metrics.buckets() if step.metrics else None)
+        (f"{ROOT}/0/{step.key}", charge(step.metrics).usage if step.metrics else None)
         for step in document.steps
         if step.source == "agent"
     ]
@@ -282,7 +254,7 @@ class _Reader:
         except InvalidInput as error:
             problem = str(error)
         if agent.steps:
-            agent.gaps["continuation"] = problem
+            agent.gap("continuation", missing.UNREAD_FILE, problem)
         else:
             agent.missing = problem
         return None
@@ -295,15 +267,15 @@ class _Reader:
         if step.source == "agent":
             said.thinking = step.reasoning_content or ""
             said.calls = tuple(tool_call(c.tool_call_id, c.function_name, c.arguments) for c in step.tool_calls or ())
-            usage = step.metrics.buckets() if step.metrics else None if step.llm_call_count == 0 else UNKNOWN
-            usage = None if step.is_copied_context else usage
-            steps.append(ReplyStep(key, at, [said], model_name(step.model_name) or agent.model, usage))
-            if usage is not None and not usage.complete:
-                agent.gaps.setdefault(
-                    "metrics", f"{path}: step {step.step_id} is a call whose usage is not fully on record"
-                )
+            usage, terms, *_ = charge(step.metrics, step.llm_call_count)
+            is_paid = not step.is_copied_context and (step.metrics is not None or step.llm_call_count != 0)
+            model = model_name(step.model_name) or agent.model
+            steps.append(ReplyStep(key, at, [said], model, usage if is_paid else None, terms=terms))
+            if is_paid and not usage.complete and "metrics" not in agent.gaps:
+                problem = f"{path}: step {step.step_id} is a call whose usage is not fully on record"
+                agent.gap("metrics", missing.IN_USAGE, problem)
         elif (step.extra or {}).get("event") == "gap":
-            agent.gaps[key] = f"{path}: step {step.step_id}: {said.text}"
+            agent.gap(key, missing.UNSTATED, f"{path}: step {step.step_id}: {said.text}")
         elif isinstance(management, dict) and management.get("boundary") == "replace":
             summary = "\n".join(filter(None, (content(result.content).text for result in step.results)))
             steps += [MessageStep(key, at, "system", said), CompactionStep(f"{key}/summary", at, summary or said.text)]
@@ -339,26 +311,37 @@ class _Reader:
         self.agents[child.id] = child
         return []
 
-    def _reconcile(self, agent: SourceAgent, totals: _Totals | None, below: Usage, path: str) -> Usage:
+    def _reconcile(self, agent: SourceAgent, totals: Metrics | None, below: Usage, path: str) -> Usage:
         """Check the steps' usage against `final_metrics`, and return what the agent and its descendants spent.
 
         `final_metrics` may or may not include the children, so it is billed only if no step has any usage.
         """
         replies = [step for step in agent.steps if isinstance(step, ReplyStep) and step.usage is not None]
         own = total(reply.usage for reply in replies if reply.usage)
-        stated, known = totals.buckets() if totals else UNKNOWN, own + below
-        if stated.total_tokens and not known.total_tokens:
+        (stated, terms, *_), known = final_charge(totals), own + below
+        is_all = bool(stated.total_tokens and not known.total_tokens)
+        # Without usage it takes back what an earlier import billed, before the steps had theirs.
+        agent.steps.append(ReplyStep(f"{agent.id}/usage", "", [], agent.model, stated if is_all else None, terms=terms))
+        if is_all:
             for reply in replies:
                 reply.usage = None
             agent.gaps.pop("metrics", None)
-            agent.steps.append(ReplyStep(f"{agent.id}/usage", "", [], agent.model, stated))
             return stated
+        family = [agent] if agent.parent else self.agents.values()
+        if unknown := [one.reason for one in stated.missing if one.code == missing.UNKNOWN_FIELD]:
+            agent.gap("final_metrics", unknown[0], f"{path}: final_metrics has a field that rlmlog does not know")
         if stated.total_tokens > known.total_tokens:
             output = stated.output - known.output
-            agent.gaps["unattributed"] = (
+            problem = (
                 f"{path}: final_metrics has {stated.total_tokens - known.total_tokens - output:,} input and {output:,} "
                 "output tokens that no step accounts for. They are unattributed, and left out of the total"
             )
+            agent.gap("unattributed", missing.STATED_TOTAL, problem)
+        elif (agent.parent is None or not below.total_tokens) and (
+            beyond := dollars_beyond(float(stated.cost_usd or 0), paid_replies(family))
+        ):
+            problem = f"{path}: final_metrics has ${beyond:,.4f} that no step accounts for"
+            agent.gap("unattributed", missing.STATED_TOTAL, problem)
         elif stated.total_tokens and stated.total_tokens < known.total_tokens and agent.parent is None:
             why = (
                 "it leaves out the children" if stated.total_tokens == own.total_tokens else "its steps add up to more"

@@ -23,19 +23,19 @@ from rlmlog.adapters.importers.steps import (
     SourceFile,
     Transcript,
 )
-from rlmlog.adapters.importers.values import Count, Moment, content, label, model_name, moment, session_id, tool_call
+from rlmlog.adapters.importers.values import Moment, content, label, model_name, moment, session_id, tool_call
+from rlmlog.core import missing
 from rlmlog.core.errors import InvalidInput
 from rlmlog.core.events import ROOT
-from rlmlog.core.usage import Usage
+from rlmlog.core.metering import inclusive_usage
+from rlmlog.runtime.pricing.costs import SUMMED, UNSPLIT
 
 META = "meta.json"
 _LOG = "messages.jsonl"
 _INNER_CALLS = "programmatic_tool_calls.jsonl"
 
 
-class _Usage(Struct):
-    prompt_tokens: Count = 0
-    completion_tokens: Count = 0
+_Usage = dict[str, Any]
 
 
 class _Meta(Struct):
@@ -116,7 +116,7 @@ def read(source: Source) -> Transcript:
             agent.tool_call = calls[-1].id
         for child, (call, place) in reader.spawns.items():
             member((*line, child), place).tool_call = call
-    remark = "nano-rlm drops cached-token counts, so all input is priced as uncached and the cost is an upper bound."
+    remark = "nano-rlm drops cached-token counts, so all input is priced as cache reads and the cost is a lower bound."
     return Transcript(list(agents.values()), [remark])
 
 
@@ -131,7 +131,8 @@ class _Reader:
         try:
             meta = source_files.read_document(meta_path, _META)
         except InvalidInput as error:
-            meta, agent.gaps["meta"] = _Meta(), str(error)
+            meta = _Meta()
+            agent.gap("meta", missing.UNREAD_FILE, str(error))
         agent.model, agent.started_at = model_name(meta.model), moment(meta.start_time)
         if agent.parent:
             agent.alone = session_id(str(meta.session_id or Path(log).parent.name))
@@ -141,11 +142,15 @@ class _Reader:
         source_files.read_lines(log, _LINE, agent, self._take)
         if (inner := Path(log).with_name(_INNER_CALLS)).exists():
             source_files.read_lines(str(inner), _LINE, SourceAgent(), self._take_inner_call)
-        if stated := meta.usage or self._usage:
-            usage = Usage(stated.prompt_tokens or 0, stated.completion_tokens or 0)
-            agent.steps.append(ReplyStep(f"{agent.id}/usage", self._at, [], agent.model, usage))
-        if not stated or not (stated.prompt_tokens and (self._finished or meta.status != "running")):
-            agent.gaps["usage"] = f"{meta_path}: this agent failed, was killed or still runs, and wrote no total"
+        stated = meta.usage or self._usage
+        usage, terms, *_ = inclusive_usage(stated)
+        if stated:
+            # A total that does not say how much was cached has no exact cost.
+            terms = {SUMMED: 1, **({} if usage.cache_read else {UNSPLIT: 1}), **(terms or {})}
+            agent.steps.append(ReplyStep(f"{agent.id}/usage", self._at, [], agent.model, usage, terms=terms))
+        if not (usage.total_tokens and (self._finished or meta.status != "running")):
+            problem = f"{meta_path}: this agent failed, was killed or still runs, and wrote no total"
+            agent.gap("usage", missing.NO_USAGE, problem)
 
     def _take(self, line: _Line, number: int, raw: bytes) -> None:
         agent, at = self._agent, moment(line.timestamp)
@@ -169,7 +174,8 @@ class _Reader:
         elif line.type == "prompt_rollback":
             agent.steps.append(EndStep(key, at, "failed" if line.reason == "error" else "cancelled", line.reason))
         else:
-            agent.steps.append(source_files.note(key, at, line.type, raw))
+            source_files.keep(agent, key, at, line.type, raw, f"{self._log}:{number}")
 
     def _take_inner_call(self, line: _Line, number: int, raw: bytes) -> None:
-        self._agent.steps.append(source_files.note(self._agent.key("inner"), moment(line.timestamp), line.type, raw))
+        agent = self._agent
+        source_files.keep(agent, agent.key("inner"), moment(line.timestamp), line.type, raw, "", is_known=True)

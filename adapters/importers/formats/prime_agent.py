@@ -6,7 +6,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct, field
+from msgspec import Struct
+from msgspec.structs import replace
 
 from rlmlog.adapters.importers import source_files
 from rlmlog.adapters.importers.formats import prime_agent_home
@@ -22,9 +23,11 @@ from rlmlog.adapters.importers.steps import (
     SourceAgent,
     Transcript,
 )
-from rlmlog.adapters.importers.values import Count, Dollars, Moment, content, label, model_name, moment, money
+from rlmlog.adapters.importers.values import Moment, content, label, model_name, moment
+from rlmlog.core import missing
 from rlmlog.core.events import ROOT, MailKind, Status
-from rlmlog.core.usage import FREE, UNKNOWN, Usage, total
+from rlmlog.core.metering import disjoint_usage
+from rlmlog.core.usage import FREE, NOTHING, UNKNOWN, Charge, Usage, total
 
 _ENDINGS: dict[str, Status] = {"stop": "done", "length": "done", "error": "failed", "aborted": "cancelled"}
 _NOTICES: dict[str, MailKind] = {
@@ -34,21 +37,17 @@ _NOTICES: dict[str, MailKind] = {
 }
 
 
-class _Cost(Struct):
-    total: Dollars = None
+_Usage = dict[str, Any]
 
 
-class _Usage(Struct, rename="camel"):
-    input: Count = 0
-    output: Count = 0
-    cache_read: Count = 0
-    cache_write: Count = 0
-    total_tokens: Count = None
-    cost: _Cost = field(default_factory=_Cost)
+def _charge(stated: _Usage | None) -> Charge:
+    """pi writes a cost of 0 for a model that it cannot price."""
+    usage, terms, *_ = disjoint_usage(stated)[0]
+    return Charge(usage if usage.cost_usd or not usage.total_tokens else replace(usage, cost_usd=None), terms)
 
-    def buckets(self) -> Usage:
-        cost = None if self.cost.total is None else money(self.cost.total)
-        return Usage(self.input or 0, self.output or 0, self.cache_read or 0, self.cache_write or 0, cost)
+
+def _model(message: "_Message") -> str | None:
+    return model_name("/".join(filter(None, (message.provider, message.model))))
 
 
 class _Message(Struct, rename="camel"):
@@ -209,6 +208,7 @@ class _Reader:
         elif message.role == "toolResult":
             result = content(message.content)
             agent.steps.append(ResultStep(key, at, label(message.tool_call_id), result, bool(message.is_error)))
+            self._spend(key, at, message, None)
         elif message.role == "bashExecution":
             agent.steps.append(MessageStep(key, at, "user", Content(f"$ {message.command}\n{message.output}")))
         elif entry.type == "custom_message" or message.role in ("custom", "hookMessage"):
@@ -217,32 +217,44 @@ class _Reader:
             self._summary(key, at, entry)
         elif entry.target_id and entry.child_usage and entry.aggregate_usage:
             self._has_children |= at >= agent.started_at
-            self._attribution(entry.target_id, entry.child_usage.buckets(), entry.aggregate_usage.buckets())
+            self._attribution(entry.target_id, _charge(entry.child_usage).usage, _charge(entry.aggregate_usage).usage)
         else:
-            agent.steps.append(source_files.note(key, at, entry.type, raw))
-            if entry.type == "session":
+            source_files.keep(agent, key, at, entry.type, raw, self._place, is_known=entry.type == "usage")
+            if entry.type == "usage":
+                self._spend(key, at, entry, agent.model)
+            elif entry.type == "session":
                 agent.started_at = agent.started_at or at
             elif entry.type == "session_info":
                 agent.name = entry.name or agent.name
 
     def _reply(self, id: str, key: str, at: str, message: _Message) -> None:
         said, stop = content(message.content), message.stop_reason or ""
-        model = model_name("/".join(filter(None, (message.provider, message.model))))
-        usage = message.usage.buckets() if message.usage else UNKNOWN
+        model, (usage, terms, *_) = _model(message), _charge(message.usage)
+        stated = (message.usage or {}).get("totalTokens") or 0
         # Zero tokens are believed only for an error with no output, which is a refused request and free. A call that
         # was cut off also shows zeros, but its usage is unknown.
-        if not usage.total_tokens and (stop != "error" or said != Content() or message.usage is None):
-            usage = UNKNOWN
-            self.agent.gaps[key] = f"{self._place}: this call has no usage on record"
-        elif message.usage and usage.total_tokens != message.usage.total_tokens:
-            self._inflated[id] = self._place if 0 < (message.usage.total_tokens or 0) < usage.total_tokens else ""
+        if not usage.total_tokens and stop == "error" and said == Content() and message.usage:
+            usage = NOTHING
+        elif not usage.total_tokens:
+            usage = replace(usage, cost_usd=usage.cost_usd or None)
+            self.agent.gap(key, missing.IN_USAGE, f"{self._place}: this call has no usage on record")
+        elif usage.total_tokens != stated:
+            self._inflated[id] = self._place if 0 < stated < usage.total_tokens else ""
+        if usage.total_tokens and stop == "aborted":
+            usage = usage.lacking(missing.CUT_OFF)
         self.agent.model = self.agent.model or model
-        self.agent.steps.append(reply := ReplyStep(key, at, [said], model, usage))
+        self.agent.steps.append(reply := ReplyStep(key, at, [said], model, usage, terms=terms))
         self.replies[id] = reply
         if stop in _ENDINGS:
             self.agent.steps.append(EndStep(f"{key}/end", at, _ENDINGS[stop], message.error_message or ""))
         if stop in ("error", "aborted"):
             self.failed.append(reply)
+
+    def _spend(self, key: str, at: str, holder: _Message, model: str | None) -> None:
+        """A call outside the conversation: warming the cache, a summary, or a tool's own."""
+        usage, terms, *_ = _charge(holder.usage)
+        if usage.total_tokens or usage.cost_usd:
+            self.agent.steps.append(ReplyStep(f"{key}/call", at, [], _model(holder) or model, usage, terms=terms))
 
     def _attribution(self, target: str, child: Usage, aggregate: Usage) -> None:
         self.attributed.setdefault(target, []).append(child)
@@ -252,7 +264,11 @@ class _Reader:
             buckets = ("input", "output", "cache_read", "cache_write")
             fresh, output, read, written = (max(getattr(aggregate, one) - getattr(child, one), 0) for one in buckets)
             cost = None if aggregate.cost_usd is None else max(aggregate.cost_usd - (child.cost_usd or FREE), FREE)
-            self.replies[target].usage = Usage(fresh, output, read, written, cost)
+            reasons = (self.replies[target].usage or NOTHING).missing
+            own = Usage(fresh, output, read, written, cost)
+            self.replies[target].usage = own.lacking(
+                *(one.reason for one in reasons if one.code != missing.STATED_TOTAL)
+            )
 
     def _custom(self, key: str, at: str, message: _Message) -> None:
         said, agent = content(message.content), self.agent
@@ -279,19 +295,21 @@ class _Reader:
             steps.append(CompactionStep(key, at, entry.summary, self._keys.get(kept)))
         else:
             steps.append(MessageStep(key, at, "user", Content(entry.summary)))
-        if entry.usage:
-            steps.append(ReplyStep(f"{key}/call", at, [], self.agent.model, entry.usage.buckets()))
-        elif entry.summary and not entry.from_hook:
-            self.agent.gaps[key] = f"{self._place}: the call that wrote this summary has no usage on record"
+        self._spend(key, at, entry, self.agent.model)
+        if steps[-1].key == key and entry.summary and not entry.from_hook:
+            problem = f"{self._place}: the call that wrote this summary has no usage on record"
+            self.agent.gap(key, missing.COMPACTION, problem)
 
     def finish(self) -> None:
         for id, place in self._inflated.items():
-            if place and self.replies[id].at >= self.agent.started_at:
-                doubt = "this call's counts exceed its own total, so they may include its children's"
-                self.agent.gaps[self.replies[id].key] = f"{place}: {doubt}"
+            if place and (reply := self.replies[id]).at >= self.agent.started_at:
+                reply.usage = UNKNOWN.lacking(missing.NO_USAGE)
+                doubt = "this call's counts exceed its own total. They may include its children's, so they are left out"
+                self.agent.gap(reply.key, missing.IN_USAGE, f"{place}: {doubt}")
         family = self._family.agents.values()
         if self._has_children and not any(agent.parent == self.agent.id for agent in family):
-            self.agent.gaps["children"] = f"{self._path}: it has children's usage, but their folders were not found"
+            problem = f"{self._path}: it has children's usage, but their folders were not found"
+            self.agent.gap("children", missing.AGENT, problem)
 
     def branch(self) -> set[str]:
         ids: set[str] = set()

@@ -27,7 +27,7 @@ def _parts(path: str) -> list[str]:
 
 
 def _session_in(path: str) -> str:
-    stem = _parts(path)[-1].removesuffix(".jsonl")
+    stem = source_files.unpacked_name(_parts(path)[-1]).removesuffix(".jsonl")
     return session_id([stem, *UUID.findall(stem)][-1])
 
 
@@ -43,6 +43,9 @@ def place(path: str) -> tuple[str, list[str]]:
 def recognise(path: str, record: dict[str, Any]) -> SourceFile | None:
     header = record.get("type") == "session" and isinstance(record.get("id"), str) and "timestamp" in record
     if not header and not (record.get("type") in _ENTRY_TYPES and "parentId" in record):
+        return None
+    # Droid's messages look the same, and have no usage.
+    if not header and next(source_files.records(path), record).get("type") == "session_start":
         return None
     id = session_id(record["id"]) if header else _session_in(path)
     origin = record.get("parentSession") or record.get("branchedFrom")

@@ -37,7 +37,8 @@ def test_every_grouping_has_the_same_exact_total(store, by, key, inputs):
     report = rlmlog_json("usage", "--store", store, "--by", by)
     assert [(row[key], row["input"]) for row in report["rows"]] == inputs
     assert report["total"] == Usage(7397, 908, 3000, 400, complete=False).as_json() | {
-        "cost_usd": "0.9100000000000000000001"
+        "cost_usd": "0.9100000000000000000001",
+        "missing": ["the price of local/unpriced for 1 call"],
     }
 
 
@@ -49,8 +50,9 @@ def test_a_range_holds_whole_utc_days_whatever_the_local_zone(store):
 
 def test_an_unknown_price_is_never_shown_as_zero(store):
     lines = rlmlog("usage", "--store", store, "--by", "model").stdout.splitlines()
-    assert lines[2].split() == ["local/unpriced", "7", "0", "0", "0", "7", "unknown"]
+    assert lines[2].split() == ["local/unpriced", "7", "0", "0", "0", "7", "unknown", "prices", "(1)"]
     assert lines[4].endswith("≥$0.9100")
+    assert lines[6] == "The cost is a lower bound. Missing: the price of local/unpriced for 1 call."
     rows = list(csv.DictReader(io.StringIO(rlmlog("usage", "--store", store, "--by", "model", "--csv").stdout)))
     assert (rows[1]["cost_usd"], rows[1]["complete"]) == ("", "false")
 
@@ -60,10 +62,11 @@ def test_a_damaged_session_is_named_and_makes_the_total_incomplete(tmp_path):
     asyncio.run(review(tmp_path, "broken"))
     alter(tmp_path / "broken/events.jsonl", "Looking.", "Looking at nothing.")
     report = rlmlog_json("usage", "--store", tmp_path, "--by", "day")
-    assert (report["damaged"], report["total"]) == (["broken"], BILL.as_json() | {"complete": False})
+    marks = {"complete": False, "missing": ["1 session that cannot be read"]}
+    assert (report["damaged"], report["total"]) == (["broken"], BILL.as_json() | marks)
     table = rlmlog("usage", "--store", tmp_path)
     assert "broken cannot be read" in table.stderr
-    assert table.stdout.splitlines()[2].split() == ["broken", *"?????", "unknown"]
+    assert table.stdout.splitlines()[2].split() == ["broken", *"?????", "unknown", "damaged", "(1)"]
 
 
 def test_a_fork_adds_no_spend(tmp_path):

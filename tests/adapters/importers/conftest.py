@@ -1,6 +1,8 @@
 import pytest
 
 from rlmlog.adapters.operations.importing import import_transcripts
+from rlmlog.adapters.operations.spend import usage
+from rlmlog.core.usage import total
 from rlmlog.runtime.audit.verification import verify
 from rlmlog.runtime.log import reading
 from rlmlog.runtime.log.summaries import sessions
@@ -13,8 +15,8 @@ class Auditor:
     def __init__(self):
         self.store = MemoryStore()
 
-    async def load(self, *paths):
-        self.report = await import_transcripts(self.store, paths)
+    async def load(self, *paths, **options):
+        self.report = await import_transcripts(self.store, paths, **options)
         assert [one.error for one in self.report.sessions if one.error] == []
         listed = await sessions(self.store)
         self.states = {one.session: (await verify(self.store, one.session)).state for one in listed}
@@ -25,6 +27,13 @@ class Auditor:
     @property
     def inputs(self):
         return {session: state.tree.total.input for session, state in self.states.items()}
+
+    @property
+    def missing(self):
+        return dict(total(state.total for state in self.states.values()).missing)
+
+    async def bill(self):
+        return (await usage(self.store)).total
 
     async def events(self, kind=None, session=None):
         found = reading.events(self.store, session or self.report.sessions[0].session)

@@ -27,7 +27,8 @@ async def test_hour_long_cache_writes_cost_more_and_iterations_add_nothing(audit
 async def test_a_call_without_a_stop_reason_is_a_lower_bound(auditor, tmp_path):
     tree = await auditor.load(write(tmp_path / "s.jsonl", main.user(1, "hi"), main.reply(2, stop=None)))
     assert (tree.total.output, tree.total.complete, tree.status) == (10, False, "unknown")
-    assert "s.jsonl:2: the final token count" in auditor.gaps[0]
+    assert "s.jsonl:2: the usage falls short" in auditor.gaps[0]
+    assert auditor.missing == {"provisional": 1}
 
 
 @pytest.mark.parametrize("place", ["s1/subagents/agent-a1", "s1/subagents/workflows/w/agent-a1", "agent-a1"])

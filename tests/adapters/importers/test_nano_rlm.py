@@ -1,3 +1,4 @@
+from decimal import Decimal
 from itertools import permutations
 
 import pytest
@@ -23,9 +24,11 @@ async def test_the_folders_give_the_tree_and_each_total_counts_once(auditor, tmp
     agent(tmp_path / "abc/sub-1", 1.5, 20, CALL)
     agent(tmp_path / "abc/sub-1/sub-1", 3, 3)
     tree = await auditor.load(tmp_path / "abc/sub-1/messages.jsonl")
-    assert (tree.own.input, tree.children[0].total.input, tree.total.complete, tree.status) == (100, 23, True, "done")
+    assert (tree.own.input, tree.children[0].total.input, tree.status) == (100, 23, "done")
+    assert auditor.missing == {"unpriced_term:uncached input": 3}
+    assert tree.total.cost_usd == (123 * Decimal("0.025") + 3 * 2) / 10**6
     assert (await auditor.events("spawned"))[0].tool_call == (await auditor.events("tool_result"))[0].tool_call
-    assert "upper bound" in auditor.remarks[0]
+    assert "lower bound" in auditor.remarks[0]
 
 
 async def test_an_agent_without_a_total_is_unknown_until_it_writes_one(auditor, tmp_path):
@@ -34,7 +37,8 @@ async def test_an_agent_without_a_total_is_unknown_until_it_writes_one(auditor, 
     assert (await auditor.load(tmp_path)).total.cost_usd is None
     agent(tmp_path / "abc", 0, 100, *lines)
     tree = await auditor.load(tmp_path)
-    assert (tree.total.input, tree.total.complete, len(await auditor.events("tool_result"))) == (100, True, 2)
+    assert (tree.total.input, len(await auditor.events("tool_result"))) == (100, 2)
+    assert auditor.missing == {"unpriced_term:uncached input": 1}
 
 
 async def test_a_child_whose_folder_is_gone_is_a_gap(auditor, tmp_path):

@@ -28,7 +28,7 @@ def text(words):
 async def test_the_last_running_counts_win_and_the_hour_cache_is_split_off(anthropic):
     start = {**START, "cache_creation": {"ephemeral_5m_input_tokens": 5, "ephemeral_1h_input_tokens": 25}}
     reply = await anthropic.ask(stream([text("Hi.")], start=start, input_tokens=12, cache_read_input_tokens=None))
-    assert (reply.usage, reply.cache_write_1h) == (Usage(12, 20, 70, 30), 25)
+    assert (reply.usage, reply.terms) == (Usage(12, 20, 70, 30), {"cache_write_1h_tokens": 25})
     assert reply.raw_usage == {**start, "input_tokens": 12, "output_tokens": 20}
 
 

@@ -15,7 +15,7 @@ def busy(calls=0, **settings):
     log.child("a")
     log.child("b", "done")
     log.child("c", "deleted")
-    log.say("c", usage=Usage(700, 300, 5000, 5000, Decimal(1)))
+    log.say("c", usage=Usage(100, 300, 2000, 400, Decimal(1)))
     for _ in range(calls):
         log.add(e.ModelCalled, model="p/m", purpose="turn", estimate=100, estimate_usd=Decimal("0.25"))
     return log
@@ -69,11 +69,19 @@ def test_a_call_with_unknown_usage_counts_with_its_estimated_input(setting, reac
 
 @pytest.mark.parametrize(("output", "cost", "expected"), [(0, None, (10, 1)), (4106, 3, (10, 1)), (4107, 4, (11, 2))])
 def test_the_overrun_is_the_most_that_a_call_went_beyond_its_reserve(output, cost, expected):
-    call = e.ModelCalled(agent="root", model="p/m", purpose="turn", estimate=100, estimate_usd=Decimal(2))
-    assert Overrun(10, Decimal(1)).after(call, Usage(100, output, 999, 999, cost and Decimal(cost))) == expected
+    call = e.ModelCalled(agent="root", model="p/m", purpose="turn", estimate=100, estimate_usd=Decimal(2), reserve=4196)
+    assert Overrun(10, Decimal(1)).after(call, Usage(40, output, 999, 60, cost and Decimal(cost))) == expected
 
 
 def test_a_call_with_no_price_reserves_no_money():
     log = busy(max_cost_usd="1.01")
     (call,) = log.stage([e.ModelCalled(agent="root", model="p/m", purpose="turn")])
     assert not must_wait(log.state, Overrun().after(call, Usage(5)))
+
+
+@pytest.mark.parametrize(("rates", "counted"), [("4/20/1/5/8", 250), ("3/15/0.3/3.75/6", 100), (None, 100)])
+def test_a_cache_read_counts_at_its_share_of_the_price(rates, counted):
+    for limit, spent in [(counted, True), (counted + 1, False)]:
+        log = Log(max_total_tokens=limit)
+        log.add(e.CallEnded, purpose="turn", outcome="ok", usage=Usage(cache_read=1000), rates=rates)
+        assert bool(exhausted(log.state)) is spent

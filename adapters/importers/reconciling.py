@@ -1,0 +1,62 @@
+"""What a source that is read again may change of what the log holds.
+
+A source only adds: a count that shrank or a line that vanished comes from an older or a damaged copy of it. But what
+an earlier release read wrongly is corrected either way, and so is a call that further files show to be a repeat.
+"""
+
+from rlmlog.adapters.importers.import_index import MISSING, ImportedReply, ImportIndex, gap_key
+from rlmlog.adapters.importers.steps import WEAK, ReplyStep, SourceAgent
+from rlmlog.core import missing
+from rlmlog.core.usage import NOTHING, Usage
+from rlmlog.runtime.session.corrections import Bill
+
+_NOT_FINAL = (missing.PROVISIONAL, missing.NO_USAGE, missing.PLACEHOLDER)
+
+
+def fullness(usage: Usage | None) -> tuple[int, bool]:
+    """Of two records of one call, the greater by this is the later."""
+    return (usage.total_tokens, not any(one.code in _NOT_FINAL for one in usage.reasons)) if usage else (0, False)
+
+
+def prompt_counts(usage: Usage | None) -> tuple[int, int, int]:
+    return (usage.input, usage.cache_read, usage.cache_write) if usage else (0, 0, 0)
+
+
+class Reconciler:
+    def __init__(self, index: ImportIndex, agents: list[SourceAgent], is_outdated: bool) -> None:
+        """`is_outdated` says that an earlier revision of the importers wrote the log."""
+        self._index, self._is_outdated = index, is_outdated
+        self._unmatched = dict(index.replies)
+        self._by_moment = {(one.agent, one.call.removesuffix(WEAK), one.at): one for one in index.replies.values()}
+        # Without a file that it once had, a reader cannot tell which calls are repeats as well as it did then.
+        self.has_lost_files = any(
+            agent.missing and agent.id in index.heard_from and gap_key(agent.id, MISSING) not in index.gaps
+            for agent in agents
+        )
+
+    def match(self, agent: str, reply: ReplyStep) -> ImportedReply | None:
+        known = self._index.replies.get(reply.key)
+        if known is None and reply.call.endswith(WEAK):
+            # Whether such an id needs a suffix in its key depends on which files are there.
+            known = self._by_moment.get((agent, reply.call.removesuffix(WEAK), reply.at))
+            known = known and self._unmatched.get(known.key)
+        if known is not None:
+            self._unmatched.pop(known.key, None)
+        return known
+
+    def shrunk_agents(self) -> set[str]:
+        """Those with calls on the log that the source no longer has. Ask after every reply has been matched."""
+        return {reply.agent for reply in self._unmatched.values()}
+
+    def needs_correction(self, known: ImportedReply, now: Bill, call: str) -> bool:
+        was = known.own.usage or NOTHING
+        if now.usage is None or was == NOTHING:
+            return (now.usage or NOTHING) != was and not self.has_lost_files
+        if not self._is_outdated:
+            return fullness(now.usage) > fullness(was)
+        is_older = not fullness(now.usage)[1] and (now.usage.output, False) < (was.output, was.complete)
+        if is_older and was.total_tokens and prompt_counts(now.usage) in (prompt_counts(was), (0, 0, 0)):
+            return False
+        # A call that was taken for a copy by its id alone is put back, to be judged again.
+        is_misjudged = known.copy and call not in ("", known.call)
+        return is_misjudged or (now.usage, now.usage.reasons, now.terms) != (was, was.reasons, known.own.terms)
