@@ -16,6 +16,7 @@ from rlmlog.core import missing
 from rlmlog.core.usage import EXACT, FREE, HOURLY_WRITES, MAX_TOKENS, UNKNOWN, Charge, Terms, Usage
 
 _MOST_NAMED_FIELDS = 5
+_MOST_TOKENS = MAX_TOKENS // 4
 _MONEY_STEP = Decimal("1e-12")
 _ORDINARY = frozenset({"standard", "default", "auto", "on_demand", "global", "not_available"})
 _SETTINGS = ("service_tier", "speed", "inference_geo")
@@ -93,12 +94,16 @@ class _Fields:
         """The largest of these, which are names for one thing. What is not a count stays."""
         found = None
         for path in paths:
-            if (value := self.left.get(path)) is not None:
-                if type(value) is str and value.isdecimal() and len(value) < 15:
-                    value = int(value)
-                if type(value) in (int, float) and 0 <= value < MAX_TOKENS // 4 and value == int(value):
-                    del self.left[path]
-                    found = int(value) if found is None or value > found else found
+            if (value := self.left.get(path)) is None:
+                continue
+            if type(value) is not int:
+                is_whole = (type(value) is str and value.isdecimal() and len(value) < 15) or (
+                    type(value) is float and value.is_integer()
+                )
+                value = int(value) if is_whole else -1
+            if 0 <= value < _MOST_TOKENS:
+                del self.left[path]
+                found = value if found is None or value > found else found
         return found
 
     def sum_of(self, paths: tuple[str, ...]) -> int:

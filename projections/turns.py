@@ -10,7 +10,8 @@ from rlmlog.core.missing import Missing
 from rlmlog.core.usage import Usage
 
 _PAGE_ROWS = 1024
-_Row = tuple[str, int | None, int, int, int, int, Decimal | None, bool, tuple[Missing, ...]]
+_Row = tuple[str, int | None, int, int, int, int, Decimal | None, bool | tuple[Missing, ...]]
+"""The last is what is missing, or else whether the usage is complete."""
 _decode_page = msgspec.msgpack.Decoder(dict[int, _Row]).decode
 
 
@@ -35,8 +36,7 @@ class TurnIndex(msgspec.Struct):
             usage.cache_read,
             usage.cache_write,
             usage.cost_usd,
-            usage.complete,
-            usage.missing,
+            usage.missing or usage.complete,
         )
         if len(recent) == _PAGE_ROWS:
             self.page_ends.append(seq)
@@ -46,4 +46,7 @@ class TurnIndex(msgspec.Struct):
     def get(self, seq: int) -> IndexedTurn | None:
         page = bisect_left(self.page_ends, seq)
         row = (self.recent if page == len(self.pages) else _decode_page(self.pages[page])).get(seq)
-        return None if row is None else IndexedTurn(row[0], row[1], Usage(*row[2:]))
+        if row is None:
+            return None
+        lacks = row[7] if isinstance(row[7], tuple) else ()
+        return IndexedTurn(row[0], row[1], Usage(*row[2:7], row[7] is True, lacks))

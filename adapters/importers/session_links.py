@@ -44,6 +44,10 @@ class SessionLinks(Struct):
             if links[one.session].startswith(CALL_LINK):
                 for day in range(_day(times[0]), _day(times[1]) + 1):
                     spans[day].append((times[0], times[1], one.session))
+        for source in sources:
+            for file in source.files if source.first_call else ():
+                if file.parent:
+                    wholes[CALL_LINK + file.id].add(source.session)
         links |= coming
         return cls(links, Counter(filter(None, links.values())), dict(spans), dict(wholes))
 
@@ -61,8 +65,6 @@ class SessionLinks(Struct):
             replies = (step for agent in transcript.agents for step in agent.steps if type(step) is ReplyStep)
             calls = (CALL_LINK + (reply.call.removesuffix(WEAK) or reply.key) for reply in replies)
             found.update(call for call in calls if call in self.uses and call != link)
-            # What is known of a child only from a copy of its parent's lines may be all there in another session.
-            found.update(CALL_LINK + agent.id for agent in transcript.agents[1:] if agent.missing)
             # A copy may start in the middle of the original. It keeps the original's timestamps, so match by time.
             if at := source.first_call[1]:
                 found.update(other for first, last, other in self.spans.get(_day(at), ()) if first <= at <= last)

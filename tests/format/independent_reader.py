@@ -75,7 +75,7 @@ def fold(events):
             del gaps[event["closes"]]
         elif kind in ("gap", "model_called"):
             gaps[event["seq"]] = (event["agent"], {"complete": event.get("reason") == "in_usage"})
-        elif kind in ("message", "call_ended") and "call" in event:
+        if kind in ("message", "call_ended") and "call" in event:
             del gaps[event["call"]]
         if kind in ("message", "call_ended", "usage_corrected") and "usage" in event:
             calls[event.get("of", event["seq"])] = (event["agent"], event["usage"])
