@@ -13,13 +13,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from rlmlog.core import missing
-from rlmlog.core.usage import EXACT, FREE, HOURLY_WRITES, MAX_TOKENS, UNKNOWN, Charge, Terms, Usage
+from rlmlog.core.usage import EXACT, FREE, HOURLY_WRITES, MAX_TOKENS, SERVED_BY, SUMMED, UNKNOWN, Charge, Terms, Usage
 
 _MOST_NAMED_FIELDS = 5
 _MOST_TOKENS = MAX_TOKENS // 4
 _MONEY_STEP = Decimal("1e-12")
 _ORDINARY = frozenset({"standard", "default", "auto", "on_demand", "global", "not_available"})
 _SETTINGS = ("service_tier", "speed", "inference_geo")
+_VERTEX_TIER = "extra_properties.google.traffic_type"
 _OTHER_MODELS_WORK = {"advisor_message": "advisor", "compaction": "compaction"}
 # LangChain repeats each count under the name of its service tier.
 _TIERED = re.compile(r"(?:in|out)put_token_details\.(priority|flex)(?:_cache_read|_cache_creation|_reasoning)?")
@@ -73,7 +74,7 @@ def money(amount: float) -> Decimal:
 
 def fact(text: object) -> str:
     """A field's name or a setting, fit to stand in the log for good."""
-    return re.sub(r"[^\w./@=-]", "_", str(text)[:80], flags=re.ASCII)
+    return re.sub(r"[^\w./:@=-]", "_", str(text)[:80], flags=re.ASCII)
 
 
 class _Fields:
@@ -123,6 +124,8 @@ class _Fields:
         for path in _FURTHER_COUNTS.keys() & self.left.keys():
             if count := self.count(path):
                 terms[_FURTHER_COUNTS[path]] = count
+        if self.left.get(_VERTEX_TIER) == "ON_DEMAND":
+            del self.left[_VERTEX_TIER]
         for name in _SETTINGS:
             value = self.left.pop(name, None) or settings.get(name)
             if value and not (type(value) is str and value in _ORDINARY):
@@ -174,10 +177,12 @@ def _iterations(iterations: list[Any], top: Usage, terms: Terms, reasons: list[s
             usage = usage if top.cost_usd is None else replace(usage, cost_usd=FREE)  # It is in the stated cost.
             others.append(Charge(usage, its_terms, fact(model) if model else None, _OTHER_MODELS_WORK[kind]))
         elif kind == "message":
+            terms |= {SUMMED: 1} if own_tokens else {}
             own_tokens += usage.total_tokens
             reasons += [one.reason for one in usage.missing if one.code == missing.UNKNOWN_FIELD]
         else:
             reasons.append(f"{missing.UNKNOWN_FIELD}:iterations.{fact(kind)}")
+            terms |= {SERVED_BY: fact(model)} if model and kind == "fallback_message" else {}
     if own_tokens > top.total_tokens:
         reasons.append(missing.STATED_TOTAL)
     return others
@@ -220,6 +225,7 @@ def _stated_cost(fields: _Fields) -> Decimal | None:
     cost = fields.dollars("cost", "cost_usd", "cost.total", "cost.total_cost", "estimated_cost")
     if cost is None and (ticks := fields.count("cost_in_usd_ticks")) is not None:
         cost = EXACT.scaleb(ticks, -10)
+        fields.count("num_sources_used")  # Their fee is in that cost.
     # With the user's own key, OpenRouter's cost is only its fee, and the model's host bills the rest.
     upstream = fields.dollars("cost_details.upstream_inference_cost")
     if cost is not None and upstream is not None and fields.left.pop("is_byok", False):

@@ -85,6 +85,12 @@ Terms = dict[str, int | str]
 """What a call's price depends on besides its four counts: further counts, such as `web_searches`, and settings, such as
 `service_tier`. The names are those of genai-prices."""
 HOURLY_WRITES = "cache_write_1h_tokens"
+SUMMED = "summed"
+"""The term for usage that adds up several calls, so that its size says nothing of the rate for long prompts."""
+UNSPLIT = "unsplit"
+"""The term for an input count that has an unknown number of cache reads in it."""
+SERVED_BY = "model"
+"""The term that names the model that answered, where that is another than was asked for."""
 
 
 class Charge(NamedTuple):

@@ -44,7 +44,7 @@ async def reprice(store: Store, references: tuple[str, ...], prices: str | None,
             else "No cost changes."
         )
     if report.unused:
-        say(f"note: no call takes the price of {', '.join(report.unused)}: rlmlog usage --by model lists the names")
+        say(f"note: no call is of the model {', '.join(report.unused)}: rlmlog usage --by model lists the names")
     for one in failed:
         say(f"rlmlog: {one.session} was not repriced: {one.error}")
     if failed:

@@ -82,6 +82,7 @@ class _Trace:
             "rlmlog.purpose": getattr(event, "purpose", None),
             "rlmlog.cost_usd": usage.as_json()["cost_usd"],
             "rlmlog.complete": usage.complete,
+            "rlmlog.missing": "; ".join(map(str, usage.reasons)) or None,
             "rlmlog.inherited": self._timeline.inherited(event) or None,
         }
         if usage.complete or usage.total_tokens:

@@ -55,7 +55,7 @@ async def build(
     builder = _Builder(journal, index, reconciler, prices, may_repeat)
     entries = in_order(transcript.agents, undated)
     # Corrections come first, so that a call which is split in two is never counted twice, even after a kill.
-    known = await builder.correct(entries) if index.replies else {}
+    known = await builder.correct(transcript.agents, entries) if index.replies else {}
     for count, (at, agent, step) in enumerate(entries, 1):
         if step is None:
             builder.start(agent, at)
@@ -116,7 +116,7 @@ class _Builder:
             self._journal.stage(self._run(agent, "operator" if kind is steps.MessageStep else None), at=at)
         self._journal.stage(self._rules[kind](agent, step), key=key, at=at)
 
-    async def correct(self, entries: list[Entry]) -> dict[str, ImportedReply]:
+    async def correct(self, agents: list[steps.SourceAgent], entries: list[Entry]) -> dict[str, ImportedReply]:
         """Bring the usage of the replies that are on the log up to date. Returns them by their steps' keys."""
         found, bills, keys = {}, {}, {}
         for _, agent, step in entries:
@@ -124,6 +124,9 @@ class _Builder:
                 found[step.key], now = known, self._priced(step, known.at)
                 if self._reconciler.needs_correction(known, now, step.call):
                     bills[known.seq], keys[known.seq] = now, reply_key(known.key, known.parts, step.call)
+        parents = {agent.id: agent.parent for agent in self._state.agents.values()}
+        for known in self._reconciler.inherited(agents, parents):
+            bills[known.seq], keys[known.seq] = Bill(None), reply_key(known.key, known.parts, "")
         at = self._state.updated_at
         if bills and self._must_warn:
             self._warn(at)

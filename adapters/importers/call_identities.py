@@ -14,6 +14,8 @@ from rlmlog.core.events import ROOT
 from rlmlog.core.usage import NOTHING
 
 Held = Mapping[str, ImportIndex]
+_ById = dict[str, dict[str, tuple[Hashable, str]]]
+"""By session and a call's id, its identity and time."""
 _Identified = list[tuple[Hashable, ImportedReply]]
 # Older Codex logs have no ids, so a call is known by its token counters.
 _COUNTERS = re.compile(r"\d+(-\d+)+")
@@ -35,15 +37,15 @@ class _Inherited(Struct, frozen=True):
 def identities(held: Held, session_links: SessionLinks) -> dict[str, _Identified]:
     weak = {reply.call for index in held.values() for reply in index.replies.values() if reply.call.endswith(WEAK)}
     found: dict[str, _Identified] = {}
-    by_id: dict[str, dict[str, Hashable]] = {}
+    by_id: _ById = {}
     for session in sorted(held, key=lambda session: len(session_links.ancestors(session))):
         replies = [reply for reply in held[session].replies.values() if reply.own.usage not in (None, NOTHING)]
         if session_links.links[session].startswith(CALL_LINK):
             found[session] = [(_by_counts(reply, weak), reply) for reply in replies]
         else:
             found[session] = list(_by_descent(session, replies, held, session_links, by_id))
-            by_id[session] = {_bare(reply): identity for identity, reply in reversed(found[session])}
-    made = {id: one for calls in by_id.values() for id, one in calls.items() if not isinstance(one, _Inherited)}
+            by_id[session] = {_bare(reply): (identity, reply.at) for identity, reply in reversed(found[session])}
+    made = {id: one for calls in by_id.values() for id, (one, _) in calls.items() if not isinstance(one, _Inherited)}
     return {
         session: [(made.get(one.call, one) if isinstance(one, _Inherited) else one, reply) for one, reply in replies]
         for session, replies in found.items()
@@ -71,7 +73,7 @@ def _by_descent(
     replies: list[ImportedReply],
     held: Held,
     session_links: SessionLinks,
-    by_id: dict[str, dict[str, Hashable]],
+    by_id: _ById,
 ) -> Iterator[tuple[Hashable, ImportedReply]]:
     line = [by_id.get(ancestor, {}) for ancestor in session_links.ancestors(session)]
     knows_its_source = has_source(held, session_links, session)
@@ -86,9 +88,12 @@ def _by_descent(
             yield (_Inherited(_bare(reply)) if _COUNTERS.fullmatch(_bare(reply)) else call), reply
         elif reply.agent != ROOT or not session_links.links[session]:
             yield call, reply
-        elif ancestral := next((calls[call] for calls in line if call in calls), None):
-            yield ancestral, reply
-        elif knows_its_source and _COUNTERS.fullmatch(call) and is_after_copying(held[session].started_at, reply.at):
-            yield MadeIn(session, call), reply
         else:
-            yield _Inherited(call), reply
+            start = held[session].started_at
+            may_be_own = knows_its_source and _COUNTERS.fullmatch(call) and is_after_copying(start, reply.at)
+            ancestral, made_at = next((calls[call] for calls in line if call in calls), (None, ""))
+            # What an ancestor did after the fork cannot have been copied.
+            if may_be_own and (ancestral is None or is_after_copying(start, made_at)):
+                yield MadeIn(session, call), reply
+            else:
+                yield ancestral or _Inherited(call), reply

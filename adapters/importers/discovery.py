@@ -18,6 +18,7 @@ from rlmlog.core.errors import InvalidInput
 _SUFFIXES = (".jsonl", ".ndjson", ".json")
 # Backups, and other agents' databases. They are not read, but named if they hold usage.
 _MAY_HOLD_USAGE = re.compile(r"\.jsonl\W|\.(db|sqlite3?)$")
+_PACKED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd")
 _SKIPPED_FOLDERS = frozenset({"node_modules", ".git"})
 _LAYOUT = (
     "it is not one JSON object a line. If it was pretty-printed, made an array or saved with CR line ends, "
@@ -126,6 +127,8 @@ class _Search:
             self.skipped[path] = f"{path} is a link to {os.readlink(path)}, which does not exist"
         elif is_transcript:
             self._look(path)
+        elif name.endswith((".jsonl.bz2", ".jsonl.xz", ".jsonl.zip")):
+            self.skipped[path] = f"{path} is compressed: unpack it first"
         elif _MAY_HOLD_USAGE.search(name) and os.path.isfile(path):
             with suppress(OSError, *source_files.CANNOT_UNPACK):
                 if source_files.has_usage(b"".join(_sample(path))):
@@ -192,7 +195,9 @@ class _Search:
             raise InvalidInput(f"{path} cannot be read: {source_files.cause(ValueError(_LAYOUT), head)}")
         if named:
             raise InvalidInput(f"{path} is empty" if not head else f"{path} holds no messages of {titles()}")
-        if source_files.has_usage(sample) or (readable and self._line_sign.search(sample) and b'"message"' in sample):
+        if head.startswith(_PACKED):
+            self.skipped[path] = f"{path} is compressed: give it its suffix, or unpack it"
+        elif source_files.has_usage(sample) or (readable and self._line_sign.search(sample) and b'"message"' in sample):
             self.skipped[path] = f"{path} may be a transcript, but not of a program that rlmlog reads"
         return None
 

@@ -4,6 +4,8 @@ A source only adds: a count that shrank or a line that vanished comes from an ol
 an earlier release read wrongly is corrected either way, and so is a call that further files show to be a repeat.
 """
 
+from collections.abc import Mapping
+
 from rlmlog.adapters.importers.import_index import MISSING, ImportedReply, ImportIndex, gap_key
 from rlmlog.adapters.importers.steps import WEAK, ReplyStep, SourceAgent
 from rlmlog.core import missing
@@ -44,6 +46,17 @@ class Reconciler:
             self._unmatched.pop(known.key, None)
         return known
 
+    def inherited(self, agents: list[SourceAgent], parents: Mapping[str, str | None]) -> list[ImportedReply]:
+        """The calls of children whose files are gone that turn out to be their parents'. Ask after matching."""
+        calls = {
+            (agent.id, step.call.removeprefix(f"{agent.id}/"))
+            for agent in (agents if self._unmatched else ())
+            for step in agent.steps
+            if type(step) is ReplyStep and step.call and not step.call.endswith(WEAK)
+        }
+        unmatched = (reply for reply in self._unmatched.values() if reply.own.usage not in (None, NOTHING))
+        return [one for one in unmatched if (parents[one.agent], one.call.removeprefix(f"{one.agent}/")) in calls]
+
     def shrunk_agents(self) -> set[str]:
         """Those with calls on the log that the source no longer has. Ask after every reply has been matched."""
         return {reply.agent for reply in self._unmatched.values()}
@@ -53,7 +66,8 @@ class Reconciler:
         if now.usage is None or was == NOTHING:
             return (now.usage or NOTHING) != was and not self.has_lost_files
         if not self._is_outdated:
-            return fullness(now.usage) > fullness(was)
+            is_priced_at_last = was.cost_usd is None and now.usage.cost_usd is not None
+            return (fullness(now.usage), is_priced_at_last) > (fullness(was), False)
         is_older = not fullness(now.usage)[1] and (now.usage.output, False) < (was.output, was.complete)
         if is_older and was.total_tokens and prompt_counts(now.usage) in (prompt_counts(was), (0, 0, 0)):
             return False

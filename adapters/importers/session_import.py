@@ -103,7 +103,7 @@ async def import_session(store: Store, source: Source, stamp: str, plan: ImportP
         for number, path in enumerate(source.left_out):
             root.gap(f"left-out/{number}", missing.UNREAD_FILE, f"{path}: this file of the session was left out")
         outcome.remarks, outcome.ties = transcript.remarks, session_links.ties(source, transcript)
-        outcome.parts = [agent.alone for agent in transcript.agents if agent.alone not in ("", source.session)]
+        outcome.parts = [part for part in transcript.parts if part != source.session]
         outcome.parts += openings(source, transcript) + span(source, transcript)
         undated = timestamp(datetime.fromtimestamp(source.files[0].modified_ns / 1e9, UTC))
         async with await Journal.open(store, source.session, clock=_ImportClock()) as journal:

@@ -54,7 +54,7 @@ class SessionLinks(Struct):
     def ties(self, source: Source, transcript: Transcript) -> set[str]:
         """The sessions and links through which this session may share calls. Empty if it stands alone."""
         session, link = source.session, source.link
-        parts = (agent.alone for agent in transcript.agents if agent.alone in self.links or agent.alone in self.uses)
+        parts = (part for part in transcript.parts if part in self.links or part in self.uses)
         found = {*self.wholes.get(session, ()), *parts}
         found |= {link} if source.fork_of or self.uses[link] > 1 else set()
         for first in openings(source, transcript):

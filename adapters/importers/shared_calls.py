@@ -61,9 +61,14 @@ def _close_gaps(held: Held, session_links: SessionLinks, settled: Mapping[str, S
     }
     for session, index in held.items():
         copies = {reply.seq for reply in index.replies.values() if reply.copy}
+        # A part whose calls are all in its whole lacks nothing that the whole does not say itself.
+        pays = any(not reply.copy and reply.usage and reply.usage.total_tokens for reply in index.replies.values())
+        is_absorbed = session in session_links.wholes and not pays
         for key, gap in index.gaps.items():
             name = key.removeprefix(gap_key(gap.agent, ""))
-            if name == MISSING:
+            if is_absorbed:
+                is_filled = gap.reason != missing.UNSETTLED
+            elif name == MISSING:
                 is_filled = (session if gap.agent == ROOT else gap.agent) in found
             elif name == FORK_GAP:
                 is_filled = has_source(held, session_links, session) if gap.agent == ROOT else session in found

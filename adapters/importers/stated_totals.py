@@ -18,13 +18,16 @@ def paid_replies(agents: Iterable[SourceAgent]) -> list[ReplyStep]:
     return [step for agent in agents for step in agent.steps if isinstance(step, ReplyStep) and step.usage is not None]
 
 
-def dollars_beyond(stated: float | None, replies: list[ReplyStep]) -> Decimal | None:
-    """By how much a stated cost exceeds that of the calls, at list prices. None if it does not, or if one has none."""
+def dollars_beyond(stated: float | None, replies: list[ReplyStep], sign: int = 1) -> Decimal | None:
+    """By how much a stated cost exceeds that of the calls at list prices or, with a `sign` of -1, falls short of it.
+
+    None if it does not, or if a call has no price.
+    """
     if not stated:
         return None
     settings, undated = Settings(), SYSTEM_CLOCK.now()
     costs = [price(one.usage, one.model, one.at or undated, settings, one.terms)[0] for one in replies if one.usage]
     if any(cost.cost_usd is None and cost.total_tokens for cost in costs):
         return None
-    excess = money(stated) - (total(costs).cost_usd or FREE)
+    excess = sign * (money(stated) - (total(costs).cost_usd or FREE))
     return excess if excess > max(_ROUNDING_USD, money(stated) * _ROUNDING_SHARE) else None

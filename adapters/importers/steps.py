@@ -125,6 +125,12 @@ class Transcript(Struct):
 
     agents: list[SourceAgent]
     remarks: list[str] = []
+    continuations: list[str] = []
+    """The sessions that an agent's later files would be, if they were imported alone."""
+
+    @property
+    def parts(self) -> list[str]:
+        return [*(agent.alone for agent in self.agents if agent.alone), *self.continuations]
 
 
 class SourceFile(Struct):

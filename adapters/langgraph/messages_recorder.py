@@ -15,12 +15,14 @@ from rlmlog.adapters.frameworks import transcript
 from rlmlog.adapters.frameworks.transcript import as_label
 from rlmlog.adapters.langgraph.thread import Thread
 from rlmlog.core.events import Event, Role, Rule, ToolCall
-from rlmlog.core.metering import disjoint_usage, inclusive_usage
+from rlmlog.core.metering import disjoint_usage, fact, inclusive_usage
+from rlmlog.core.missing import UNKNOWN_FIELD
 from rlmlog.core.state import Agent
 from rlmlog.core.usage import Charge, Usage
 from rlmlog.runtime.log.journal import Journal
 
 START = "__start__"
+_SERVER_TOOLS = ("server_tool_use", "server_tool_call", "web_search_call", "file_search_call", "code_interpreter_call")
 # If one task calls several subgraphs, LangGraph tells their namespaces apart by a number at the end.
 _LAST_LEVEL = re.compile(r"(?:(.*?)\|)??([^|]*)(?:\|\d+)?", re.DOTALL)
 
@@ -107,7 +109,12 @@ def _charges(message: AIMessage) -> tuple[Charge, ...]:
         for charges in ((inclusive_usage(raw, **settings),), tuple(disjoint_usage(raw, **settings))):
             if _counts(charges[0].usage) == _counts(counted.usage):
                 return charges
-    return (counted,)
+    # A streamed reply has no usage of the provider's, but its content shows the tools that have a fee.
+    blocks = (
+        (block for block in message.content if isinstance(block, dict)) if isinstance(message.content, list) else ()
+    )
+    tools = {fact(block.get("name") or block["type"]) for block in blocks if block.get("type") in _SERVER_TOOLS}
+    return (counted._replace(usage=counted.usage.lacking(*(f"{UNKNOWN_FIELD}:{tool}" for tool in sorted(tools)))),)
 
 
 def _counts(usage: Usage) -> tuple[int, ...]:

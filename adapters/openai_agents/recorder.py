@@ -48,8 +48,9 @@ def _charge(counts: RunUsage | RequestUsage) -> Charge:
         return Charge(UNKNOWN)
     return inclusive_usage(
         {
-            "input_tokens": counts.input_tokens,
-            "output_tokens": counts.output_tokens,
+            "prompt_tokens": counts.input_tokens,
+            "completion_tokens": counts.output_tokens,
+            "total_tokens": counts.total_tokens,
             "input_tokens_details": counts.input_tokens_details.model_dump(warnings=False),
             "output_tokens_details": counts.output_tokens_details.model_dump(warnings=False),
         }
@@ -62,11 +63,9 @@ def _reply_charge(response: ModelResponse, items: list[dict[str, Any]], tier: ob
     usage, terms, *_ = inclusive_usage(raw) if raw else _charge(response.usage)
     terms = terms or {}
     if tier not in (None, "auto", "default") and usage.cost_usd is None:
-        # A call that asks for a dearer tier may be served at the usual one.
-        if tier == "flex":
-            terms["service_tier"] = "flex"
-        else:
-            usage = usage.lacking(f"{missing.UNKNOWN_FIELD}:service_tier={fact(tier)}")
+        # It may be served at the usual tier instead, so the cheaper of the two stands.
+        terms |= {"service_tier": "flex"} if tier == "flex" else {}
+        usage = usage.lacking(f"{missing.UNKNOWN_FIELD}:service_tier={fact(tier)}")
     for item in items if usage.cost_usd is None else ():
         if item.get("type") in _PAID_TOOLS:
             usage = usage.lacking(f"{missing.UNKNOWN_FIELD}:{item['type']}")
@@ -196,7 +195,7 @@ def _bill_unheard(
     model = spender.model if one_model and spender is not parent else None
     recorded = Counter(size for seq, size in conversation.billed.items() if seq > state.root.run)
     for entry in context.usage.request_usage_entries:
-        recorded[size := entry.input_tokens + entry.output_tokens] -= 1
+        recorded[size := _charge(entry).usage.total_tokens] -= 1
         if recorded[size] < 0:
             yield from transcript.bill(journal, spender, _charge(entry), model)
     for child in unheard:

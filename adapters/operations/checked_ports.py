@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from rlmlog.core.errors import InvalidInput, PluginError
+from rlmlog.core.metering import fact
 from rlmlog.core.ports.kernels import CellResult, HostCall, Kernel, KernelError, Kernels, KernelSpec, Variables
 from rlmlog.core.ports.provider import Provider, ProviderError, Reply, Request
 from rlmlog.core.text import check_text, plain
@@ -61,6 +62,7 @@ def _checked_reply(reply: Reply) -> Reply:
         text=check_text(exact(reply.text), "its text"),
         tool_calls=tool_calls(reply.tool_calls),
         usage=checked(reply.usage),
+        served_by=reply.served_by and fact(reply.served_by),
         terms=msgspec.convert(reply.terms, Terms | None),
         other_work=tuple(work._replace(usage=checked(work.usage)) for work in reply.other_work),
         raw_usage=plain(reply.raw_usage),

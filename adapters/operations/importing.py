@@ -65,7 +65,8 @@ async def import_transcripts(
     stamps = {summary.session: (summary.fingerprint or "").partition(" ")[0] for summary in stored}
     for name in IMPORTERS.names():
         if identify := IMPORTERS[name].identify:
-            refused = await identify(store, [source for source in sources if source.format == name], stamps)
+            known = {source.session: "" for source in sources if source.format != name} | stamps
+            refused = await identify(store, [source for source in sources if source.format == name], known)
             sources, unreadable = [one for one in sources if one.files[0].path not in refused], unreadable | refused
     outcomes, jobs = await in_thread(lambda: _plan(sources, stamps, unreadable), abandon=True)
     if jobs:

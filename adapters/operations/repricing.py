@@ -42,7 +42,7 @@ class Repriced(Struct):
 class RepriceReport(Struct):
     sessions: list[Repriced]
     unused: list[str]
-    """The given models that no call was priced by. Their names may be misspelt."""
+    """The given models that no call has. Their names may be misspelt."""
 
 
 async def reprice(
@@ -79,12 +79,14 @@ async def reprice_session(store: Store, session: str, prices: settings.Prices, d
 
 
 def _laid_over(state: State, prices: settings.Prices) -> dict[str, Any]:
-    """The session's `models`, in which each given model has only the given prices."""
+    """An imported session's `models`. The given prices replace those under any spelling of the same name."""
     models = settings.as_data(state.settings)["models"]
-    for model, own in prices.items():
-        kept = {name: value for name, value in models.pop(model, {}).items() if not name.endswith("_price")}
-        models = {model: kept | own, **models}
-    return dict(models)
+    for model in prices:
+        for other in [
+            other for other in models if other.partition("/")[2] == model or model.partition("/")[2] == other
+        ]:
+            del models[other]
+    return {**models, **prices}
 
 
 async def _changes(store: Store, state: State, prices: settings.Prices, outcome: Repriced) -> dict[int, Bill]:
@@ -105,10 +107,10 @@ async def _changes(store: Store, state: State, prices: settings.Prices, outcome:
     changes: dict[int, Bill] = {}
     for seq, (model, at, (usage, terms, rates)) in calls.items():
         spec = spec_for(model or "", given)
+        outcome.models |= {names[id(spec)]} if spec else set()
         if usage is None or not usage.total_tokens or (spec is None and (prices or seq in by_user)):
             continue
         priced, new_rates = price(unpriced(usage, rates), model, at, current, terms)
-        outcome.models |= {names[id(spec)]} if spec and new_rates else set()
         if priced != usage:
             changes[seq] = Bill(priced, terms, new_rates)
     outcome.calls, outcome.now = len(changes), total(bill.usage or NOTHING for bill in changes.values())

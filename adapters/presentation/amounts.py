@@ -1,9 +1,10 @@
 """Counts, tokens and money in words."""
 
 from collections import Counter
+from decimal import ROUND_DOWN, Decimal
 
 from rlmlog.core import missing
-from rlmlog.core.usage import Usage
+from rlmlog.core.usage import EXACT, Usage
 
 _MOST_REASONS = 20
 
@@ -17,7 +18,9 @@ def dollars(usage: Usage) -> str:
     if usage.cost_usd is None:
         return "unknown"
     places = 6 if 0 < usage.cost_usd < 0.0001 else 4
-    return f"{'' if usage.complete else '≥'}${usage.cost_usd:,.{places}f}"
+    if usage.complete:
+        return f"${usage.cost_usd:,.{places}f}"
+    return f"≥${usage.cost_usd.quantize(Decimal(10) ** -places, ROUND_DOWN, EXACT):,f}"
 
 
 def tokens(usage: Usage) -> str:

@@ -24,14 +24,15 @@ from rlmlog.adapters.providers.request_repair import EMPTY, Json, encode, extras
 from rlmlog.adapters.providers.spec import ProviderSpec
 from rlmlog.core import missing
 from rlmlog.core.events import Event, ToolCall
-from rlmlog.core.metering import disjoint_usage
+from rlmlog.core.metering import disjoint_usage, fact
 from rlmlog.core.ports.data_shapes import DataShape
 from rlmlog.core.ports.provider import Reply, Request, Turn
 from rlmlog.core.text import map_strings, plain, valid_unicode
 from rlmlog.core.tool_arguments import parse_arguments
-from rlmlog.core.usage import Terms, Usage
+from rlmlog.core.usage import Terms, Usage, with_hourly_writes
 
 DEFAULT_MAX_TOKENS = 16_384
+_PROMPT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 _IN_THE_TURN = ("text", "tool_use")
 _PIECES = {"text_delta": "text", "thinking_delta": "thinking", "input_json_delta": "partial_json"}
 
@@ -156,10 +157,14 @@ class MessagesReader(ReplyReader):
         return ""
 
     def _read_usage(self, holder: Json) -> bool:
-        """Counts are running totals, so the last wins. Some gateways repeat one as 0, though."""
-        usage = plain(holder.get("usage") or {})
-        self.raw_usage |= {name: value for name, value in usage.items() if value or self.raw_usage.get(name) is None}
-        return count(usage, "output_tokens") is not None
+        """Counts are running totals, so the last wins. Some gateways repeat them as 0, though."""
+        usage, self.served_by = plain(holder.get("usage") or {}), holder.get("model") or self.served_by
+        # A later event may move the input to the cache. That keeps its size, which a placeholder would not.
+        is_recount = _prompt_size(usage) == _prompt_size(self.raw_usage)
+        for name, value in usage.items():
+            if value or self.raw_usage.get(name) is None or (is_recount and name in _PROMPT_COUNTS and value == 0):
+                self.raw_usage[name] = value
+        return bool(count(usage, "output_tokens")) or (count(usage, "output_tokens") == 0 and not self.size)
 
     def _start(self, index: int, fields: Json, closed: bool = False) -> str:
         self.blocks[index] = block = _Block(self.keep(fields), defaultdict(list), closed)
@@ -178,10 +183,14 @@ class MessagesReader(ReplyReader):
 
     def usage(self) -> Usage:
         usage = disjoint_usage(self.raw_usage)[0].usage
+        usage = usage if self.raw_usage.get("speed") else self.unconfirmed(usage, "speed")
         return usage if self.billed or not usage.complete else usage.lacking(missing.PROVISIONAL)
 
     def terms(self) -> Terms | None:
-        return disjoint_usage(self.raw_usage)[0].terms
+        usage, terms, *_ = disjoint_usage(self.raw_usage)[0]
+        # Gateways drop the split by lifetime. Every marker of a request has the same one.
+        is_hourly = not self.raw_usage.get("cache_creation") and b'"ttl":"1h"' in self.request
+        return with_hourly_writes(terms, usage.cache_write if is_hourly else 0)
 
     def reply(self) -> Reply:
         if self.stop_reason == "refusal":
@@ -195,6 +204,7 @@ class MessagesReader(ReplyReader):
             or not all(use.closed for use in uses),
             usage=self.usage(),
             terms=self.terms(),
+            served_by=self.served_by and fact(self.served_by),
             other_work=tuple(disjoint_usage(self.raw_usage)[1:]),
             raw_usage=self.raw_usage or None,
             data=self._data(),
@@ -212,6 +222,10 @@ class MessagesReader(ReplyReader):
         for message in sent["messages"]:
             conversation.add(message["content"])
         return {"anthropic": {"blocks": layout, "seal": _seal(layout), "after": conversation.digest()}}
+
+
+def _prompt_size(usage: Json) -> int:
+    return sum(count(usage, name) or 0 for name in _PROMPT_COUNTS)
 
 
 def _input(block: _Block) -> str:

@@ -25,6 +25,7 @@ _OVERFLOW = re.compile(
 )
 _BAD_KEY = re.compile("invalid_api_key|authentication_error|API key not valid|API_KEY_INVALID")
 _FROM_UPSTREAM = re.compile("upstream|gateway|proxy|litellm|timed? ?out", re.IGNORECASE)
+_AFTER_SENDING = re.compile("litellm.timeout|connection termination|remote reset", re.IGNORECASE)
 _MODERATED = re.compile("moderation|flagged|content.(policy|filter)", re.IGNORECASE)
 
 
@@ -42,11 +43,13 @@ def classify(status: int | None, body: str) -> Failure:
 def may_have_been_served(status: int, body: str) -> bool:
     """Whether something in front of the model may have failed after passing the request on, so that it is billed.
 
-    501, 503 and 529 turn a request away, and a 500 with the API's own kind of error is the provider's, which is free.
+    408, 501, 503 and 529 mostly turn a request away. A 500 with the API's own kind of error is free.
     """
+    if status in (408, 503):
+        return bool(_AFTER_SENDING.search(body))
     if status == 500:
         return describe(body) == body or bool(_FROM_UPSTREAM.search(body))
-    return status > 500 and status not in (501, 503, 529)
+    return status > 500 and status not in (501, 529)
 
 
 def describe(body: str) -> str:

@@ -12,7 +12,7 @@ from rlmlog.adapters.providers.request_repair import Json, encode, extras, secti
 from rlmlog.adapters.providers.spec import ProviderSpec
 from rlmlog.core import missing
 from rlmlog.core.events import ToolCall
-from rlmlog.core.metering import inclusive_usage
+from rlmlog.core.metering import fact, inclusive_usage
 from rlmlog.core.ports.provider import Reply, Request, Turn
 from rlmlog.core.text import plain
 from rlmlog.core.tool_arguments import parse_arguments
@@ -84,6 +84,7 @@ class ChatReader(ReplyReader):
     def read(self, event: Json) -> str:
         text, usage = "", event.get("usage") or (event.get("x_groq") or {}).get("usage")
         self.service_tier = event.get("service_tier") or self.service_tier
+        self.served_by = event.get("model") or self.served_by
         for choice in event.get("choices") or ():
             if choice.get("index"):
                 continue
@@ -139,11 +140,12 @@ class ChatReader(ReplyReader):
 
     def usage(self) -> Usage:
         usage = inclusive_usage(self.raw_usage, service_tier=self.service_tier).usage
+        usage = usage if self.service_tier else self.unconfirmed(usage, "service_tier")
         # A count that came before the end of the reply is a running one.
         return usage if self.billed or not usage.complete else usage.lacking(missing.PROVISIONAL)
 
     def terms(self) -> Terms | None:
-        return inclusive_usage(self.raw_usage, service_tier=self.service_tier).terms
+        return inclusive_usage(self.raw_usage, **{"service_tier": self.service_tier} | self.assumed).terms
 
     def reply(self) -> Reply:
         if self.stop_reason == "content_filter":
@@ -154,6 +156,7 @@ class ChatReader(ReplyReader):
             cut_off=self.stop_reason in ("length", "model_length"),
             usage=self.usage(),
             terms=self.terms(),
+            served_by=self.served_by and fact(self.served_by),
             raw_usage=self.raw_usage or None,
             data=self._data(),
         )

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 from rlmlog.adapters.providers.failures import classify, describe
 from rlmlog.adapters.providers.request_repair import Json, encode, tool_name
 from rlmlog.core.events import ToolCall
-from rlmlog.core.missing import CUT_OFF
+from rlmlog.core.metering import fact
+from rlmlog.core.missing import CUT_OFF, UNKNOWN_FIELD
 from rlmlog.core.ports.provider import Failure, ProviderError, Reply
 from rlmlog.core.text import MAX_TEXT, plain
 from rlmlog.core.usage import MAX_TOKENS, Terms, Usage
@@ -41,6 +42,8 @@ class ReplyReader(ABC):
         """The terminal marker has come."""
         self.stop_reason: str | None = None
         self.raw_usage: Json = {}
+        self.served_by: str | None = None
+        self.assumed: Terms = {}
 
     @abstractmethod
     def read(self, event: Json) -> str:
@@ -54,6 +57,14 @@ class ReplyReader(ABC):
 
     def terms(self) -> Terms | None:
         return None
+
+    def unconfirmed(self, usage: Usage, setting: str) -> Usage:
+        """For a reply that does not say how it was served. It is a lower bound if the request asked for a tier."""
+        asked = json.loads(self.request).get(setting) if b'"%b":' % setting.encode() in self.request else None
+        if asked in (None, "auto", "default", "standard", "standard_only") or usage.cost_usd is not None:
+            return usage
+        self.assumed = {setting: "flex"} if asked == "flex" else {}
+        return usage.lacking(f"{UNKNOWN_FIELD}:{setting}={fact(asked)}")
 
     def is_whole(self) -> bool:
         return self.ended

@@ -53,6 +53,8 @@ class Reply(Struct, frozen=True, kw_only=True):
     data: Any = None
     terms: Terms | None = None
     """What else its price depends on."""
+    served_by: str | None = None
+    """The model that the reply names."""
     other_work: tuple[Charge, ...] = ()
     """What the call was charged beyond its own counts, such as an advisor's tokens."""
 

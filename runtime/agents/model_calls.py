@@ -9,7 +9,9 @@ from decimal import Decimal
 from hashlib import sha256
 
 import msgspec
+from msgspec.structs import replace
 
+from rlmlog.core import missing
 from rlmlog.core.errors import NotAllowed, RunPaused, StoreError
 from rlmlog.core.events import NO_BODY, ROOT, Body, CallEnded, CallOutcome, Event, ModelCalled, PauseCause, Paused
 from rlmlog.core.ports.provider import Provider, ProviderError, Reply, Request, Turn
@@ -17,14 +19,30 @@ from rlmlog.core.rules import budgets
 from rlmlog.core.rules.accounting import charge
 from rlmlog.core.rules.compaction import estimate_tokens, text_tokens
 from rlmlog.core.state import Agent
-from rlmlog.core.usage import CUT_OFF, NOTHING, UNKNOWN, Charge, Terms, Usage, with_hourly_writes
+from rlmlog.core.usage import (
+    CUT_OFF,
+    FREE,
+    HOURLY_WRITES,
+    MAX_TOKENS,
+    NOTHING,
+    SERVED_BY,
+    UNKNOWN,
+    Charge,
+    Terms,
+    Usage,
+    with_hourly_writes,
+)
 from rlmlog.runtime.agents import requests
 from rlmlog.runtime.agents.requests import Recipe
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.pricing.costs import meter, price
+from rlmlog.runtime.pricing.table import is_another_model
 
 LONGEST_BACKOFF_SECONDS = 30
 LONGEST_RETRY_AFTER_SECONDS = 60
+_UNSEEN_REPLY_TOKENS = 4096
+# A reply of this size cannot have had no tokens.
+_SURELY_PAID_TOKENS = 32
 
 # Turns a reply into the events that end its call. It is given a `call_ended` with the usage, to commit or to replace.
 Closer = Callable[[Reply, CallEnded], Iterable[Event]]
@@ -96,7 +114,7 @@ class ModelCalls:
                 model=model,
                 purpose=purpose,
                 estimate=size,
-                estimate_usd=self._cost_under_a_limit(worst, model),
+                estimate_usd=self._cost_under_a_limit(worst, model, _dearer_terms(request)),
                 reserve=worst.total_tokens,
                 body=Body(data=msgspec.to_builtins(recipe)),
             )
@@ -119,12 +137,13 @@ class ModelCalls:
             self._skills = await self._journal.fetch(seq)
         return self._skills
 
-    def _cost_under_a_limit(self, usage: Usage, model: str) -> Decimal | None:
-        """At the tier that the model was last served at."""
+    def _cost_under_a_limit(self, usage: Usage, model: str, asked: Terms | None = None) -> Decimal | None:
+        """At the dearest of the usual terms, those asked for, and those that the model was last served at."""
         settings = self._state.settings
         if settings.max_cost_usd is None:
             return None
-        return price(usage, model, self._journal.now, settings, self._terms.get(model))[0].cost_usd
+        terms = [None, *filter(None, (asked, self._terms.get(model)))]
+        return max(price(usage, model, self._journal.now, settings, one)[0].cost_usd or FREE for one in terms)
 
     def _ended(self, called: ModelCalled, outcome: CallOutcome, work: Charge, body: Body, received: int) -> CallEnded:
         """`received` is the tokens that the reply's text suggests."""
@@ -134,15 +153,23 @@ class ModelCalls:
         if work.purpose:
             return ended
         usage, ended.call, ended.body = ended.usage or UNKNOWN, called.seq, body
-        if not work.usage.complete:
-            unbilled = Usage(
-                0 if usage.total_tokens > usage.output else called.estimate, max(received - usage.output, 0)
-            )
-            ended.guess = Usage(unbilled.input, unbilled.output, cost_usd=self._cost_under_a_limit(unbilled, model))
+        if not usage.complete:
+            ended.guess = self._guess(called, usage, received)
         elif work.terms and usage.cost_usd is not None:
             self._terms[model] = {name: value for name, value in work.terms.items() if isinstance(value, str)}
         self._overrun = self._overrun.after(called, usage)
         return ended
+
+    def _guess(self, called: ModelCalled, usage: Usage, received: int) -> Usage:
+        """What a budget counts for a call beyond its lower bound."""
+        codes = {one.code for one in usage.reasons}
+        if missing.GATEWAY in codes:
+            received = _UNSEEN_REPLY_TOKENS
+        elif codes <= {*missing.OF_PRICE, missing.UNKNOWN_FIELD}:
+            received = 0
+        unbilled = Usage(0 if usage.total_tokens > usage.output else called.estimate, max(received - usage.output, 0))
+        unpriced = unbilled if usage.cost_usd is not None else replace(usage + unbilled, cost_usd=None)
+        return Usage(unbilled.input, unbilled.output, cost_usd=self._cost_under_a_limit(unpriced, called.model))
 
     async def _enter(self, agent: Agent, run: int, called: ModelCalled) -> None:
         """Wait for a place, and take it by staging the call."""
@@ -209,8 +236,14 @@ class ModelCalls:
             raise
         late = stopped()
         outcome: CallOutcome = "cancelled" if late else "ok"
-        own = Charge(reply.usage, with_hourly_writes(reply.terms, reply.cache_write_1h))
-        received = 0 if reply.usage.complete else estimate_tokens([Turn("assistant", reply.text, reply.tool_calls)])
+        usage, terms = reply.usage, with_hourly_writes(reply.terms, reply.cache_write_1h)
+        is_counted = usage.complete and usage.output
+        received = 0 if is_counted else estimate_tokens([Turn("assistant", reply.text, reply.tool_calls)])
+        if usage.complete and usage.total_tokens and received > _SURELY_PAID_TOKENS:
+            usage = usage.lacking(missing.PLACEHOLDER)
+        if reply.served_by and is_another_model(called.model, reply.served_by, self._state.settings):
+            terms = {**(terms or {}), SERVED_BY: reply.served_by}
+        own = Charge(usage, terms)
         record = self._ended(called, outcome, own, Body(reply.text, raw_usage=reply.raw_usage), received)
         others = (charge(agent, self._ended(called, outcome, work, NO_BODY, 0)) for work in reply.other_work)
         self._end(itertools.chain(*others, charge(agent, record) if late else close(reply, record)))
@@ -246,4 +279,12 @@ def _worst_case(request: Request, body: bytes, size: int) -> Usage:
     """A token has at least one byte, and input is dearest as a cache write."""
     limits = (request.extra_body.get(name) for name in ("max_tokens", "max_completion_tokens"))
     stated = [limit for limit in (request.max_output_tokens, *limits) if type(limit) is int and limit > 0]
-    return Usage(0, max(stated, default=budgets.LONGEST_REPLY_TOKENS), 0, max(len(body), size))
+    samples = samples if type(samples := request.extra_body.get("n")) is int and samples > 1 else 1
+    return Usage(0, samples * max(stated, default=budgets.LONGEST_REPLY_TOKENS), 0, max(len(body), size))
+
+
+def _dearer_terms(request: Request) -> Terms:
+    """What a request asks for that may raise its price."""
+    asked = {name: request.extra_body.get(name) for name in ("service_tier", "speed", "inference_geo")}
+    terms: Terms = {name: value for name, value in asked.items() if isinstance(value, str)}
+    return terms | {HOURLY_WRITES: MAX_TOKENS} if request.extra_body.get("cache_control") else terms

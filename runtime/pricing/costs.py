@@ -11,15 +11,11 @@ from rlmlog.core import missing
 from rlmlog.core.events import Metered
 from rlmlog.core.metering import fact
 from rlmlog.core.settings import Settings
-from rlmlog.core.usage import EXACT, FREE, HOURLY_WRITES, NOTHING, Charge, Terms, Usage
+from rlmlog.core.usage import EXACT, FREE, HOURLY_WRITES, NOTHING, SERVED_BY, SUMMED, UNSPLIT, Charge, Terms, Usage
 from rlmlog.runtime.pricing.table import Listing, host_of, listing, spec_for
 
 HOST = "host"
 """The term that names the provider, where a source gives that apart from the model."""
-SUMMED = "summed"
-"""The term for usage that adds up several calls, so that its size says nothing of the rate for long prompts."""
-UNSPLIT = "unsplit"
-"""The term for an input count that has an unknown number of cache reads in it."""
 _TABLE_KEYS = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok", "cache_write_1h_mtok")
 _PRICE_KEYS = {
     "web_searches": "web_searches_kcount",
@@ -35,6 +31,7 @@ _NEVER_CHEAPER = (
     "service_tier=ultrafast",
     "speed=fast",
     "inference_geo=",
+    "searches",
 )
 
 _Own = tuple[Decimal | None, ...]
@@ -76,15 +73,19 @@ def price(
     if model is None:
         return _lacking(usage, f"{missing.NO_PRICE}:an unnamed model"), None
     spec, host, hourly = spec_for(model, settings.models), host_of(model, settings), 0
-    own = spec and (spec.input_price, spec.output_price, spec.cache_read_price, spec.cache_write_price)
     chosen: _Settings = ()
     counts: dict[str, int] = {}
     if terms:
         counts = {name: value for name, value in terms.items() if isinstance(value, int)}
         hourly, host = min(counts.pop(HOURLY_WRITES, 0), write), str(terms[HOST]) if HOST in terms else host
-        chosen = tuple((name, value) for name, value in terms.items() if isinstance(value, str) and name != HOST)
+        named = ((name, value) for name, value in terms.items() if name not in (HOST, SERVED_BY))
+        chosen = tuple((name, value) for name, value in named if isinstance(value, str))
+        if SERVED_BY in terms and not (spec and spec.input_price is not None):
+            model = f"{model[: model.find('/') + 1]}{terms[SERVED_BY]}"
+            spec = spec_for(model, settings.models)
+    own = spec and (spec.input_price, spec.output_price, spec.cache_read_price, spec.cache_write_price)
     # Prices change on a date, or with the time of day on the half hour.
-    tiers, unknown, others = _prices(model, host, at[:13], at[14] >= "3", own, chosen)
+    tiers, unknown, others = _prices(model, host, at[:13], at[14] >= "3", own, chosen, "web_searches" in counts)
     if counts and (SUMMED in counts or UNSPLIT in counts):
         tiers, unknown = _cheapest(usage, counts, tiers, unknown)
     for above, units, exponent, text in tiers:
@@ -150,21 +151,30 @@ def _with_fees(usage: Usage, hourly: int, counts: dict[str, int], rates: str, ot
 
 
 @functools.lru_cache(maxsize=4096)
-def _prices(model: str, host: str | None, hour: str, second_half: bool, own: _Own | None, chosen: _Settings) -> _Prices:
+def _prices(
+    model: str, host: str | None, hour: str, second_half: bool, own: _Own | None, chosen: _Settings, searched: bool
+) -> _Prices:
     own = own or (None,) * 4
     are_all_own = own[0] is not None and own[1] is not None
     listed: dict[str, Any] = {}
     factor, unknown = Decimal(1), []
-    # The user's own prices are what they pay, whatever the tier.
-    if not are_all_own and (found := listing(model, host)):
-        when = datetime.fromisoformat(f"{hour}:{30 * second_half:02}Z")
+    found, when = (
+        listing(model, host) if searched or not are_all_own else None,
+        datetime.fromisoformat(f"{hour}:{30 * second_half:02}Z"),
+    )
+    if found:
         listed = vars(found.entry.get_prices(when, dict(chosen) if found.has_variants else None))
         listed = {key: value for key, value in listed.items() if value is not None}
+    # The user's own prices are what they pay for tokens, whatever the tier.
+    if are_all_own:
+        listed = {key: value for key, value in listed.items() if key == _PRICE_KEYS["web_searches"]}
+    elif found:
         for name, value in chosen:
             factor *= _SURCHARGES.get((found.host, name, value), 1)
             if (found.host, name, value) not in _SURCHARGES and not _has_variant(found, name, value, when):
                 unknown.append(f"{name}={value}")
         unknown += ["reasoning tokens"] * ("output_reasoning_mtok" in listed)
+        unknown += ["searches"] * (found.host == "openai" and "-search-" in model)
     rates: list[Any] = [
         listed.get(key) if mine is None else mine for mine, key in zip((*own, own[3]), _TABLE_KEYS, strict=True)
     ]

@@ -13,7 +13,10 @@ from rlmlog.core.settings import ModelSpec, Settings
 
 # Nobody can run these makers' models for themselves, so any address resells them. The pattern has the exceptions.
 _SOLE_SELLERS = ("anthropic", "openai", "google", "x-ai")
-_OPEN_WEIGHTS = re.compile("oss|whisper|distill|gguf", re.IGNORECASE)
+_OPEN_WEIGHTS = re.compile("oss|whisper|distill|gguf|ollama|lm.?studio|xai-org", re.IGNORECASE)
+_OPEN_FAMILIES = re.compile(
+    "qwen|llama|gemma|mi[sx]tral|deepseek|phi-?\\d|glm|kimi|smollm|granite|nemotron", re.IGNORECASE
+)
 _BEDROCK = re.compile(
     r"((global|us|us-gov|eu|apac|au|jp)\.)?(anthropic|amazon|meta|mistral|cohere|openai|deepseek|qwen)\."
 )
@@ -40,16 +43,20 @@ def listing(model: str, host: str | None = None) -> Listing | None:
     name = model.removesuffix("[1m]")
     prefix, rest = [*re.split("[/:]", name, maxsplit=1), ""][:2]
     bare = name.rpartition("/")[2]
-    if host and "://" in host:
-        provider, name = _provider(url=host), rest or name
-    elif host:
-        provider = _provider(id=host)
+    if host and "://" in host and (provider := _provider(url=host)):
+        name = rest or name
+    elif host and "://" not in host:
+        provider, name = _provider(id=host), f"{host}/{name}" if _OPEN_WEIGHTS.search(host) else name
     elif _BEDROCK.match(bare.removeprefix("bedrock:")):
         provider, name = _provider(id="aws"), bare.removeprefix("bedrock:")
     elif re.search(r"@\d{8}$", bare):
         provider, name = _provider(id="google"), bare.rpartition(":")[2]
+    elif bare.startswith("ft:"):
+        provider, name = _provider(id="openai"), bare
+    elif host:
+        provider = None
     else:
-        provider, name = (_provider(id=prefix), rest) if rest else (None, name)
+        provider, name = (_provider(id=prefix), rest) if rest and _provider(id=prefix) else (None, name)
         if provider and provider.id in ("openai", "anthropic"):  # These also name an API that any server may have.
             provider = None
     if provider is not None:
@@ -76,10 +83,28 @@ def _listed(provider: Any, name: str) -> Listing | None:
 
 
 def spec_for(model: str, specs: Mapping[str, ModelSpec]) -> ModelSpec | None:
-    """A transcript names a model without the `provider/` that a file of prices has for it."""
-    if not specs or model in specs or "/" in model:
+    """A name with a provider and the same name without one match each other. Of several providers, a maker wins."""
+    if not specs or model in specs:
         return specs.get(model)
-    return next((spec for name, spec in specs.items() if name.partition("/")[2] == model), None)
+    if "/" in model:
+        return specs.get(model.partition("/")[2])
+    names = [name for name in specs if name.partition("/")[2] == model]
+    return specs[min(names, key=lambda name: (name.partition("/")[0] not in _SOLE_SELLERS, name))] if names else None
+
+
+def is_another_model(asked: str, served: str, settings: Settings) -> bool:
+    """Whether a reply's `model` is more than a dated name or a gateway's alias for the one that was asked for."""
+    if served == asked.partition("/")[2]:
+        return False
+    host = host_of(asked, settings)
+    wanted, got = listing(asked, host), listing(f"{asked.partition('/')[0]}/{served}", host)
+    if got is None:
+        return (
+            wanted is not None
+            and bool(_OPEN_FAMILIES.search(served) or _OPEN_WEIGHTS.search(served))
+            and not _OPEN_FAMILIES.search(asked)
+        )
+    return wanted is None or wanted.entry is not got.entry
 
 
 def context_window(model: str, settings: Settings) -> int | None:

@@ -115,16 +115,17 @@ class _Document(Struct):
     subagent_trajectories: "list[_Document] | None" = None
     extra: dict[str, Any] | None = None
 
-    def marks(self) -> list[object]:
+    def marks(self, counted: bool = True) -> list[object]:
         return [
-            (step.mark, _prompt_tokens(step), [c.tool_call_id for c in step.tool_calls or ()]) for step in self.steps
+            (step.mark, _prompt_tokens(step) if counted else None, [c.tool_call_id for c in step.tool_calls or ()])
+            for step in self.steps
         ]
 
-    def session(self) -> str:
+    def session(self, *, counted: bool = True) -> str:
         """The id to import this as. ATIF's `session_id` is not unique, so a digest of the opening steps is added."""
         opening = next((count for count, step in enumerate(self.steps, 1) if step.source == "agent"), 1)
         name = session_id(self.session_id or self.trajectory_id or "atif")[:100]
-        return f"{name}-{digest((self.trajectory_id, self.marks()[:opening]))[:8]}"
+        return f"{name}-{digest((self.trajectory_id, self.marks(counted)[:opening]))[:8]}"
 
     def paths(self) -> Iterator[str | None]:
         yield self.continued_trajectory_ref
@@ -138,14 +139,24 @@ class _Document(Struct):
 class Outline(Struct):
     """What discovery keeps of a document, to group files and to recognise one that was imported before.
 
-    `calls` has the key and usage of each of the root's replies. `export_of` names the rlmlog session that the document
-    was exported from, if any.
+    `calls` has the key and usage of each of the root's replies, and `final` the tokens that only its summary states.
+    `texts` tell runs apart that are in one import, and are never stored. `uncounted` is the session that it was before
+    its steps had metrics.
     """
 
     marks: list[object]
     references: list[str | None]
     calls: list[tuple[str, Usage | None]]
-    export_of: str | None
+    final: int
+    texts: list[str]
+    uncounted: str
+    run: str | None
+    is_ours: bool
+
+    def continues(self, other: "Outline") -> bool:
+        count = len(other.marks)
+        is_another_total = count == len(self.marks) and self.final != other.final and self.final and other.final
+        return (self.marks[:count], self.texts[:count]) == (other.marks, other.texts) and not is_another_total
 
 
 _DOCUMENT = source_files.decoder(_Document)
@@ -176,8 +187,21 @@ def recognise(path: str, record: dict[str, Any]) -> SourceFile | None:
         for step in document.steps
         if step.source == "agent"
     ]
-    export_of = document.session_id if str(document.agent.version).startswith("rlmlog ") else None
-    return SourceFile(path, path, document.session(), details=Outline(document.marks(), references, calls, export_of))
+    outline = Outline(
+        document.marks(),
+        references,
+        calls,
+        0 if any(usage for _, usage in calls) else final_charge(document.final_metrics).usage.total_tokens,
+        # An edited step with a time is still the same step.
+        [
+            "" if step.timestamp else digest((step.message, step.model_name or document.agent.model_name))
+            for step in document.steps
+        ],
+        document.session(counted=not all(step.timestamp for step in document.steps)),
+        document.session_id,
+        str(document.agent.version).startswith("rlmlog "),
+    )
+    return SourceFile(path, path, document.session(), details=outline)
 
 
 def surroundings(found: SourceFile) -> Iterator[tuple[Path, str]]:
@@ -187,7 +211,7 @@ def surroundings(found: SourceFile) -> Iterator[tuple[Path, str]]:
 def group(found: list[SourceFile]) -> list[Source]:
     by_path = {file.path: file for file in found}
     referred = {path for file in found for path in file.details.references if path != file.path}
-    sources: dict[str, Source] = {}
+    sources: dict[str, list[Source]] = {}
     covered: set[str] = set()
     for root in sorted(found, key=lambda file: (file.path in referred, -len(file.details.marks), file.path)):
         if root.path in covered:
@@ -200,24 +224,24 @@ def group(found: list[SourceFile]) -> list[Source]:
                 else ()
             )
         covered.update(paths)
-        session, marks = str(root.parent), root.details.marks
-        if session in sources and sources[session].files[0].details.marks[: len(marks)] != marks:
-            session += f"-{digest(marks)[:8]}"
-        members = [by_path[path] for path in paths if path in by_path]
-        sources.setdefault(session, Source(session, members, [path for path in paths if path not in by_path]))
-    return list(sources.values())
+        runs = sources.setdefault(str(root.parent), [])
+        if not any(one.files[0].details.continues(root.details) for one in runs):
+            members = [by_path[path] for path in paths if path in by_path]
+            runs.append(Source(str(root.parent), members, [path for path in paths if path not in by_path]))
+    return [source for runs in sources.values() for source in runs]
 
 
 def read(source: Source) -> Transcript:
     reader, path = _Reader(), source.files[0].path
     reader.agent(SourceAgent(), source_files.read_document(path, _DOCUMENT), path)
-    return Transcript(list(reader.agents.values()), reader.remarks)
+    return Transcript(list(reader.agents.values()), reader.remarks, reader.continuations)
 
 
 class _Reader:
     def __init__(self) -> None:
         self.agents: dict[str, SourceAgent] = {}
         self.remarks: list[str] = []
+        self.continuations: list[str] = []
         self._paths: set[str] = set()
 
     def agent(self, agent: SourceAgent, document: _Document, path: str) -> Usage:
@@ -242,6 +266,7 @@ class _Reader:
                     agent.steps.append(EndStep(f"{agent.id}/{len(agent.steps)}/{status}", "", status))
                 return self._reconcile(agent, document.final_metrics, total(below), path)
             (document, path), segment = following, segment + 1
+            self.continuations.append(document.session())
 
     def _open(self, agent: SourceAgent, path: str, reference: str | None) -> tuple[_Document, str] | None:
         target = _beside(path, reference)
@@ -350,4 +375,8 @@ class _Reader:
             self.remarks.append(
                 f"The trajectory's own total is {short:,} tokens ({short / known.total_tokens:.1%}) short: {why}."
             )
+        elif agent.parent is None and (
+            beyond := dollars_beyond(float(stated.cost_usd or 0), paid_replies(family), sign=-1)
+        ):
+            self.remarks.append(f"The trajectory's own total is ${beyond:,.4f} below the cost of its steps.")
         return known

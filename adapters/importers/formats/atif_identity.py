@@ -7,14 +7,14 @@ from rlmlog.adapters.importers.discovery import fingerprint
 from rlmlog.adapters.importers.formats import atif
 from rlmlog.adapters.importers.import_index import read_index
 from rlmlog.adapters.importers.steps import Source
-from rlmlog.adapters.importers.values import digest
+from rlmlog.adapters.importers.values import UUID, digest
 from rlmlog.core.errors import StoreError
 from rlmlog.core.events import ROOT
 from rlmlog.core.ports.store import Store
 
 
 async def identify(store: Store, sources: list[Source], stamps: Mapping[str, str]) -> dict[str, str]:
-    """Give each run the id under which it is stored, or else one that no other run has. Refuse our own exports."""
+    """Give each run the id under which it is stored, or else one that no other run has. Refuse exports of a session."""
     refused = {}
     suffixed = defaultdict(list)
     for session in sorted(stamps):
@@ -22,16 +22,22 @@ async def identify(store: Store, sources: list[Source], stamps: Mapping[str, str
     taken: set[str] = set()
     for source in sources:
         name, outline, stamp = str(source.files[0].parent), source.files[0].details, fingerprint(source)
-        stored = [one for one in (name, *suffixed[name]) if one in stamps and one not in taken]
+        stored = [
+            one
+            for one in dict.fromkeys((name, *suffixed[name], outline.uncounted))
+            if one in stamps and one not in taken
+        ]
         for session in sorted(stored, key=lambda session: stamps[session] != stamp):
             if await _agrees(store, session, outline):
                 source.session = session
                 break
         else:
-            if source.session in stamps or source.session in taken:
-                source.session = f"{name}-{digest(outline.marks)[:8]}"
+            marks: object = outline.marks
+            while source.session in stamps or source.session in taken:
+                source.session, marks = f"{name}-{digest(marks)[:8]}", digest(marks)
         taken.add(source.session)
-        if (original := outline.export_of) in stamps:
+        # A converter keeps the id of the session that it was given.
+        if (original := outline.run) in stamps and (outline.is_ours or UUID.fullmatch(original or "")):
             path = source.files[0].path
             refused[path] = f"{path} is an export of session {original}, which this store holds: use another --store"
     return refused
@@ -43,9 +49,12 @@ async def _agrees(store: Store, session: str, outline: atif.Outline) -> bool:
         replies = (await read_index(store, session)).replies
     except StoreError:
         return True  # Importing into it reports the damage.
+    summary = replies.get(f"{ROOT}/usage")
     held = [(key, reply) for key, reply in replies.items() if key.startswith(f"{ROOT}/0/")]
+    if outline.final and summary and summary.own.usage and len(held) == len(outline.calls):
+        return summary.own.usage.total_tokens == outline.final
     for (key, reply), (wanted, usage) in zip(held, outline.calls, strict=False):
-        known = {(one.total_tokens, one.output) for one in (reply.usage, usage) if one and one.total_tokens}
+        known = {(one.total_tokens, one.output) for one in (reply.own.usage, usage) if one and one.total_tokens}
         if key != wanted or len(known) > 1:
             return False
     return True

@@ -6,8 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from rlmlog.core.metering import fact, inclusive_usage
-from rlmlog.core.usage import Charge
-from rlmlog.runtime.pricing.costs import SUMMED
+from rlmlog.core.usage import SUMMED, Charge
 
 Metrics = dict[str, Any]
 _NOT_USAGE = ("prompt_token_ids", "completion_token_ids", "logprobs", "extra", "steps")

@@ -147,6 +147,8 @@ class Children:
             elif not child.missing:
                 problem = "the result of this call states a last call of the child that its transcript lacks"
                 child.gap(f"last/{call}", missing.STATED_TOTAL, f"{spawn.place}: {problem}")
+        elif spawn.ending and spawn.ending.status == "done" and not (calls or child.missing):
+            child.gap("empty", missing.NO_USAGE, f"{spawn.place}: the child answered, and its transcript has no call")
         if spawn.ending and not (child.steps and isinstance(child.steps[-1], EndStep)):
             child.steps.append(spawn.ending)
 

@@ -279,6 +279,10 @@ class _Thread:
                 agent.gap(
                     key, missing.COMPACTION, f"{place}: the call that made this compaction has no usage on record"
                 )
+        if agent.parent and not any(
+            isinstance(step, EndStep) or (isinstance(step, ReplyStep) and step.usage) for step in agent.steps
+        ):
+            agent.gap("empty", missing.NO_USAGE, f"{self.path}: this child's rollout stops before its first call")
         if self._meter.unexplained > 0:
             problem = f"its running total has {self._meter.unexplained:,} tokens that no call accounts for"
             agent.gap("stated", missing.STATED_TOTAL, f"{self.path}: {problem}")

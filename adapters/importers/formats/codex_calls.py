@@ -8,7 +8,7 @@ from msgspec import Struct
 from rlmlog.adapters.importers.values import label, model_name
 from rlmlog.core import missing
 from rlmlog.core.metering import fact, inclusive_usage
-from rlmlog.core.usage import UNKNOWN, Charge
+from rlmlog.core.usage import SUMMED, UNKNOWN, Charge
 from rlmlog.runtime.pricing.costs import HOST
 
 _COUNTERS = ("input_tokens", "cached_input_tokens", "cache_write_input_tokens", "output_tokens")
@@ -84,7 +84,10 @@ class Meter:
         others = {name: value for name, value in stated.items() if name not in (*_COUNTERS, "total_tokens")}
         # A call that is copied into a child or a fork has no id, so its token counters serve as one.
         call = "-".join(map(str, (*total, counters[0])))
-        return self._report(call, others | last, is_record=False)
+        report = self._report(call, others | last, is_record=False)
+        if info.get("last_token_usage") is None:  # The total may have grown by several calls.
+            report.charge = report.charge._replace(terms={**(report.charge.terms or {}), SUMMED: 1})
+        return report
 
     def _report(self, call: str, counts: _Counts, *, is_record: bool) -> Report:
         counters, unpaired = _counters(counts), self._unpaired

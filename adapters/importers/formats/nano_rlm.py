@@ -28,7 +28,7 @@ from rlmlog.core import missing
 from rlmlog.core.errors import InvalidInput
 from rlmlog.core.events import ROOT
 from rlmlog.core.metering import inclusive_usage
-from rlmlog.runtime.pricing.costs import SUMMED, UNSPLIT
+from rlmlog.core.usage import SUMMED, UNSPLIT
 
 META = "meta.json"
 _LOG = "messages.jsonl"

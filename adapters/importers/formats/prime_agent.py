@@ -1,5 +1,6 @@
 """Imports Prime Agent and pi, formats 1 to 3: one file for each agent, with each child in a `sub-*` folder."""
 
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from decimal import Decimal
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 
 from rlmlog.adapters.importers import source_files
 from rlmlog.adapters.importers.formats import prime_agent_home
+from rlmlog.adapters.importers.stated_totals import paid_replies
 from rlmlog.adapters.importers.steps import (
     CompactionStep,
     Content,
@@ -106,6 +108,7 @@ def read(source: Source) -> Transcript:
         source_files.read_lines(file.path, _ENTRY, agent, reader.take)
         reader.finish()
     family.finish()
+    _compare_attributions(readers)
     has_own_total = readers[0].agent.id == ROOT and not source.fork_of
     return Transcript(list(family.agents.values()), _shortfall(readers) if has_own_total else [])
 
@@ -177,7 +180,7 @@ def _code(arguments: str) -> object:
 
 class _Reader:
     def __init__(self, path: str, agent: SourceAgent, family: _Family) -> None:
-        self.agent, self._path, self._family = agent, path, family
+        self.agent, self.path, self._family = agent, path, family
         self.replies: dict[str, ReplyStep] = {}
         self.failed: list[ReplyStep] = []
         self.attributed: dict[str, list[Usage]] = {}
@@ -188,7 +191,7 @@ class _Reader:
         self._entries = 0
         # Set only by entries no older than the file's header. Older ones were copied by a fork, and the children that
         # they mention are in the original session.
-        self._has_children = False
+        self._has_children, self.stated_of_children = False, 0
         self._place = ""
 
     def take(self, entry: _Entry, number: int, raw: bytes) -> None:
@@ -200,7 +203,7 @@ class _Reader:
         id = entry.id or key
         self._keys[id] = self._keys[self._entries] = key
         self._parents[id], self._leaf = entry.parent_id if entry.id else self._leaf, id
-        self._entries, self._place = self._entries + 1, f"{self._path}:{number}"
+        self._entries, self._place = self._entries + 1, f"{self.path}:{number}"
         if message.role == "assistant":
             self._reply(id, key, at, message)
         elif message.role == "user":
@@ -216,7 +219,9 @@ class _Reader:
         elif entry.type in ("compaction", "branch_summary"):
             self._summary(key, at, entry)
         elif entry.target_id and entry.child_usage and entry.aggregate_usage:
-            self._has_children |= at >= agent.started_at
+            if at >= agent.started_at:
+                self._has_children = True
+                self.stated_of_children += _charge(entry.child_usage).usage.total_tokens
             self._attribution(entry.target_id, _charge(entry.child_usage).usage, _charge(entry.aggregate_usage).usage)
         else:
             source_files.keep(agent, key, at, entry.type, raw, self._place, is_known=entry.type == "usage")
@@ -308,7 +313,7 @@ class _Reader:
                 self.agent.gap(reply.key, missing.IN_USAGE, f"{place}: {doubt}")
         family = self._family.agents.values()
         if self._has_children and not any(agent.parent == self.agent.id for agent in family):
-            problem = f"{self._path}: it has children's usage, but their folders were not found"
+            problem = f"{self.path}: it has children's usage, but their folders were not found"
             self.agent.gap("children", missing.AGENT, problem)
 
     def branch(self) -> set[str]:
@@ -322,6 +327,17 @@ class _Reader:
 
 def _spent(replies: Iterable[ReplyStep]) -> Usage:
     return total(reply.usage for reply in replies if reply.usage)
+
+
+def _compare_attributions(readers: list[_Reader]) -> None:
+    """A parent states some of what its children spent, so their files cannot hold less."""
+    below: Counter[str] = Counter()
+    for reader in reversed(readers):
+        agent = reader.agent
+        if (excess := reader.stated_of_children - below[agent.id]) > 0 and below.get(agent.id) is not None:
+            problem = f"{reader.path}: it states {excess:,} more tokens for its children than their files have"
+            agent.gap("stated", missing.STATED_TOTAL, problem)
+        below[agent.parent or ""] += below[agent.id] + _spent(paid_replies([agent])).total_tokens
 
 
 def _shortfall(readers: list[_Reader]) -> list[str]:

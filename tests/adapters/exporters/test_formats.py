@@ -149,7 +149,7 @@ async def test_an_interrupted_call_is_unknown_in_every_format():
     assert [(row["type"], row["cost_usd"]) for row in rows] == [("gap", ""), ("call_ended", "")]
     root = trajectories(record)["root"]
     assert [step["metrics"] for step in root["steps"] if step["extra"].get("outcome") == "interrupted"] == [
-        {"extra": {"complete": False}}
+        {"extra": {"complete": False, "missing": ["cut_off"]}}
     ]
     assert root["final_metrics"]["extra"]["complete"] is False
     [chat] = [

@@ -259,3 +259,61 @@ async def test_what_0_1_0_got_wrong_is_corrected_on_the_record(auditor, tmp_path
         }
         again = await rlmlog.import_transcripts(store, frozen / "sources")
         assert {one.result for one in again.sessions} == {"unchanged"}
+
+
+def atif(folder, name, *steps, **fields):
+    return write(folder / f"{name}.json", trajectory(*steps, **fields))
+
+
+async def test_an_atif_continuation_that_comes_first_is_counted_once(auditor, tmp_path):
+    atif(tmp_path, "later", {**paid(30), "is_copied_context": True}, paid(40))
+    await auditor.load(tmp_path)
+    atif(tmp_path, "first", paid(31), continued_trajectory_ref="later.json")
+    await auditor.load(tmp_path)
+    assert (sorted(auditor.inputs.values()), auditor.missing) == ([0, 71], {})
+
+
+async def test_atif_runs_that_differ_only_in_text_or_summary_are_each_counted(auditor, tmp_path):
+    for name, tokens in (("a", 10), ("b", 20)):
+        atif(tmp_path, name, {}, final_metrics={"total_prompt_tokens": tokens, "total_completion_tokens": 0})
+    for name in ("c", "d"):
+        atif(tmp_path, name, {**paid(5), "message": name * 3})
+    for _ in range(2):
+        await auditor.load(tmp_path)
+        assert sorted(auditor.inputs.values()) == [5, 5, 10, 20]
+
+
+async def test_an_atif_run_whose_steps_gain_metrics_stays_one_session(auditor, tmp_path):
+    totals = {"total_prompt_tokens": 10, "total_completion_tokens": 0}
+    for step in ({}, paid(10)):
+        await auditor.load(atif(tmp_path, "t", {**step, "timestamp": "2026-05-01T10:00:00Z"}, final_metrics=totals))
+        assert list(auditor.inputs.values()) == [10]
+
+
+async def test_a_sources_call_after_the_fork_is_no_original_of_the_forks(auditor, tmp_path):
+    write(tmp_path / "t.jsonl", *Codex.start(0, "t"), Codex.count(1, 100, 100), Codex.count(40, 130, 30))
+    write(
+        tmp_path / "a.jsonl",
+        *Codex.start(10, "a", forked_from_id="t"),
+        Codex.count(10, 100, 100),
+        Codex.count(15, 130, 30),
+    )
+    await auditor.load(tmp_path)
+    assert auditor.inputs == {"t": 130, "a": 30}
+
+
+async def test_a_child_whose_file_is_gone_stops_paying_for_its_parents_calls(auditor, tmp_path):
+    slow = *Codex.start(10, "c", "t", forked_from_id="t"), Codex.count(12, 100, 100), Codex.count(15, 130, 30)
+    await auditor.load(file := write(tmp_path / "c.jsonl", *slow))
+    file.unlink()
+    await auditor.load(write(tmp_path / "t.jsonl", *Codex.start(0, "t"), Codex.count(1, 100, 100)))
+    assert auditor.inputs == {"t": 130}
+
+
+async def test_a_prime_agent_childs_file_is_compared_with_what_its_parent_states(auditor, tmp_path):
+    write(tmp_path / "sessions/p.jsonl", Prime.header(0, "p"), Prime.reply(1, 10), Prime.attribution(5, "e1", 70, 80))
+    for tokens, missing in (([30], {"stated_total": 1}), ([30, 40], {})):
+        replies = (Prime.reply(n, count) for n, count in enumerate(tokens, 3))
+        write(tmp_path / "session-artifacts/p/sub-1/c.jsonl", Prime.header(2, "c", rlmDepth=1), *replies)
+        await auditor.load(tmp_path)
+        assert auditor.missing == missing

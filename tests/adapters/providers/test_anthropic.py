@@ -88,3 +88,21 @@ async def test_max_tokens_leaves_room_beyond_a_thinking_budget(anthropic):
 async def test_a_withheld_reply_is_an_error_with_its_cost(anthropic):
     error = await anthropic.failure(stream([text("Half")], "refusal"))
     assert (error.failure, error.usage) == ("withheld", Usage(10, 20, 70, 30))
+
+
+@pytest.mark.parametrize(
+    ("final", "usage"),
+    [
+        ({"input_tokens": 0, "output_tokens": 40}, Usage(500, 40)),
+        ({"input_tokens": 0, "cache_read_input_tokens": 500, "output_tokens": 40}, Usage(0, 40, 500)),
+        ({"output_tokens": 0}, Usage(500, 1, complete=False)),
+    ],
+)
+async def test_a_gateways_zeros_do_not_replace_counts(anthropic, final, usage):
+    events = [
+        {"type": "message_start", "message": {"usage": {"input_tokens": 500, "output_tokens": 1}}},
+        {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": "Hi."}},
+        {"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": final},
+        {"type": "message_stop"},
+    ]
+    assert (await anthropic.ask(Answer(events=events))).usage == usage
