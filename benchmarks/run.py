@@ -11,13 +11,15 @@ import psutil
 from kernels import kernels
 from log import many_writers, message_sizes, one_writer, replaying
 from scale import commands, million_events, shapes, start_up
+from sub_calls import sub_calls
 
 
 def script(name):
     subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py")], check=True)
 
 
-OURS = (one_writer, many_writers, replaying, message_sizes, million_events, shapes, start_up, commands, kernels)
+OURS = (one_writer, many_writers, replaying, message_sizes, million_events, shapes, start_up, commands)
+OURS += (kernels, sub_calls)
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in OURS}
 BENCHMARKS |= {name: partial(script, name) for name in ("frameworks", "importing", "viewer", "postgres")}
 

@@ -2,9 +2,9 @@
 
 from typing import Any, Literal
 
-FailureCause = Literal["withheld", "cut_off", "overflow", "refused"]
+FailureCause = Literal["withheld", "cut_off", "overflow", "refused", "empty"]
 """Why a run failed: the provider withheld a reply, replies kept hitting the output limit, the context could not be
-made to fit, or the provider refused the request."""
+made to fit, the provider refused the request, or replies kept being empty."""
 Limit = Literal["max_total_tokens", "max_cost_usd"]
 
 

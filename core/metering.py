@@ -44,6 +44,7 @@ _FURTHER_COUNTS = {
     "cacheWrite1h": HOURLY_WRITES,
     "input_tokens_details.cache_write_tokens_details.ttl_12h_tokens": "cache_write_12h_tokens",
     "server_tool_use.web_search_requests": "web_searches",
+    "tool_usage.web_search.num_requests": "web_searches",
     "prompt_tokens_details.audio_tokens": "input_audio_tokens",
     "input_token_details.audio": "input_audio_tokens",
     "completion_tokens_details.audio_tokens": "output_audio_tokens",

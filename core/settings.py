@@ -52,6 +52,9 @@ def setting(default: Any, description: str) -> Any:
     )
 
 
+Api = Literal["chat", "responses"]
+
+
 @dataclass(frozen=True)
 class ModelSpec(StrictKeys):
     """What the price table does not know of a model, or has wrong. Prices are in dollars a million tokens."""
@@ -63,6 +66,8 @@ class ModelSpec(StrictKeys):
     cache_read_price: Dollars | None = None
     cache_write_price: Dollars | None = None
     extra_body: dict[str, Any] = field(default_factory=dict)
+    api: Api | None = None
+    vision: bool | None = None
 
 
 Prices = dict[str, dict[str, Any]]
@@ -73,7 +78,7 @@ Prices = dict[str, dict[str, Any]]
 class Settings(StrictKeys):
     """A limit of None is no limit. `RUN_DEFAULTS` has the limits of sessions that rlmlog runs."""
 
-    model: str | None = setting(None, "provider/id: openai/... for any Chat Completions server, or anthropic/...")
+    model: str | None = setting(None, "provider/id: openai/... for OpenAI or any compatible server, or anthropic/...")
     models: Annotated[dict[str, ModelSpec], Spelling.NAMES] = setting({}, "Further models that children may ask for.")
     max_depth: Annotated[int, Number(ge=0, le=MAX_NESTED_AGENTS)] | None = setting(None, "Levels of children.")
     append_to_system_prompt: Prose | None = setting(None, "For the root, and for other tiers without their own.")
@@ -88,7 +93,9 @@ class Settings(StrictKeys):
     child_models: tuple[str, ...] | None = setting(None, "The models that children may use. [all]")
     max_agents: Positive | None = setting(None, "Unfinished agents at once.")
     max_spawns: Count | None = setting(None, "Spawns in all.")
-    max_concurrent_calls: Positive = setting(8, "Model calls in flight.")
+    max_concurrent_calls: Positive | None = setting(
+        None, "Model calls in flight. [as many as the server keeps up with]"
+    )
     max_total_tokens: Count | None = setting(None, "For the whole tree. Cache reads count at their share of the price.")
     max_cost_usd: Dollars | None = setting(None, "Dollars for the whole tree.")
     compact_at_tokens: Positive | None = setting(None, "Context size that starts a compaction. [from the window]")
@@ -102,6 +109,10 @@ class Settings(StrictKeys):
     writable: tuple[PathText, ...] = setting((), "Further paths that cells may change.")
     readable: tuple[PathText, ...] = setting((), "Hidden paths that cells may read, such as ~/.ssh.")
     network: bool = setting(True, "Whether cells can reach the network: true or false.")
+    api: Api | None = setting(None, "For openai/ models: chat or responses. [by model and address]")
+    agents_md: bool = setting(True, "Whether the project's AGENTS.md is in each agent's prompt: true or false.")
+    project_notes: str = ""
+    """The text of those files when the session began."""
     addresses: dict[str, str] = field(default_factory=dict)
     """Where each model's requests went. Noted only to compare on resume."""
 

@@ -86,6 +86,10 @@ class Agent(Struct, omit_defaults=True, kw_only=True):
     prompt: int | None = None
     last_cell: int = 0
     variables_saved: int = 0
+    task: int | None = None
+    """The mail that has its task, where rlmlog runs it."""
+    replies: dict[int, bool] = {}
+    """The replies that its cells may still need. True if one is kept, and False if it went to the current cell."""
 
     spend: list[Spend] = []
     gaps: list[int] = []

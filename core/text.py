@@ -9,6 +9,8 @@ import msgspec
 
 from rlmlog.core.errors import InvalidInput
 
+OUTPUT_CUT = 10_000
+"""A model sees this many characters from each end of a cell's output."""
 MAX_TEXT = 32 * 2**20
 MAX_LABEL = 256
 MAX_NESTING = 100

@@ -8,7 +8,7 @@ from rlmlog import Session, Usage, open_store, replay
 
 async def main(location: str) -> None:
     async with open_store(location) as store:
-        async with Session.open(store, "review-17", model="openai/gpt-5") as session:
+        async with Session.open(store, "review-17", model="openai/gpt-6.2-sol") as session:
             # With keys, running this script again records nothing twice.
             await session.record("root", "user", "Review this service.", key="task")
             turn = await session.record("root", "assistant", "Delegating.", usage=Usage(900, 40), key="plan")

@@ -13,7 +13,7 @@ from rlmlog.adapters.langgraph import Checkpointer
 
 def model(text: str) -> dict:
     usage = {"input_tokens": 1000, "output_tokens": 50, "total_tokens": 1050}
-    served_by = {"model_provider": "openai", "model_name": "gpt-5"}
+    served_by = {"model_provider": "openai", "model_name": "gpt-6.2-sol"}
     return {"messages": [AIMessage(text, usage_metadata=usage, response_metadata=served_by)]}
 
 

@@ -19,7 +19,7 @@ def script(seen: Seen) -> Answer:
 
 async def main(location: str, base_url: str) -> None:
     client = AsyncOpenAI(base_url=base_url, api_key="none", http_client=DefaultAsyncHttpxClient(trust_env=False))
-    model = OpenAIChatCompletionsModel("gpt-5", client)
+    model = OpenAIChatCompletionsModel("gpt-6.2-sol", client)
     lead = Agent("lead", model=model, tools=[Agent("auditor", model=model).as_tool("audit", "Audits one part.")])
 
     async with open_store(location) as store, Sessions(store) as sessions:

@@ -1,6 +1,6 @@
-"""The model calls and MCP calls in flight."""
+"""The model calls and MCP calls in flight, and the replies that are kept for a cell that is run again."""
 
-from rlmlog.core.events import CallEnded, McpCalled, McpReturned, Message, Metered, ModelCalled
+from rlmlog.core.events import CallEnded, McpCalled, McpReturned, Message, Metered, ModelCalled, ReplyReused, ToolResult
 from rlmlog.core.state import OpenCall
 from rlmlog.core.usage import EXACT, FREE, Usage
 from rlmlog.projections.state import State
@@ -37,4 +37,32 @@ def mcp_returned(state: State, event: McpReturned) -> None:
     del state.mcp_calls[event.call]
 
 
-FOLDS = {ModelCalled: called, Message: ended, CallEnded: ended, McpCalled: mcp_called, McpReturned: mcp_returned}
+def replied(state: State, event: CallEnded) -> None:
+    ended(state, event)
+    if event.reply:
+        state.agents[event.agent].replies[event.seq] = event.kept
+
+
+def reused(state: State, event: ReplyReused) -> None:
+    replies = state.agents[event.agent].replies
+    if not replies[event.of]:
+        raise ValueError("a cell gets one reply twice")
+    replies[event.of] = event.kept
+
+
+def cell_ended(state: State, event: ToolResult) -> None:
+    agent = state.agents[event.agent]
+    if agent.replies:
+        keeps_all = event.outcome != "ok" or event.paused
+        agent.replies = {seq: True for seq, is_kept in agent.replies.items() if is_kept or keeps_all}
+
+
+FOLDS = {
+    ModelCalled: called,
+    Message: ended,
+    CallEnded: replied,
+    ReplyReused: reused,
+    ToolResult: cell_ended,
+    McpCalled: mcp_called,
+    McpReturned: mcp_returned,
+}

@@ -9,6 +9,8 @@ def sent(state: State, event: MessageSent) -> None:
     state.agents[event.agent].inbox[event.seq] = Mail(event.kind, event.relation, event.sender)
     if event.kind == "message" and event.relation == "child":
         state.agents[event.sender or ""].replied = True
+    elif event.kind == "task" and state.mode == "run":
+        state.agents[event.agent].task = event.seq
     if state.first_prompt is None and event.sender is None:
         state.first_prompt = event.seq
 

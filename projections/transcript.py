@@ -17,6 +17,11 @@ from rlmlog.core.state import OpenTool
 from rlmlog.projections.state import State
 
 REDACTED = "[redacted]"
+_LONG_MAIL, _BEGINNING = 10_000, 4000
+_WHOLE_TEXT = {
+    "task": "Your variable `context` has all of it, and there may be instructions at its end",
+    "message": "The row of `await history()` with seq {seq} has all of it",
+}
 
 
 def message(state: State, event: Message) -> None:
@@ -90,8 +95,8 @@ def text_of(event: Event) -> str:
     return event.text or (REDACTED if event.erased else "")
 
 
-def as_turn(event: Event, quoted: Event | None = None) -> Turn:
-    """The wording here is part of the format: recorded requests are rebuilt with it."""
+def as_turn(event: Event, quoted: Event | None = None, *, whole: bool = False) -> Turn:
+    """The wording here is part of the format: recorded requests are rebuilt with it. `whole` never shortens mail."""
     text = text_of(quoted or event)
     if isinstance(event, Message):
         calls = event.body.tool_calls or tuple(ToolCall(id, "redacted") for id in event.tool_calls)
@@ -105,6 +110,9 @@ def as_turn(event: Event, quoted: Event | None = None) -> Turn:
     if isinstance(event, ToolResult):
         return Turn("tool", text, (), event.tool_call, event.outcome != "ok", event.body.data, seq=event.seq)
     if isinstance(event, MessageSent):
+        if event.brief and not whole and len(text) > _LONG_MAIL:
+            rest = _WHOLE_TEXT.get(event.kind, "`await rlm.results()` has all of it").format(seq=event.seq)
+            text = f"{text[:_BEGINNING]}\n[These are the first {_BEGINNING:,} of {len(text):,} characters. {rest}.]"
         return Turn("user", _heading(event) + text, seq=event.seq)
     children = f"\n\n{event.body.data}" if event.body.data else ""
     return Turn("user", f"[summary of the conversation so far]\n\n{text}{children}", seq=event.seq)
@@ -116,4 +124,6 @@ def _heading(mail: MessageSent) -> str:
     if mail.sender is None:
         return ""
     sender = f"{mail.relation} {mail.body.name or mail.sender} ({mail.sender})"
-    return f"[message from {sender}]\n\n" if mail.kind == "message" else f"[notice: {mail.kind}, {sender}]\n\n"
+    # An answer is a reply, as far as the parent is concerned.
+    kind = "completed" if mail.brief and mail.kind == "completed_without_reply" else mail.kind
+    return f"[message from {sender}]\n\n" if kind == "message" else f"[notice: {kind}, {sender}]\n\n"

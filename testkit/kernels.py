@@ -21,6 +21,8 @@ from rlmlog.testkit.steps import AWKWARD_TEXTS, random_text
 _ARGUMENTS: dict[str, dict[str, Any]] = {
     "compact_run": {},
     "history": {},
+    "results": {},
+    "final_answer": {"text": "Done in code."},
     "model_call": {"prompt": "Classify this."},
     "llm_query": {"prompt": "Classify this."},
     "mcp_call": {"server": "files", "name": "read", "arguments": {}},

@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
-from rlmlog.adapters.config.secrets import check_headers, check_variables
-from rlmlog.adapters.config.sources import Config
+from rlmlog.adapters.config.secrets import check_variables
+from rlmlog.adapters.config.sources import Config, check_headers
 from rlmlog.adapters.providers.spec import PROVIDERS
 from rlmlog.core import settings
 from rlmlog.core.errors import BadSettings
@@ -119,7 +119,7 @@ def configured(config: Config, runtime: Runtime) -> Config:
         given = _POLICY_DEFAULTS | given | _policy_settings(runtime.policy)
     given |= {name: value for name in _APPENDS if (value := getattr(runtime, name)) is not UNSET}
     if runtime.model is not None:
-        # A gateway's own names look like rlmlog's, as in openai/gpt-5, and must reach it whole.
+        # A gateway's own names look like rlmlog's, as in openai/gpt-6.2-sol, and must reach it whole.
         selector = provider.base_url is None and any(runtime.model.startswith(f"{name}/") for name in PROVIDERS.names())
         given["model"] = runtime.model if selector else f"openai/{runtime.model}"
     if provider.max_retries is not None:

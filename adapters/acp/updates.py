@@ -64,6 +64,8 @@ class UpdateStream:
                     id = self._cells[call.id] = f"cell-{event.seq}-{place}"
                     code = source_of(call)
                     yield _start(id, one_line(code, _TITLE_LENGTH) or call.name, "execute", "pending", {"code": code})
+            case events.StatusChanged(status="done") if event.text:
+                yield _reply(event.seq, event.text)
             case events.CellStarted():
                 yield schema.ToolCallProgress(tool_call_id=self._cells[event.tool_call], status="in_progress")
             case events.ToolResult():

@@ -75,7 +75,7 @@ async def demo(store: Store) -> None:
 async def _play(store: Store, location: str, cwd: str) -> str:
     session, others_done = f"demo-{SYSTEM_CLOCK.random_hex(3)}", threading.Event()
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RLMLOG_")}
-    show("The model is scripted, and priced as gpt-5 would be. The kernels, the log and the kill are real.")
+    show("The model is scripted, and priced as gpt-6.2-sol would be. The kernels, the log and the kill are real.")
     with ScriptedModel(lambda seen: _script(seen, others_done)) as model:
 
         async def rlmlog(*arguments: str) -> asyncio.subprocess.Process:
@@ -86,7 +86,7 @@ async def _play(store: Store, location: str, cwd: str) -> str:
                 stderr=asyncio.subprocess.STDOUT,
             )
 
-        settings = ("--model", "openai/gpt-5", "--max-depth", "2", "--cwd", cwd, "--sandbox", await _sandbox(cwd))
+        settings = ("--model", "openai/gpt-6.2-sol", "--max-depth", "2", "--cwd", cwd, "--sandbox", await _sandbox(cwd))
         show(f"\n1. Run: {_TASK}")
         host = await rlmlog("run", _TASK, "--session", session, *settings)
         killer = asyncio.create_task(_kill_in_slow_cell(store, session, host, others_done))

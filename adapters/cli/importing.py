@@ -60,10 +60,12 @@ def _progress_bar() -> Iterator[Callable[[int, int], None]]:
 
         def progress(done: int, due: int) -> None:
             nonlocal bar
-            if bar is None:
-                label, hidden = f"Importing {due / 1e6:,.1f} MB", not sys.stderr.isatty()
-                bar = stack.enter_context(click.progressbar(length=due, label=label, hidden=hidden, file=sys.stderr))
-            bar.update(done - bar.pos)
+            if bar is None and sys.stderr.isatty():
+                bar = stack.enter_context(
+                    click.progressbar(length=due, label=f"Importing {due / 1e6:,.1f} MB", file=sys.stderr)
+                )
+            if bar is not None:
+                bar.update(done - bar.pos)
 
         yield progress
 

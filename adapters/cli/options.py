@@ -6,16 +6,17 @@ from typing import Any
 
 import click
 
+from rlmlog.adapters.cli.terminal import say
+from rlmlog.adapters.config.context_files import read_context
 from rlmlog.adapters.config.options import OPTIONS
 from rlmlog.adapters.config.sources import configure
-from rlmlog.adapters.config.text_files import read_text
-from rlmlog.core.text import MAX_TEXT
 
 context_option = click.option(
     "--context",
-    metavar="FILE",
-    callback=lambda _, __, path: None if path is None else read_text(path, "the context file", MAX_TEXT),
-    help="Put this file's text in the root kernel's `context` variable.",
+    metavar="PATH",
+    multiple=True,
+    callback=lambda _, __, paths: read_context(paths, lambda why: say(f"note: left out of the context: {why}")),
+    help="Put this file's text in the root kernel's `context` variable. Give it again, or a folder, or - for stdin.",
 )
 
 

@@ -82,7 +82,7 @@ async def _finish(
         error.args = (f"{error}\nThen carry on with: {command}",)
         raise
     if as_json:
-        show_json({"session": session, "answer": valid_unicode(answer), "total": answer.state.tree.total.as_json()})
+        show_json({"session": session, "answer": valid_unicode(str(answer)), "total": answer.state.total.as_json()})
     else:
         show_answer(answer)
 
@@ -97,8 +97,8 @@ def _resume_command(store: Store, session: str, config: Config) -> str:
         words += ["--config", flags["config"]]
     if flags["base_url"] and config.base_url:
         words += ["--base-url", "URL" if secrets_of_url(config.base_url) else config.base_url]
-    if flags["mcp_servers"]:
-        words += ["--mcp-servers", "JSON"]
+    for key in ("headers", "mcp_servers"):
+        words += [f"--{key.replace('_', '-')}", "JSON"] if flags[key] else []
     for key in ("pass_env", *(key for key in config.overridden if key in config.given)):
         for value in flags[key] if OPTIONS[key].is_list else [flags[key]]:
             words += [f"--{key.replace('_', '-')}", value]

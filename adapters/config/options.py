@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from decimal import Decimal
 from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
@@ -13,10 +13,11 @@ from rlmlog.core.settings import RECORDED_KEYS, RUN_DEFAULTS, ModelSpec, Setting
 
 @dataclass(frozen=True)
 class Route:
-    """A model's own address, and the variable that holds the key for it."""
+    """A model's own address, the variable that holds the key for it, and its further headers."""
 
     base_url: str | None = None
     api_key_env: str | None = None
+    headers: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class AllSettings(Settings):
         {}, "Further models that children may ask for."
     )
     base_url: str | None = setting(None, "The server, if not the provider's own. Its key is RLMLOG_API_KEY.")
+    headers: dict[str, str] = setting({}, "Further headers of each request, as JSON.")
     pass_env: tuple[str, ...] = setting((), "Further environment variables that kernels get.")
     mcp_servers: dict[str, dict[str, Any]] = setting({}, "MCP servers by name, as JSON.")
 
@@ -82,13 +84,13 @@ def _parts(annotation: Any) -> Iterator[Any]:
 
 
 def _options() -> Iterator[Option]:
-    for field in fields(AllSettings):
-        if description := field.metadata.get("description"):
-            parts, default = set(_parts(field.type)), RUN_DEFAULTS.get(field.name, field.default)
+    for one in fields(AllSettings):
+        if description := one.metadata.get("description"):
+            parts, default = set(_parts(one.type)), RUN_DEFAULTS.get(one.name, one.default)
             yield Option(
-                field.name,
+                one.name,
                 f"{description} [{str(default).lower()}]" if isinstance(default, int | str) else description,
-                recorded=field.name in RECORDED_KEYS,
+                recorded=one.name in RECORDED_KEYS,
                 is_list=tuple in parts or Spelling.NAMES in parts,
                 is_table=dict in parts,
                 is_number=not parts.isdisjoint({int, float, Decimal}),

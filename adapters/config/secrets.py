@@ -19,7 +19,6 @@ _SECRET_NAME = re.compile(
 _SECRET_PARAMETER = re.compile("key|token|secret|password|sig|code", re.IGNORECASE)
 # Many such variables hold a path or a plain word instead.
 _PERHAPS_SECRET_NAME = re.compile("(^|_)(KEY|AUTH|AUTHORIZATION|COOKIE|CREDENTIALS?)$", re.IGNORECASE)
-_HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[ -~]*", re.ASCII)
 _URL_TOKEN = re.compile(r"(?:://(?=[^/:@\s]+@)|://[^/\s]+/t/)([^/:@\s]+)")
 """In place of a user's name, or in a conda channel's path."""
 _URL_PASSWORD = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
@@ -36,6 +35,7 @@ def secrets_of(config: Config) -> set[str]:
     values = {config.environ.get(route.api_key_env or "", "").strip() for route in config.routes.values()}
     values.update(in_variables(config.environ, inherited=True))
     values.update(_in_headers(config.headers), in_variables(config.kernel_env))
+    values.update(secret for route in config.routes.values() for secret in _in_headers(route.headers))
     values.update(secret for server in config.mcp_servers.values() for secret in secrets_of_server(server))
     return (values | {config.api_key or ""}) - {""}
 
@@ -77,12 +77,6 @@ def in_variables(variables: Mapping[str, str], *, inherited: bool = False) -> It
         for password in _URL_PASSWORD.findall(value):
             yield from (password, unquote(password))
         yield from filterfalse(is_guessable, _URL_TOKEN.findall(value))
-
-
-def check_headers(headers: Mapping[str, str]) -> None:
-    for name, value in headers.items():
-        if not _HEADER.fullmatch(f"{name}:{value.strip()}"):
-            raise BadSettings(f"header {name!r:.60} must be one line of ASCII")
 
 
 def check_variables(variables: Mapping[str, str]) -> None:

@@ -22,6 +22,8 @@ def load_skills(paths: Sequence[str]) -> dict[str, str]:
     for name, text in skills.items():
         if not text:
             raise BadSettings(f"the skill {files[name]} is empty: write it, or take it out of skills")
+        if any(other != files[name] for other in files[name].parent.iterdir()):
+            skills[name] = f"{text}\n(The files of this skill are in {files[name].parent}.)"
     return skills
 
 

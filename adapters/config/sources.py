@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +15,8 @@ from rlmlog.core import settings
 from rlmlog.core.errors import BadSettings
 
 _MAX_FILE = 2**20
+_HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+:[ -~]*", re.ASCII)
+_OUR_HEADERS = ("content-length", "transfer-encoding")
 
 
 class Config(msgspec.Struct, frozen=True, kw_only=True):
@@ -49,12 +52,15 @@ def configure(
     values = laid_over(values, _normal(stated, os.curdir))
     whole = settings.checked(AllSettings, values)
     routes = {
-        model: Route(spec.pop("base_url", None), spec.pop("api_key_env", None))
+        model: Route(spec.pop("base_url", None), spec.pop("api_key_env", None), spec.pop("headers", {}))
         for model, spec in values.get("models", {}).items()
     }
+    for headers in (whole.headers, *(route.headers for route in routes.values())):
+        check_headers(headers)
     return Config(
         given={key: value for key, value in values.items() if OPTIONS[key].recorded},
         base_url=whole.base_url,
+        headers=whole.headers,
         routes=routes,
         pass_env=whole.pass_env,
         mcp_servers=whole.mcp_servers,
@@ -103,3 +109,11 @@ def _normal(values: Mapping[str, Any], base: str) -> dict[str, Any]:
             raise BadSettings('models is a list of names, or a table for each, as in [models."openai/local"]')
         normal["models"] = {model: dict(spec) for model, spec in table.items()}
     return normal
+
+
+def check_headers(headers: Mapping[str, str]) -> None:
+    for name, value in headers.items():
+        if not _HEADER.fullmatch(f"{name}:{value.strip()}"):
+            raise BadSettings(f"header {name!r:.60} must be one line of ASCII")
+        if name.lower() in _OUR_HEADERS:
+            raise BadSettings(f"header {name} follows from the request: leave it out")

@@ -5,10 +5,11 @@ import os
 from rlmlog.core.errors import InvalidInput
 
 
-def read_text(path: str | os.PathLike[str], what: str, limit: int) -> str:
-    """UTF-8, with or without a BOM, and with any line ends."""
+def read_text(source: str | os.PathLike[str] | int, what: str, limit: int) -> str:
+    """UTF-8, with or without a BOM, and with any line ends. An int is the descriptor of standard input."""
+    path = "on stdin" if isinstance(source, int) else source
     try:
-        with open(path, encoding="utf-8-sig") as file:
+        with open(source, encoding="utf-8-sig", closefd=not isinstance(source, int)) as file:
             text = file.read(limit + 1)
     except OSError as error:
         raise InvalidInput(f"cannot read {what} {path}: {error.strerror}. Check the path") from None

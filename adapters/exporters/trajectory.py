@@ -117,7 +117,7 @@ def _erasure(holder: events.Event) -> _Json:
 
 def _mail_text(timeline: Timeline, mail: events.Event) -> str:
     quotes = mail.quotes if isinstance(mail, events.MessageSent) else None
-    return as_turn(mail, timeline.event(quotes) if quotes else None).text
+    return as_turn(mail, timeline.event(quotes) if quotes else None, whole=True).text
 
 
 def _tools(cells: list[ToolUse]) -> _Json:

@@ -79,6 +79,13 @@ class Rlm(_Namespace):
         """This agent's children: rlm_child_id, session_name, session_dir, status."""
         return [_child(row) for row in await call("list_subagents")]
 
+    async def results(self) -> list[Row]:
+        """The children whose run has ended: name, status, answer, and the value that was given to `final_answer`."""
+        rows = [Row(row) for row in await call("results")]
+        for row in rows:
+            row["value"] = json.loads(row.answer) if row.pop("is_json") else row.answer
+        return rows
+
     async def delete_subagent(self, target: Row | str) -> Row:
         """Cancel and remove a child, given its handle, row, id or name."""
         return _child(await call("delete_subagent", target=_agent(target, "target")))
@@ -131,13 +138,17 @@ async def model_call(prompt: str, *, model: str | None = None, returns: Any = No
     from rlmlog.adapters.kernel.replies import ReplyType
 
     expected = ReplyType(returns)
-    repairs: list[dict[str, str]] = []
-    for _ in range(attempts):
-        reply = await call("model_call", prompt=prompt, model=model, schema=expected.schema, repairs=repairs)
-        try:
-            return expected.parse(reply["text"], reply["cut_off"])
-        except ValueError as problem:
-            repairs.append({"reply": reply["text"], "problem": str(problem)})
+    is_old_failure = True
+    # Kept replies that were all invalid must not fail the cell again each time that it is run.
+    while is_old_failure:
+        repairs: list[dict[str, str]] = []
+        for _ in range(attempts):
+            reply = await call("model_call", prompt=prompt, model=model, schema=expected.schema, repairs=repairs)
+            try:
+                return expected.parse(reply["text"], reply["cut_off"])
+            except ValueError as problem:
+                repairs.append({"reply": reply["text"], "problem": str(problem)})
+        is_old_failure = reply.get("reused", False)
     last = repairs[-1]
     raise ValueError(f"no valid reply in {attempts} attempts: {last['problem']}. The last was {last['reply']!r:.500}")
 
@@ -149,6 +160,24 @@ async def llm_query(prompt: str, model: str | None = None) -> Any:
 
 def _reply_text(reply: Any) -> Any:
     return reply["text"] + ("\n[cut off at the model's output limit]" if reply["cut_off"] else "")
+
+
+async def final_answer(value: Any) -> None:
+    """End this agent's run with the value, when the cell ends. What is not a str is passed on as JSON."""
+    if isinstance(value, str):
+        await call("final_answer", text=value)
+        return
+    from pydantic_core import to_json
+
+    await call("final_answer", text=to_json(value, fallback=_plain, inf_nan_mode="null").decode(), is_json=True)
+
+
+def _plain(value: Any) -> Any:
+    """Arrays and tables have these methods. A repr would leave out most of a large one."""
+    for method in ("to_dict", "tolist"):
+        if hasattr(value, method):
+            return getattr(value, method)()
+    raise TypeError(f"a {type(value).__name__} cannot be an answer: give a str, or numbers, lists and dicts")
 
 
 async def history() -> list[Row]:
@@ -191,6 +220,7 @@ def namespace(context: str | None, tools: list[dict[str, Any]]) -> dict[str, Any
         "model_call": model_call,
         "llm_query": llm_query,
         "history": history,
+        "final_answer": final_answer,
     }
     if context is not None:
         names["context"] = context

@@ -27,7 +27,7 @@ from IPython.core.profiledir import ProfileDir
 from tornado.ioloop import IOLoop
 from traitlets.config import Config
 
-from rlmlog.adapters.kernel import bridge
+from rlmlog.adapters.kernel import bridge, displays, project
 from rlmlog.adapters.kernel.cells import CellKernel
 from rlmlog.adapters.kernel.compatibility import check_output, check_overrides
 from rlmlog.adapters.kernel.names import PACKAGES_VARIABLE, PORTS, SOCKET_PREFIX
@@ -57,7 +57,11 @@ def warm_up() -> None:
     check_overrides(_App, CellKernel, Shell, Results, Displays)
     config = Config({"HistoryManager": {"enabled": False, "hist_file": ":memory:"}})
     shell: Any = Shell.instance(config=config, compiler_class=CachingCompiler, colors="nocolor", display_page=True)
-    shell.display_formatter.active_types = ["text/plain"]
+    shell.display_formatter.active_types = ["text/plain", "image/png", "image/jpeg"]
+    shell.display_formatter.formatters["image/png"].for_type_by_name(
+        "matplotlib.figure", "Figure", displays.figure_as_png
+    )
+    sys.meta_path.insert(0, displays.FigureHook())
     atexit.unregister(shell.atexit_operations)
     warnings.filterwarnings("ignore", "To exit: use")
     check_output(shell)
@@ -72,6 +76,7 @@ def run(host: int, directory: str, key: str) -> NoReturn:
     _import_from_working_directory()
     shell.packages = Packages(Path(os.environ.pop(PACKAGES_VARIABLE)))
     shell.packages.activate(Path(directory, "bin"))
+    project.use_own_tools()
     bridge.connect(host)
     # `app.initialize` is skipped, because it would read the user's IPython profile and run its start-up files.
     app = _App.instance(kernel_class=CellKernel, transport="ipc", ip=os.path.join(directory, SOCKET_PREFIX), **PORTS)

@@ -19,7 +19,9 @@ from typing import Any, TypeVar
 from ipykernel.ipkernel import IPythonKernel
 from traitlets import Type
 
-from rlmlog.adapters.kernel import api
+from rlmlog.adapters.kernel import api, displays
+from rlmlog.adapters.kernel.background import Background
+from rlmlog.adapters.kernel.project import EditedModules
 from rlmlog.adapters.kernel.saved_variables import VariablesFile
 from rlmlog.adapters.kernel.shell import Shell
 from rlmlog.adapters.sandbox.linux import libc
@@ -45,6 +47,9 @@ class CellKernel(IPythonKernel):
         self._variables = VariablesFile(
             Path(os.environ["RLM_SESSION_DIR"]), self.shell.user_ns, self.shell.user_ns_hidden
         )
+        self._api: dict[str, Any] = {}
+        self._told_of: set[str] = set()
+        self._modules = EditedModules()
         asyncio.run = _run_inside_loop
 
     def pre_handler_hook(self) -> None:
@@ -71,13 +76,36 @@ class CellKernel(IPythonKernel):
         # Called here too, so that interrupts do not depend on when ipykernel calls its hooks.
         self.pre_handler_hook()
         self.shell.packages.refresh()
-        self._cell = asyncio.create_task(run_cell(self.shell, code), context=self._cell_context)
+        self._give_back()
+        self._cell = asyncio.create_task(self._run(code), context=self._cell_context)
         await asyncio.wait([self._cell])
         succeeded = not self._cell.cancelled() and self._cell.exception() is None and self._cell.result()
         self._cell = None
         self.post_handler_hook()
         libc.fflush(None)  # C extensions print through C's own buffer.
-        return {"status": "ok"} if succeeded else {"status": "error", "ename": "", "evalue": "", "traceback": []}
+        self._tell_of_rebinding()
+        left = {
+            "images": displays.images[:],
+            "unfinished": map_strings(self.shell.background.unfinished(), valid_unicode),
+        }
+        displays.images.clear()
+        return left | (
+            {"status": "ok"} if succeeded else {"status": "error", "ename": "", "evalue": "", "traceback": []}
+        )
+
+    async def _run(self, code: str) -> bool:
+        self._modules.reload()
+        return await run_cell(self.shell, code)
+
+    def _give_back(self) -> None:
+        """After a `del` or a `%reset`."""
+        self.shell.push({name: value for name, value in self._api.items() if name not in self.shell.user_ns}, False)
+
+    def _tell_of_rebinding(self) -> None:
+        for name, value in self._api.items():
+            if self.shell.user_ns.get(name, value) is not value and name not in self._told_of:
+                self._told_of.add(name)
+                print(f"[host] `{name}` has a new value. After `del {name}`, the next cell has the original.")
 
     async def _action_request(self, stream: Any, ident: Any, parent: dict[str, Any]) -> None:
         arguments = parent["content"]
@@ -95,7 +123,9 @@ class CellKernel(IPythonKernel):
         self.session.send(stream, "action_reply", map_strings(reply, valid_unicode), parent, ident=ident)
 
     def _bind(self, context: str | None, tools: list[dict[str, Any]]) -> None:
-        self.shell.push(api.namespace(context, tools), interactive=False)
+        self._api = api.namespace(context, tools)
+        self._give_back()
+        self.shell.background = Background()
 
 
 async def run_cell(shell: Any, code: str, store_history: bool = True) -> bool:

@@ -16,6 +16,7 @@ from rlmlog.adapters.kernel.launcher import MonitorLink
 from rlmlog.adapters.kernel.names import PACKAGES_FOLDER, PACKAGES_VARIABLE, PARTIAL_VARIABLES_FILE, VARIABLES_FILE
 from rlmlog.adapters.sandbox.confinement import Confinement
 from rlmlog.adapters.sandbox.denials import denial_in
+from rlmlog.core.images import MAX_BASE64, MOST_IMAGES, Image, images_in
 from rlmlog.core.ports.kernels import CellResult, KernelError, KernelSpec, Variables
 from rlmlog.core.text import map_strings, valid_unicode
 from rlmlog.stores.threads import until_done
@@ -27,6 +28,8 @@ VARIABLES_SECONDS = 60.0
 # How long a cell gets after each interrupt. The second one frees code that waits again while it cleans up.
 _GRACE_SECONDS = (0.5, 1.5)
 _FLUSH_SECONDS = 1
+_SHORTEST_WAIT_SECONDS = 0.05
+_MOST_NAMED = 10
 _Reply = asyncio.Task[dict[str, Any]]
 
 
@@ -76,7 +79,10 @@ class LiveKernel:
             earlier_calls = self._calls.pending()
             try:
                 content = {"code": valid_unicode(code), "silent": False, "stop_on_error": False}
+                due = self._calls.own_time() + timeout
                 reply = await self._request("execute_request", content, timeout)
+                while reply is None and self.alive and (left := due - self._calls.own_time()) > 0:
+                    reply = await self._wait(max(left, _SHORTEST_WAIT_SECONDS))
             except asyncio.CancelledError:
                 with anyio.CancelScope(shield=True):  # A cancelled anyio scope would cancel the interrupt too.
                     if await self._interrupt(earlier_calls) is None:
@@ -97,8 +103,8 @@ class LiveKernel:
             return CellResult("error", _with_note(output, f"[The kernel {self._cause_of_death()}.]"), True)
         outcome: Literal["ok", "error"] = "ok" if reply["status"] == "ok" else "error"
         if denial := self._confinement and denial_in(output, self._confinement, self._cwd, str(self._directory)):
-            return CellResult(outcome, _with_note(output, f"[host] {denial.note}"), denied=denial.setting)
-        return CellResult(outcome, output)
+            output = _with_note(output, f"[host] {denial.note}")
+        return CellResult(outcome, output, False, denial.setting if denial else None, *_leavings(reply))
 
     async def save(self) -> Variables:
         if self._variables_file in self._unrestored and self._variables_file.exists():
@@ -205,3 +211,10 @@ class LiveKernel:
 
 def _with_note(output: str, note: str) -> str:
     return f"{output.rstrip()}\n{note}" if output.strip() else note
+
+
+def _leavings(reply: dict[str, Any]) -> tuple[tuple[Image, ...], tuple[str, ...]]:
+    """The cell's images and unfinished work. A cell can make its kernel say anything."""
+    images = [image for image in images_in(reply)[:MOST_IMAGES] if len(image.data) <= MAX_BASE64]
+    unfinished = reply["unfinished"] if isinstance(reply.get("unfinished"), list) else []
+    return tuple(images), tuple(valid_unicode(f"{one!s:.200}") for one in unfinished[:_MOST_NAMED])

@@ -12,7 +12,7 @@ PARTIAL_VARIABLES_FILE = f"{VARIABLES_FILE}.tmp"
 # ZeroMQ names an ipc socket PREFIX-PORT. Each kernel has its own directory, so the numbers never collide.
 SOCKET_PREFIX = "k"
 PORTS = {"shell_port": 1, "iopub_port": 2, "stdin_port": 3, "control_port": 4, "hb_port": 5}
-_API = ("rlm", "agent_message", "model_call", "llm_query", "history", "compact", "context", "asyncio")
+_API = ("rlm", "agent_message", "model_call", "llm_query", "history", "compact", "final_answer", "context", "asyncio")
 _IPYTHON = ("In", "Out", "get_ipython", "display", "exit", "quit")
 _TAKEN = frozenset((*_API, *_IPYTHON, *keyword.kwlist, *dir(builtins)))
 

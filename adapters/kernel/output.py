@@ -8,7 +8,9 @@ import codecs
 import re
 from collections.abc import Callable
 
-HEAD = TAIL = 10_000
+from rlmlog.core.text import OUTPUT_CUT
+
+HEAD = TAIL = OUTPUT_CUT
 _MARGIN = 20_000
 _ANSI = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 

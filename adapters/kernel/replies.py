@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 _FENCE = re.compile(r"```(?:[\w+-]*[ \t]*\r?\n|json)?(.*)```", re.DOTALL)
+_BRACKETED = re.compile(r"^[\[{].*[\]}][ \t]*$", re.DOTALL | re.MULTILINE)
 _PROBLEMS_SHOWN = 10
 
 
@@ -28,9 +29,17 @@ class ReplyType:
             ) from None
 
     def _json_in(self, text: str) -> str:
-        try:
-            json.loads(text)
-        except (ValueError, RecursionError):
-            fenced = _FENCE.search(text)
-            return fenced[1] if fenced else text
-        return text
+        """It may stand in a code fence, or between a sentence before it and one after."""
+        if _is_json(text):
+            return text
+        if fenced := _FENCE.search(text):
+            return fenced[1]
+        return inner[0] if (inner := _BRACKETED.search(text)) and _is_json(inner[0]) else text
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True

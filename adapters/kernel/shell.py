@@ -1,5 +1,5 @@
 # mypy: allow-untyped-calls
-"""The IPython shell. A model reads only text, so all output goes to standard output, in order."""
+"""The IPython shell. All text goes to standard output, in order."""
 
 import os
 import re
@@ -15,8 +15,11 @@ from IPython.core.displayhook import DisplayHook
 from IPython.core.displaypub import DisplayPublisher
 from IPython.core.error import UsageError
 from IPython.core.profiledir import ProfileDir
+from IPython.utils.text import LSString, SList
 from traitlets import Type
 
+from rlmlog.adapters.kernel import displays
+from rlmlog.adapters.kernel.background import Background
 from rlmlog.adapters.kernel.packages import Packages
 
 _LOOP_IS_RUNNING = re.compile(r"loop is (already )?running\n\Z")
@@ -31,6 +34,10 @@ class Results(DisplayHook):
     def write_output_prompt(self) -> None:
         self.prompt_end_newline = True
 
+    def write_format_data(self, format_dict: Any, md_dict: Any = None) -> None:
+        line = displays.take_image(format_dict)
+        super().write_format_data({"text/plain": line} if line else format_dict, md_dict)
+
     def update_user_ns(self, result: Any) -> None:
         self.shell.push({"_": result}, interactive=False)
 
@@ -39,11 +46,11 @@ class Results(DisplayHook):
 
 
 class Displays(DisplayPublisher):
-    """Prints the text form of what a cell passes to `display`."""
+    """Prints, or keeps as an image, what a cell passes to `display`."""
 
     def publish(self, data: Any, *_: Any, **__: Any) -> None:
-        if "text/plain" in data:
-            print(data["text/plain"])
+        if (text := displays.take_image(data) or data.get("text/plain")) is not None:
+            print(text)
 
     def clear_output(self, wait: bool = False) -> None:
         pass
@@ -53,6 +60,7 @@ class Shell(ZMQInteractiveShell):
     """Touches no file and starts no thread when it is built, so the fork server can build it once for all."""
 
     packages: Packages
+    background: Background
     displayhook_class: Any = Type(Results)
     display_pub_class: Any = Type(Displays)
 
@@ -79,18 +87,25 @@ class Shell(ZMQInteractiveShell):
         raise SystemExit
 
     def system(self, cmd: str) -> None:
-        self._run(self.var_expand(cmd, depth=1))
+        _report(self._run(self.var_expand(cmd, depth=1)).returncode)
 
-    def _run(self, command: str) -> int:
+    def getoutput(self, cmd: str, split: bool = True, depth: int = 0) -> Any:
+        done = self._run(self.var_expand(cmd, depth=depth + 1), stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        _report(done.returncode)
+        text = done.stdout.decode(errors="replace")
+        return SList(text.splitlines()) if split else LSString(text)
+
+    def _run(self, command: str, **streams: Any) -> "subprocess.CompletedProcess[bytes]":
         sys.stdout.flush()
-        status = subprocess.call(command, shell=True)
+        self.background.may_have_orphans |= "&" in command.replace("&&", "").replace(">&", "")
+        done = subprocess.run(command, shell=True, check=False, **streams)
         self.packages.refresh()
-        self.push({"_exit_code": status}, interactive=False)
-        return status
+        self.push({"_exit_code": done.returncode}, interactive=False)
+        return done
 
     def _pip(self, line: str) -> None:
         """Run pip on the session's own environment."""
-        status = self._run(f"{self.packages.pip_command} {line}")
+        status = self._run(f"{self.packages.pip_command} {line}").returncode
         if status:
             raise UsageError(f"pip ended with status {status}")
 
@@ -111,3 +126,8 @@ class Shell(ZMQInteractiveShell):
     def _format_exception_for_storage(self, *_: Any, **__: Any) -> dict[str, Any]:
         """Only saves time: IPython would format each traceback a second time, for a history that nobody reads."""
         return {}
+
+
+def _report(status: int) -> None:
+    if status:
+        print(f"[exit status {status}]")

@@ -19,7 +19,8 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 from mcp.types import CallToolResult, TextContent, Tool
 
-from rlmlog.adapters.config.secrets import check_headers, check_variables, secrets_of_server
+from rlmlog.adapters.config.secrets import check_variables, secrets_of_server
+from rlmlog.adapters.config.sources import check_headers
 from rlmlog.adapters.kernel import api
 from rlmlog.adapters.mcp import monitor
 from rlmlog.adapters.presentation.plain_text import one_line

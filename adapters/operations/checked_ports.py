@@ -115,6 +115,6 @@ def _checked(result: object, kind: type[S]) -> S:
     if not isinstance(result, kind):
         raise PluginError(f"a kernel must give an rlmlog.plugins.{kind.__name__}, not a {type(result).__name__}")
     try:
-        return msgspec.convert(msgspec.structs.asdict(result), kind)
+        return msgspec.convert(msgspec.structs.asdict(result), kind, from_attributes=True)
     except msgspec.ValidationError as error:
         raise PluginError(f"a kernel's {kind.__name__} cannot be recorded: {error}") from None

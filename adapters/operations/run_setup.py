@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from rlmlog.adapters.config import secrets
+from rlmlog.adapters.config.context_files import project_notes
 from rlmlog.adapters.config.kernel_environment import kernel_environment
 from rlmlog.adapters.config.locations import agents_directory
 from rlmlog.adapters.config.skill_files import load_skills
@@ -23,6 +24,7 @@ from rlmlog.core import settings
 from rlmlog.core.errors import BadSettings, InvalidInput, MissingExtra
 from rlmlog.core.events import ROOT, Body, ContextAttached, Event, SkillsCompiled
 from rlmlog.core.masking import Secrets
+from rlmlog.core.model_traits import api_of
 from rlmlog.core.ports.kernels import Kernels, Toolbox
 from rlmlog.core.ports.provider import Provider
 from rlmlog.core.settings import CALLERS_PROVIDER, RUN_DEFAULTS, Settings
@@ -60,7 +62,9 @@ class RunSetup:
         if new.model is None and provider is not None:
             raise BadSettings("no model is set: give model= the name that the provider should be asked for")
         if new.model is None:
-            raise BadSettings("no model is set: give --model provider/id, such as openai/gpt-5, or set RLMLOG_MODEL")
+            raise BadSettings(
+                "no model is set: give --model provider/id, such as openai/gpt-6.2-sol, or set RLMLOG_MODEL"
+            )
         in_use = [agent.model for agent in state.agents.values() if agent.parent and not agent.gone] if state else []
         self._models = list(dict.fromkeys([*new.catalogue, *filter(None, in_use)]))
         for model in self._models:
@@ -76,6 +80,8 @@ class RunSetup:
             raise BadSettings("network = false needs rlmlog's own sandbox: turn that on, or set it to true")
         if missing := [path for path in config.given.get("writable", ()) if not os.path.exists(path)]:
             raise BadSettings(f"writable names {missing[0]}, which does not exist: make it first")
+        if state is None or old.agents_md != new.agents_md:
+            self._given["project_notes"] = project_notes(new.cwd or os.curdir) if new.agents_md else ""
         # Skills are read once. A resume keeps the recorded block, whatever has happened to the files.
         self._skills = None
         if state is None or any(getattr(old, key) != getattr(new, key) for key in _SKILL_KEYS):
@@ -89,10 +95,8 @@ class RunSetup:
             self.endpoints = endpoints_for(self._models, self.config, noted)
             addresses = {model: endpoint.address for model, endpoint in self.endpoints.items()}
         self._given["addresses"] = noted | addresses
-        self.require_prices(noted | addresses)
-
-    def require_prices(self, addresses: dict[str, str]) -> None:
-        placed = dataclasses.replace(self.settings, addresses=addresses)
+        placed = dataclasses.replace(self.settings, addresses=noted | addresses)
+        self.endpoints = {model: replace(one, api=api_of(model, placed)) for model, one in self.endpoints.items()}
         for model in self._models if placed.max_cost_usd is not None else ():
             if not price(Usage(1), model, SYSTEM_CLOCK.now(), placed)[0].complete:
                 raise BadSettings(

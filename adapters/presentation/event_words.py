@@ -11,6 +11,7 @@ from rlmlog.core.format.lines import NOT_COVERED
 from rlmlog.core.state import RuleState
 from rlmlog.core.tool_arguments import parse_arguments
 from rlmlog.projections.transcript import text_of
+from rlmlog.runtime.agents.slices import Slice, restored
 
 
 def name_of(agent: str | None, state: RuleState) -> str:
@@ -33,7 +34,11 @@ def thinking_of(event: Event) -> str:
             for item in data:
                 yield from texts(item, False)
         elif isinstance(data, dict):
-            detail = ("text", "summary") if str(data.get("type")).startswith("reasoning.") else ()
+            detail = (
+                ("text", "summary")
+                if str(data.get("type")).startswith(("reasoning.", "reasoning_", "summary_"))
+                else ()
+            )
             for key, value in data.items():
                 yield from texts(value, key in ("thinking", "reasoning", "reasoning_content", *detail))
 
@@ -47,7 +52,13 @@ def content(event: Event) -> str:
     if event.traits.data_is_content:
         parts.append("" if event.body.data is None else json.dumps(event.body.data, ensure_ascii=False))
     elif isinstance(event, kinds.ModelCalled) and isinstance(event.body.data, dict):
-        parts += [str(text) for _, text in event.body.data.get("turns", ())]
+        slices = [Slice(*one) for one in event.body.data.get("slices", ())]
+        for turn, (_, text) in enumerate(event.body.data.get("turns", ())):
+            parts.append(
+                restored(
+                    str(text), turn, slices, lambda one: f"[characters {one.start}:{one.end} of event {one.source}]"
+                )
+            )
     return "\n".join(filter(None, parts))
 
 
@@ -87,6 +98,8 @@ def _happening(event: Event, state: RuleState) -> str:
             return event.role
         case kinds.CallEnded():
             return f"{event.purpose} call {event.outcome}"
+        case kinds.ReplyReused():
+            return f"reuses the reply of event {event.of}, at no cost"
         case kinds.ToolResult():
             return f"result {event.outcome}" + (f", stopped by the sandbox ({event.denied})" if event.denied else "")
         case kinds.CellStarted() if event.sandbox:

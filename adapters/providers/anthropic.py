@@ -24,6 +24,7 @@ from rlmlog.adapters.providers.request_repair import EMPTY, Json, encode, extras
 from rlmlog.adapters.providers.spec import ProviderSpec
 from rlmlog.core import missing
 from rlmlog.core.events import Event, ToolCall
+from rlmlog.core.images import images_in
 from rlmlog.core.metering import disjoint_usage, fact
 from rlmlog.core.ports.data_shapes import DataShape
 from rlmlog.core.ports.provider import Reply, Request, Turn
@@ -97,7 +98,18 @@ def _text(text: str) -> Json:
 def _user_block(turn: Turn) -> Json:
     if turn.role == "user":
         return _text(turn.text)
-    return {"type": "tool_result", "tool_use_id": turn.tool_call, "content": turn.text, "is_error": turn.is_error}
+    images = [
+        {"type": "image", "source": {"type": "base64", "media_type": image.media_type, "data": image.data}}
+        for image in images_in(turn.data)
+    ]
+    content = [_text(turn.text), *images] if images else turn.text
+    # A result that is marked as an error may hold only text.
+    return {
+        "type": "tool_result",
+        "tool_use_id": turn.tool_call,
+        "content": content,
+        "is_error": turn.is_error and not images,
+    }
 
 
 def _reply_blocks(turn: Turn, conversation: _Conversation | None) -> list[Json]:
@@ -178,6 +190,13 @@ class MessagesReader(ReplyReader):
             return block.pieces[field][-1] if field == "text" else ""
         return ""
 
+    def is_thinking(self) -> bool:
+        """Newer models send only pings meanwhile, at times before they have opened a block for it."""
+        last = next(reversed(self.blocks.values()), None)
+        return not (self.ended or self.stop_reason) and (
+            last is None or last.closed or "thinking" in last.fields["type"]
+        )
+
     def is_whole(self) -> bool:
         return self.ended and self.stop_reason is not None
 
@@ -195,6 +214,8 @@ class MessagesReader(ReplyReader):
     def reply(self) -> Reply:
         if self.stop_reason == "refusal":
             raise self.filtered()
+        if self.stop_reason == "schema_enforcement_failed":
+            raise self.discarded()
         uses = self._of_type("tool_use")
         calls = [ToolCall(str(use.fields.get("id") or ""), str(use.fields.get("name")), _input(use)) for use in uses]
         return Reply(

@@ -1,64 +1,68 @@
-"""Connections to one endpoint. Bare transports follow no redirect, keep no cookie and log no URL."""
+"""Connections to one endpoint. They keep no cookie, and read no credentials from the environment."""
 
+import importlib
 import ipaddress
+import os
 import ssl
 import urllib.request
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from functools import partial
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+from typing import Any
 
-import httpx
+import aiohttp
+import certifi
+from yarl import URL
 
 from rlmlog.core.errors import BadSettings
 
+CONNECT_SECONDS = 30
 # Just under the 5 s after which common servers close an idle connection.
-_LIMITS = httpx.Limits(max_connections=None, keepalive_expiry=4)
+_IDLE_SECONDS = 4
 
 
-class Transports:
-    """Each call borrows a transport of its own, as the time spent in a shared pool grows with its size squared."""
-
-    def __init__(self, url: httpx.URL) -> None:
+def client_for(url: URL) -> Callable[[], aiohttp.ClientSession]:
+    """Checks the settings now. A client can only be made inside an event loop."""
+    # llama.cpp closes a connection after a stream without saying so, and a request sent on it is lost.
+    # Without TLS a new one costs little.
+    options: dict[str, Any] = {"force_close": True}
+    if url.scheme == "https":
+        options = {
+            "ssl": _tls(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")),
+            "keepalive_timeout": _IDLE_SECONDS,
+        }
+    connector: Any = aiohttp.TCPConnector
+    if (proxy := _proxy(url)) and proxy.scheme.startswith("socks"):
         try:
-            # Loading the certificates is slow, and plain HTTP needs none.
-            tls = httpx.create_ssl_context() if url.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        except OSError as error:
-            raise BadSettings(f"cannot load certificates ({error}): check SSL_CERT_FILE and SSL_CERT_DIR") from None
-        self._new = partial(httpx.AsyncHTTPTransport, verify=tls, proxy=_proxy(url), limits=_LIMITS)
-        try:
-            self._idle = [self._new()]
+            socks = importlib.import_module("aiohttp_socks")
         except ImportError:
-            raise BadSettings("a SOCKS proxy is set: run pip install 'httpx[socks]', or unset ALL_PROXY") from None
-        except (ValueError, httpx.InvalidURL):
-            raise BadSettings("the proxy is not a valid URL: check HTTPS_PROXY, HTTP_PROXY and ALL_PROXY") from None
-        self._all = list(self._idle)
-
-    @asynccontextmanager
-    async def exchange(self, request: httpx.Request) -> AsyncIterator[httpx.Response]:
-        if self._idle:
-            transport = self._idle.pop()
-        else:
-            self._all.append(transport := self._new())
-        try:
-            response = await transport.handle_async_request(request)
-            try:
-                yield response
-            finally:
-                await response.aclose()
-        finally:
-            self._idle.append(transport)
-
-    async def close(self) -> None:
-        for transport in self._all:
-            await transport.aclose()
+            raise BadSettings("a SOCKS proxy is set: run pip install aiohttp-socks, or unset ALL_PROXY") from None
+        connector, proxy = partial(socks.ProxyConnector.from_url, str(proxy).replace("socks5h:", "socks5:")), None
+    timeout = aiohttp.ClientTimeout(connect=CONNECT_SECONDS)
+    return lambda: aiohttp.ClientSession(
+        connector=connector(limit=0, **options), proxy=proxy, timeout=timeout, cookie_jar=aiohttp.DummyCookieJar()
+    )
 
 
-def _proxy(url: httpx.URL) -> str | None:
-    if _is_local(url.host) or urllib.request.proxy_bypass(url.netloc.decode()):
+@cache
+def _tls(file: str | None, folder: str | None) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=file or (None if folder else certifi.where()), capath=folder or None)
+    except OSError as error:
+        raise BadSettings(f"cannot load certificates ({error}): check SSL_CERT_FILE and SSL_CERT_DIR") from None
+
+
+def _proxy(url: URL) -> URL | None:
+    if _is_local(url.host or "") or urllib.request.proxy_bypass(url.raw_authority):
         return None
     proxies = urllib.request.getproxies()
-    proxy = proxies.get(url.scheme) or proxies.get("all")
-    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
+    if not (given := proxies.get(url.scheme) or proxies.get("all")):
+        return None
+    with suppress(ValueError):
+        proxy = URL(given if "://" in given else f"http://{given}")
+        if proxy.host and proxy.port != 0 and proxy.scheme.startswith(("http", "socks")):
+            return proxy
+    raise BadSettings("the proxy is not a valid URL: check HTTPS_PROXY, HTTP_PROXY and ALL_PROXY")
 
 
 def _is_local(host: str) -> bool:

@@ -23,6 +23,7 @@ class Endpoint(Struct, frozen=True):
     key: str | None = None
     headers: Mapping[str, str] = {}
     stated: bool = False
+    api: str | None = None
 
     def __repr__(self) -> str:
         return f"Endpoint({self.address!r})"
@@ -91,7 +92,10 @@ def endpoints_for(models: Iterable[str], config: Config, noted: Mapping[str, str
                     f"this session was sent to {known[0]}, and would now go to {address}: say which with --base-url"
                 )
         endpoint = resolve_endpoint(model, base_url, environ, key)
-        extra = {} if route.base_url else config.headers
+        extra = {
+            name.lower(): value.strip()
+            for name, value in (({} if route.base_url else config.headers) | route.headers).items()
+        }
         found[model] = msgspec.structs.replace(endpoint, headers={**endpoint.headers, **extra})
     return found
 
@@ -114,9 +118,8 @@ def _root(url: str, provider: ProviderSpec, source: str) -> str:
         # The value is not shown, as it may hold a password.
         raise BadSettings(f"{source} is not an http or https URL: write it like http://localhost:8000/v1")
     # People paste a request's whole URL, and one base_url may serve models of several APIs.
-    path = (
-        parts.path.rstrip("/").removesuffix(provider.path).removesuffix("/chat/completions").removesuffix("/messages")
-    )
+    path = parts.path.rstrip("/").removesuffix(provider.path)
+    path = re.sub("/(chat/completions|messages|responses)$", "", path)
     if not path.endswith(provider.url_suffix):
         path += provider.url_suffix
     return parts._replace(path=path, fragment="").geturl()

@@ -3,30 +3,39 @@
 import dataclasses
 import re
 from collections import defaultdict
+from itertools import groupby
 from typing import Any
 
 from msgspec import Struct
 
-from rlmlog.adapters.providers.reader import ReplyReader
+from rlmlog.adapters.providers import responses
+from rlmlog.adapters.providers.reader import ReplyReader, distinct
 from rlmlog.adapters.providers.request_repair import Json, encode, extras, section
 from rlmlog.adapters.providers.spec import ProviderSpec
 from rlmlog.core import missing
 from rlmlog.core.events import ToolCall
+from rlmlog.core.images import images_in
 from rlmlog.core.metering import fact, inclusive_usage
-from rlmlog.core.ports.provider import Reply, Request, Turn
+from rlmlog.core.ports.provider import ProviderError, Reply, Request, Turn
 from rlmlog.core.text import plain
 from rlmlog.core.tool_arguments import parse_arguments
-from rlmlog.core.usage import Terms, Usage
+from rlmlog.core.usage import Charge, Terms, Usage
 
 # What compatible servers add to a message and need back: text that comes in pieces, and values that come whole.
 _REASONING = ("reasoning_content", "reasoning", "reasoning_text")
 _OPAQUE = ("extra_content", "reasoning_opaque", "provider_specific_fields")
 _BROKEN_OFF = ("error", "abort", "insufficient_system_resource")
+# Some servers take a user's turn only after an assistant's. Inside a tool's result, it would read as mere data.
+_PAUSE = "[reading new messages]"
+_NEXT_MESSAGE = "\n\n[next message]\n\n"
+_IMAGES_FOLLOW = "[host] These are the images that your cells displayed."
+# A chat template may have opened the tag itself.
+_THOUGHT = re.compile(r"\s*<think>(.*?)(?:</think>\s*|\Z)|((?:(?!<think>|```).)*?)\n</think>\n\s*", re.DOTALL)
 
 
 def body(model: str, request: Request) -> Json:
     system = [{"role": "system", "content": request.system}] if request.system else []
-    fields: Json = {"model": model, "messages": [*system, *map(_message, request.turns)]}
+    fields: Json = {"model": model, "messages": [*system, *_messages(request)]}
     extra = extras(request)
     if tool := request.tool:
         function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
@@ -39,6 +48,26 @@ def body(model: str, request: Request) -> Json:
     if isinstance(options, dict):
         fields["stream_options"] = {"include_usage": True, **options}
     return {**fields, "stream": True, **extra}
+
+
+def _messages(request: Request) -> list[Json]:
+    if not request.alternating:
+        return list(map(_message, request.turns))
+    messages: list[Json] = []
+    for is_reply, group in groupby(request.turns, lambda turn: turn.role == "assistant"):
+        turns = list(group)
+        messages += (_message(turn) for turn in turns if turn.role != "user")
+        # Only a user's message can hold an image.
+        images = [] if is_reply else [image for turn in turns for image in images_in(turn.data)]
+        texts = [_IMAGES_FOLLOW] * bool(images) + [turn.text for turn in turns if turn.role == "user"]
+        if texts:
+            content: str | list[Json] = _NEXT_MESSAGE.join(texts)
+            if images:
+                shown = ({"type": "image_url", "image_url": {"url": image.url}} for image in images)
+                content = [{"type": "text", "text": content}, *shown]
+            messages += [{"role": "assistant", "content": _PAUSE}] * (turns[0].role == "tool")
+            messages.append({"role": "user", "content": content})
+    return messages
 
 
 def _message(turn: Turn) -> Json:
@@ -129,6 +158,10 @@ class ChatReader(ReplyReader):
             call = self.call_at[piece.get("index")] = _Call()
             self.calls.append(call)
         call.id, call.name = call.id or id, call.name or self.grow(name)
+        # Some servers send all the arguments so far in each piece.
+        if arguments[:1] == "{" and arguments.startswith(earlier := "".join(call.arguments)):
+            self.size -= len(earlier)
+            call.arguments.clear()
         call.arguments.append(self.grow(arguments))
         call.opaque |= self._opaque(piece)
 
@@ -138,27 +171,40 @@ class ChatReader(ReplyReader):
         # Some servers end on the usage, with no [DONE].
         return (self.ended or self.billed) and self.stop_reason not in _BROKEN_OFF
 
-    def usage(self) -> Usage:
-        usage = inclusive_usage(self.raw_usage, service_tier=self.service_tier).usage
+    def _charge(self) -> Charge:
+        usage, terms, *_ = inclusive_usage(self.raw_usage, service_tier=self.service_tier)
         usage = usage if self.service_tier else self.unconfirmed(usage, "service_tier")
         # A count that came before the end of the reply is a running one.
-        return usage if self.billed or not usage.complete else usage.lacking(missing.PROVISIONAL)
+        usage = usage if self.billed or not usage.complete else usage.lacking(missing.PROVISIONAL)
+        return Charge(usage, self.assumed | (terms or {}) or None)
+
+    def usage(self) -> Usage:
+        return self._charge().usage
 
     def terms(self) -> Terms | None:
-        return inclusive_usage(self.raw_usage, **{"service_tier": self.service_tier} | self.assumed).terms
+        return self._charge().terms
 
     def reply(self) -> Reply:
         if self.stop_reason == "content_filter":
             raise self.filtered()
+        if self.stop_reason == "model_context_window_exceeded" and not self.size:
+            raise ProviderError("overflow", "has no room left in its context window", self.usage())
+        text, thinking = "".join(self.text), ""
+        if "think>" in text and (thought := _THOUGHT.match(text)):
+            text, thinking = text[thought.end() :], (thought[1] or thought[2] or "").strip()
+        calls = [ToolCall(call.id, call.name, "".join(call.arguments)) for call in self.calls]
+        kept = {id(call) for call in distinct(calls)}
+        self.calls = [read for read, call in zip(self.calls, calls, strict=True) if id(call) in kept]
+        charge = self._charge()
         return Reply(
-            text="".join(self.text),
-            tool_calls=self.named_calls(ToolCall(call.id, call.name, "".join(call.arguments)) for call in self.calls),
-            cut_off=self.stop_reason in ("length", "model_length"),
-            usage=self.usage(),
-            terms=self.terms(),
+            text=text,
+            tool_calls=self.named_calls(calls),
+            cut_off=self.stop_reason in ("length", "model_length", "model_context_window_exceeded"),
+            usage=charge.usage,
+            terms=charge.terms,
             served_by=self.served_by and fact(self.served_by),
             raw_usage=self.raw_usage or None,
-            data=self._data(),
+            data={**(self._data() or {}), "thinking": thinking} if thinking else self._data(),
         )
 
     def _data(self) -> Json | None:
@@ -208,4 +254,9 @@ OPENAI = dataclasses.replace(
     chat_completions("https://api.openai.com/v1", "OPENAI_API_KEY"),
     url_variable="OPENAI_BASE_URL",
     header_variables={"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"},
+    other_apis={
+        "responses": dataclasses.replace(
+            chat_completions(""), path="/responses", body=responses.body, reader=responses.ResponsesReader
+        )
+    },
 )

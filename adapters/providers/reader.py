@@ -1,23 +1,27 @@
-"""What the readers of both APIs' replies share."""
+"""What the readers of the APIs' replies share."""
 
 import json
 import re
 import secrets
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 from msgspec.structs import replace
 
-from rlmlog.adapters.providers.failures import classify, describe
+from rlmlog.adapters.providers.failures import classify, describe, is_overload
 from rlmlog.adapters.providers.request_repair import Json, encode, tool_name
 from rlmlog.core.events import ToolCall
 from rlmlog.core.metering import fact
 from rlmlog.core.missing import CUT_OFF, UNKNOWN_FIELD
 from rlmlog.core.ports.provider import Failure, ProviderError, Reply
 from rlmlog.core.text import MAX_TEXT, plain
+from rlmlog.core.tool_arguments import parse_arguments
 from rlmlog.core.usage import MAX_TOKENS, Terms, Usage
 
+# What some models leave on a tool's name: a namespace, or the marker of a channel.
+_NAME_BLEMISH = re.compile(r"^\s*(functions\.)?|\s*(<\|.*)?$", re.DOTALL)
 # Unlike msgspec, the standard decoder takes the lone surrogates that some servers send.
 _decode = json.JSONDecoder(parse_constant=lambda _: None).decode
 
@@ -31,8 +35,23 @@ def count(fields: Any, *names: str) -> int | None:
     return None
 
 
+def distinct(calls: Iterable[ToolCall]) -> list[ToolCall]:
+    """Some servers send a call again, under its id or under none."""
+    kept: list[ToolCall] = []
+    ids: defaultdict[tuple[str, bytes], set[str]] = defaultdict(set)
+    for call in calls:
+        arguments = parse_arguments(call.arguments)
+        earlier = ids[call.name, encode(call.arguments if arguments is None else arguments)]
+        if not earlier or (call.id and call.id not in earlier):
+            kept.append(call)
+        earlier.add(call.id)
+    return kept
+
+
 class ReplyReader(ABC):
     """Gathers the reply to one request, event by event."""
+
+    pings_while_thinking = True
 
     def __init__(self, request: bytes, call_id: re.Pattern[str]) -> None:
         self.request, self._call_id = request, call_id
@@ -66,6 +85,10 @@ class ReplyReader(ABC):
         self.assumed = {setting: "flex"} if asked == "flex" else {}
         return usage.lacking(f"{UNKNOWN_FIELD}:{setting}={fact(asked)}")
 
+    def is_thinking(self) -> bool:
+        """Whether the model may be at work on something that the server does not send."""
+        return False
+
     def is_whole(self) -> bool:
         return self.ended
 
@@ -78,7 +101,7 @@ class ReplyReader(ABC):
         try:
             event = _decode(data)
             if event.get("error") or "error" in (event.get("type"), event.get("object")):
-                raise self.failure(classify(None, data), f"reported an error: {describe(data)}")
+                raise self.reported(data)
             text = self.read(event)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             problem = f"sent what is not a model's reply ({type(self).__name__} raised {type(error).__name__})"
@@ -101,6 +124,17 @@ class ReplyReader(ABC):
     def failure(self, kind: Failure, message: str) -> ProviderError:
         return self._with_terms(ProviderError(kind, message, replace(self.usage(), missing=()).lacking(CUT_OFF)))
 
+    def reported(self, data: str) -> ProviderError:
+        error = self.failure(classify(None, data), f"reported an error: {describe(data)}")
+        error.is_overload = is_overload(None, data)
+        return error
+
+    def discarded(self) -> ProviderError:
+        """For a whole reply that must not be used. The next sample may do."""
+        return self._with_terms(
+            ProviderError("transient", f"gave an unusable reply ({self.stop_reason})", self.usage())
+        )
+
     def _with_terms(self, error: ProviderError) -> ProviderError:
         error.terms = self.terms()
         return error
@@ -115,9 +149,9 @@ class ReplyReader(ABC):
     def named_calls(self, calls: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
         """The calls with valid ids that the conversation has not used yet."""
         named: dict[str, ToolCall] = {}
-        for call in calls:
+        for call in distinct(calls):
             id = call.id
             if not self._call_id.fullmatch(id) or id in named or b'"id":' + encode(id) in self.request:
                 id = f"call_{secrets.token_hex(10)}"  # An id cannot be erased, so it must say nothing of the text.
-            named[id] = ToolCall(id, tool_name(call.name), call.arguments or "{}")
+            named[id] = ToolCall(id, tool_name(_NAME_BLEMISH.sub("", call.name[:200])), call.arguments or "{}")
         return tuple(named.values())

@@ -8,7 +8,7 @@ from rlmlog.core.text import plain
 
 
 def render(request: Request) -> bytes:
-    provider, name = split_model(request.model)
+    provider, name = split_model(request.model, request.api)
     try:
         plain(request.extra_body)
     except InvalidInput as error:

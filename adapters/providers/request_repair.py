@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from rlmlog.core.events import ToolCall
+from rlmlog.core.images import images_in
 from rlmlog.core.ports.provider import Request, Tool, Turn
 from rlmlog.core.text import SURROGATE, valid_unicode
 from rlmlog.core.tool_arguments import parse_arguments
@@ -67,7 +68,8 @@ class _History:
             data = turn.data if turn.model in (None, self.model) else None
             self.turns.append(Turn("assistant", text or ("" if calls else EMPTY), calls, data=data))
         elif turn.role == "tool" and (ids := self.awaited.get(turn.tool_call)):
-            self.turns.append(Turn("tool", text or EMPTY, tool_call=ids.pop(0), is_error=turn.is_error))
+            shown = turn.data if images_in(turn.data) else None
+            self.turns.append(Turn("tool", text or EMPTY, (), ids.pop(0), turn.is_error, shown))
         else:
             self.held.append(Turn("user", text or EMPTY))
 

@@ -40,6 +40,8 @@ class ProviderSpec:
     """Gathers a reply."""
     data_shape: DataShape = field(default_factory=DataShape)
     """Describes `Reply.data` to redaction."""
+    other_apis: Mapping[str, "ProviderSpec"] = field(default_factory=dict)
+    """By the `api` setting. They share this one's address and key."""
 
 
 PROVIDERS: Plugins[ProviderSpec] = Plugins(
@@ -47,13 +49,14 @@ PROVIDERS: Plugins[ProviderSpec] = Plugins(
 )
 
 
-def split_model(model: str) -> tuple[ProviderSpec, str]:
+def split_model(model: str, api: str | None = None) -> tuple[ProviderSpec, str]:
     """The provider, and the id that it knows the model by."""
     provider, _, name = model.partition("/")
     if provider not in PROVIDERS or not name:
         raise BadSettings(
             f"model {model!r:.80} names no known provider and id: write anthropic/ID for the Messages API, "
-            "or openai/ID for any Chat Completions server (with base_url if it is not OpenAI's). "
+            "or openai/ID for OpenAI or, with base_url, any compatible server. "
             f"The installed providers are {', '.join(PROVIDERS.names())}"
         )
-    return PROVIDERS[provider], name
+    spec = PROVIDERS[provider]
+    return spec.other_apis.get(api or "", spec), name

@@ -40,7 +40,7 @@ class MaxDepthSet(Event, kw_only=True, tag="max_depth_set"):
 
 
 class StatusChanged(Event, kw_only=True, tag="status_changed"):
-    """A run starts, takes turns, waits or ends."""
+    """A run starts, takes turns, waits or ends. If `body.data` is "json", the answer in `body.text` is a JSON value."""
 
     traits = Traits("detail")
     status: Status
@@ -69,6 +69,8 @@ class MessageSent(Event, kw_only=True, tag="message_sent"):
     """The id of the sender, or of the agent that a notice is about. None is the operator."""
     quotes: int | None = None
     """The seq of the event whose text this mail carries in place of its own."""
+    brief: bool = False
+    """Only the beginning of a long text enters the context, as the receiver can get all of it in code."""
 
 
 class MessageDelivered(Event, kw_only=True, tag="message_delivered"):

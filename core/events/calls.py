@@ -63,6 +63,20 @@ class CallEnded(Metered, kw_only=True, tag="call_ended"):
     """As on its `model_called`, or the caller's own label."""
     outcome: CallOutcome
     """`interrupted` if the host stopped during the call, and `cancelled` if the agent was stopped."""
+    reply: Literal["whole", "cut_off"] | None = None
+    """Set if `body.text` is a reply to a cell, which a later cell may get again if this one does not succeed."""
+    kept: bool = False
+    """No cell is waiting for that reply any more, so it is kept for the next identical call."""
+
+
+class ReplyReused(Event, kw_only=True, tag="reply_reused"):
+    """A cell gets a reply that was kept from an identical call, at no cost."""
+
+    traits = Traits("detail")
+    of: int
+    """The seq of the `call_ended` that has it."""
+    kept: bool = False
+    """That cell has ended too, so the reply stays kept."""
 
 
 class CellStarted(Event, kw_only=True, tag="cell_started"):
@@ -76,7 +90,10 @@ class CellStarted(Event, kw_only=True, tag="cell_started"):
 
 
 class ToolResult(Event, kw_only=True, tag="tool_result"):
-    """Enters the agent's context as the answer to a tool call. `body.text` is the output."""
+    """Enters the agent's context as the answer to a tool call. `body.text` is the output.
+
+    `body.data["images"]` has those that the cell displayed.
+    """
 
     traits = Traits("headline", data_is_foreign=True, is_output=True)
     tool_call: str
@@ -85,6 +102,8 @@ class ToolResult(Event, kw_only=True, tag="tool_result"):
     """`unknown` if the host stopped during the call, which may have had effects."""
     denied: str | None = None
     """If the output shows that the sandbox stopped something: the setting that would allow it."""
+    paused: bool = False
+    """A pause refused one of the cell's model calls, so its replies are kept as if it had failed."""
 
 
 class McpCalled(Event, kw_only=True, tag="mcp_called"):

@@ -7,9 +7,12 @@ from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
 from msgspec import Struct
 
 from rlmlog.core.errors import RlmlogError
+from rlmlog.core.images import Image
 
 HostCall: TypeAlias = Callable[[str, dict[str, Any]], Awaitable[Any]]
 """Answers one kernel's calls: a method and its arguments in, JSON-like data out. It is bound to that kernel's agent."""
+
+MODEL_METHODS = ("llm_query", "model_call")
 
 
 class KernelError(RlmlogError):
@@ -48,6 +51,9 @@ class CellResult(Struct, frozen=True):
     kernel_lost: bool = False
     denied: str | None = None
     """If the sandbox seems to have stopped the cell from doing something: the setting that would allow it."""
+    images: tuple[Image, ...] = ()
+    unfinished: tuple[str, ...] = ()
+    """The tasks, threads and processes that cells started, and that still run."""
 
 
 class Variables(Struct, frozen=True):
@@ -64,6 +70,8 @@ class Kernel(Protocol):
 
     async def execute(self, code: str, timeout: float) -> CellResult:
         """Run one cell. It ends by the timeout plus a short grace, whatever the cell does.
+
+        The time during which it waits for `llm_query` or `model_call` should not count.
 
         Cancelling interrupts the cell in the same way, so the kernel keeps its variables if it can.
         """

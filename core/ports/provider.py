@@ -11,7 +11,10 @@ from rlmlog.core.usage import UNKNOWN, Charge, Terms, Usage
 
 
 class Turn(Struct, frozen=True, gc=False):
-    """One entry of an agent's context. On an assistant turn, `data` is what its provider needs back unchanged."""
+    """One entry of an agent's context. On an assistant turn, `data` is what its provider needs back unchanged.
+
+    On a tool's, it has the images that the cell displayed.
+    """
 
     role: Role
     text: str
@@ -39,6 +42,10 @@ class Request(Struct, frozen=True, kw_only=True):
     may_call_tool: bool = True
     max_output_tokens: int | None = None
     extra_body: dict[str, Any] = {}
+    api: str | None = None
+    """Which of its provider's APIs it is for, if not the first."""
+    alternating: bool = False
+    """Whether a user's turn may follow only an assistant's, as some servers demand."""
 
 
 class Reply(Struct, frozen=True, kw_only=True):
@@ -77,6 +84,8 @@ class ProviderError(RlmlogError):
         super().__init__(message)
         self.failure, self.usage, self.retry_after = failure, usage, retry_after
         self.terms: Terms | None = None
+        self.is_overload = retry_after is not None
+        """Whether fewer calls at once might have helped."""
 
 
 @runtime_checkable

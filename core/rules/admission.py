@@ -43,7 +43,7 @@ def admit(
     if not parent.working:
         yield from lifecycle.take_turn(state, parent)
     yield recording.spawn(parent, id, name or id, model, caused_by, tool_call, grant)
-    yield recording.task(parent, id, prompt)
+    yield recording.task(parent, id, prompt, brief=state.mode == "run")
 
 
 def _checked_name(name: object) -> str | None:

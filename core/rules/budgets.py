@@ -64,26 +64,31 @@ def exhausted(state: RuleState) -> str | None:
     return None
 
 
-def must_wait(state: RuleState, overrun: Overrun) -> bool:
+def share_used(state: RuleState) -> float:
+    """Of the budget that is nearest its end."""
+    tokens, dollars = state.settings.max_total_tokens, state.settings.max_cost_usd
+    return max(_tokens_used(state) / tokens if tokens else 0, float(_dollars_used(state) / dollars) if dollars else 0)
+
+
+def has_room_for(state: RuleState, tokens: int, dollars: Decimal) -> bool:
+    settings = state.settings
+    if settings.max_total_tokens is not None and _tokens_used(state) + tokens >= settings.max_total_tokens:
+        return False
+    return settings.max_cost_usd is None or EXACT.add(_dollars_used(state), dollars) < settings.max_cost_usd
+
+
+def must_wait(state: RuleState, overrun: Overrun, places: int) -> bool:
     """Whether the calls in flight fill every place, or could use up the rest of a budget.
 
     Each is taken at the most that it can use, so only the last call to start can pass a budget.
     """
-    settings, flying = state.settings, state.calls.values()
-    if len(flying) >= settings.max_concurrent_calls:
-        return True
-    if not flying:
-        return False
-    if settings.max_total_tokens is not None:
-        held = sum(call.reserve + overrun.tokens for call in flying)
-        if _tokens_used(state) + held >= settings.max_total_tokens:
-            return True
-    if settings.max_cost_usd is None:
-        return False
-    cost = _dollars_used(state)
-    for call in flying:
-        cost = EXACT.add(cost, EXACT.add(call.estimate_usd or FREE, overrun.usd))
-    return cost >= settings.max_cost_usd
+    flying = state.calls.values()
+    if len(flying) >= places or not flying:
+        return bool(flying)
+    cost = EXACT.multiply(overrun.usd, len(flying))
+    for call in flying if state.settings.max_cost_usd is not None else ():
+        cost = EXACT.add(cost, call.estimate_usd or FREE)
+    return not has_room_for(state, sum([call.reserve for call in flying]) + overrun.tokens * len(flying), cost)
 
 
 def require_free_place(state: RuleState, places: int = 1) -> None:

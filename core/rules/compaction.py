@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from rlmlog.core.events import Body, Compacted, Rule
+from rlmlog.core.images import IMAGE_TOKENS, images_in
 from rlmlog.core.ports.provider import Turn
 from rlmlog.core.state import Agent, RuleState
 
@@ -12,7 +13,8 @@ LISTED_CHILDREN = 100
 
 def estimate_tokens(turns: Sequence[Turn]) -> int:
     texts = [turn.text for turn in turns] + [call.arguments for turn in turns for call in turn.tool_calls]
-    return sum(map(text_tokens, texts)) + 4 * len(turns)
+    images = sum(len(images_in(turn.data)) for turn in turns if turn.role == "tool" and turn.data)
+    return sum(map(text_tokens, texts)) + 4 * len(turns) + IMAGE_TOKENS * images
 
 
 def text_tokens(text: str) -> int:

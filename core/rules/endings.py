@@ -26,6 +26,12 @@ def settle(state: RuleState, agent: Agent, answer: int) -> Rule:
         yield from _end(state, agent, "done", answer=answer)
 
 
+def answer_from_code(state: RuleState, agent: Agent, text: str, is_json: bool) -> Rule:
+    """A cell has given the answer. The notices that came meanwhile are of results that it could fetch itself."""
+    yield from messaging.deliver(state, agent)
+    yield from _end(state, agent, "done", text=text, data="json" if is_json else None)
+
+
 def finish(state: RuleState, agent: Agent, text: str | None) -> Rule:
     """The caller's own agent is done. Without `text`, its latest assistant message is the answer."""
     if text is not None:
@@ -72,10 +78,13 @@ def _end(
     answer: int | None = None,
     cause: FailureCause | None = None,
     stopping: bool = False,
+    data: str | None = None,
 ) -> Rule:
     completed: MailKind = "completed" if agent.replied else "completed_without_reply"
     kind: MailKind = "failed" if status == "failed" else "cancelled" if status == "cancelled" else completed
-    yield StatusChanged(agent=agent.id, status=status, answer=answer or state.seq + 1, cause=cause, body=Body(text))
+    yield StatusChanged(
+        agent=agent.id, status=status, answer=answer or state.seq + 1, cause=cause, body=Body(text, data=data)
+    )
     if agent.parent is not None:
         yield from messaging.notify(
             state, kind, agent, state.agents[agent.parent], quotes=agent.answer, stopping=stopping

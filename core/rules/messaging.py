@@ -92,6 +92,7 @@ def mail(
         relation=relation(sender, receiver) or "sibling",
         sender=sender.id if sender else None,
         quotes=quotes,
+        brief=state.mode == "run" and sender is not None,
         body=Body(text, sender.name if sender else ""),
     )
 

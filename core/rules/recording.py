@@ -61,7 +61,7 @@ def spawn(
     )
 
 
-def task(parent: Agent, child: str, prompt: str, quotes: int | None = None) -> MessageSent:
+def task(parent: Agent, child: str, prompt: str, quotes: int | None = None, *, brief: bool = False) -> MessageSent:
     """The child's first mail. With `quotes`, its text is that event's."""
     return MessageSent(
         agent=child,
@@ -70,5 +70,6 @@ def task(parent: Agent, child: str, prompt: str, quotes: int | None = None) -> M
         relation="parent",
         sender=parent.id,
         quotes=quotes,
+        brief=brief,
         body=Body(prompt, parent.name),
     )

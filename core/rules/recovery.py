@@ -1,5 +1,6 @@
 """Closing what a dead writer left open. Nothing that may have had effects is run again."""
 
+from rlmlog.core import prompts
 from rlmlog.core.events import ROOT, Body, CallEnded, McpReturned, Recovered, Rule, ToolResult
 from rlmlog.core.rules.accounting import charge
 from rlmlog.core.state import Agent, OpenTool, RuleState
@@ -28,7 +29,8 @@ def interrupt_call(state: RuleState, seq: int, usage: Usage) -> Rule:
 
 def close_cells(state: RuleState) -> Rule:
     for agent, tool_call, tool in _interrupted_cells(state):
-        yield ToolResult(agent=agent.id, tool_call=tool_call, outcome="unknown", body=Body(_report(state, tool)))
+        report = _report(state, tool) + (f"\n{prompts.replies_kept(len(agent.replies))}" if agent.replies else "")
+        yield ToolResult(agent=agent.id, tool_call=tool_call, outcome="unknown", body=Body(report))
 
 
 def _interrupted_cells(state: RuleState) -> list[tuple[Agent, str, OpenTool]]:

@@ -65,7 +65,7 @@ async def compact(
             yield from charge(agent, record)
             yield from compaction.compact(state, agent, reply.text.strip(), count, turns[count:], overhead)
 
-        recipe = Recipe(context=count, clip=clip, turns=(("user", instruction),))
+        recipe = Recipe(context=count, clip=clip, omit=("images",), turns=(("user", instruction),))
         try:
             if _usable(await calls.call(agent, agent.model or "", "compaction", recipe, close, turns)):
                 return True

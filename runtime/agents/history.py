@@ -35,7 +35,7 @@ async def history_page(journal: Journal, agent: Agent, start: int) -> dict[str, 
                 "tool_calls": [{"name": call.name, "arguments": call.arguments} for call in turn.tool_calls],
                 "compacted": turn.seq not in in_context,
             }
-            for turn in await journal.turns([seq for _, seq in entries[:_PAGE_ENTRIES]])
+            for turn in await journal.turns([seq for _, seq in entries[:_PAGE_ENTRIES]], whole=True)
         ],
         "next": entries[_PAGE_ENTRIES][0] if len(entries) > _PAGE_ENTRIES else None,
     }

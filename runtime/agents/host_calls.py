@@ -7,17 +7,17 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from rlmlog.core import prompts
-from rlmlog.core.errors import InvalidInput, RlmlogError, RunPaused, StoreError, UnknownAgent
+from rlmlog.core.errors import InvalidInput, NotAllowed, RlmlogError, RunPaused, StoreError, UnknownAgent
 from rlmlog.core.events import Body, Capability, McpCalled, McpReturned, MessageSent, Role, Spawned, ToolOutcome
 from rlmlog.core.ports.kernels import OutcomeUnknown, Toolbox
 from rlmlog.core.rules import admission, capabilities, endings, messaging
-from rlmlog.core.rules.accounting import charge
 from rlmlog.core.state import Agent
 from rlmlog.core.text import check_text, plain
+from rlmlog.projections.transcript import text_of
 from rlmlog.runtime.agents import compactor
+from rlmlog.runtime.agents.cell_calls import CellCalls
 from rlmlog.runtime.agents.history import history_page
 from rlmlog.runtime.agents.live_agents import LiveAgents
-from rlmlog.runtime.agents.model_calls import ModelCalls
 from rlmlog.runtime.agents.requests import Recipe
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.pricing.table import context_window
@@ -29,7 +29,7 @@ class HostCalls:
     """One agent's `HostCall`."""
 
     def __init__(
-        self, journal: Journal, calls: ModelCalls, live_agents: LiveAgents, toolbox: Toolbox | None, agent: Agent
+        self, journal: Journal, calls: CellCalls, live_agents: LiveAgents, toolbox: Toolbox | None, agent: Agent
     ) -> None:
         self._journal, self._state, self._calls = journal, journal.state, calls
         self._live, self._toolbox, self._agent = live_agents, toolbox, agent
@@ -70,6 +70,33 @@ class HostCalls:
 
     async def list_subagents(self) -> list[dict[str, Any]]:
         return [self._row(child) for child in self._relatives("child")]
+
+    async def results(self) -> list[dict[str, Any]]:
+        rows = []
+        for child in self._relatives("child"):
+            if not child.working and child.answer:
+                status, said = child.status, await self._journal.fetch(child.answer)
+                is_json = said.body.data == "json" and not said.erased
+                rows.append(
+                    {
+                        "rlm_child_id": child.id,
+                        "name": child.name,
+                        "status": status,
+                        "answer": text_of(said),
+                        "is_json": is_json,
+                    }
+                )
+        return rows
+
+    async def final_answer(self, text: str, is_json: bool = False) -> None:
+        agent = self._agent
+        if not check_text(text, "the answer").strip():
+            raise InvalidInput("the answer is empty: give it in words")
+        if not any(tool.started for tool in agent.open_tools.values()):
+            raise NotAllowed("final_answer ends a cell, so it cannot be called in the background between cells")
+        if agent.children_at_work:
+            raise NotAllowed("children of yours are still at work: end your turn to wait for them, or delete them")
+        self._live.of(agent).final_answer = (text, bool(is_json))
 
     async def delete_subagent(self, target: str) -> dict[str, Any]:
         child = self._relative("child", target)
@@ -182,12 +209,12 @@ class HostCalls:
         capabilities.require(self._state, agent, purpose)
         chosen = capabilities.choose_model(self._state, agent, model, for_child=False) or ""
         try:
-            reply = await self._calls.call(agent, chosen, purpose, recipe, lambda _, record: charge(agent, record))
+            heard = await self._calls.ask(agent, purpose, chosen, recipe, self._live.of(agent).slices)
         except RunPaused as pause:
             # The model reads this only after the resume, when the reason no longer holds.
             pause.args = (f"no reply, as the session was paused ({pause.reason}). Make the call again next turn",)
             raise
-        return {"text": reply.text, "cut_off": reply.cut_off}
+        return heard._asdict()
 
     def _family(self, role: str) -> dict[str, str]:
         """Names and ids of the agents in that relation to the caller, who is among its own siblings."""

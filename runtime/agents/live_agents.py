@@ -13,6 +13,7 @@ from rlmlog.core.ports.kernels import ExternalTool, HostCall, Kernel, KernelErro
 from rlmlog.core.ports.provider import Turn
 from rlmlog.core.rules import lifecycle
 from rlmlog.core.state import Agent
+from rlmlog.runtime.agents.slices import SliceFinder
 from rlmlog.runtime.log.journal import Journal
 
 _LISTED_NAMES = 60
@@ -36,6 +37,12 @@ class LiveAgent:
         self.turns: dict[int, Turn] = {}
         self.compaction_asked: str | None = None
         self.compact_again_at = 0
+        self.slices: SliceFinder | None = None
+        self.final_answer: tuple[str, bool] | None = None
+        """Its text, and whether that is JSON."""
+        self.has_mail = asyncio.Event()
+        self.unfinished: tuple[str, ...] = ()
+        self.told_of: set[str] = set()
 
 
 class LiveAgents:
@@ -54,11 +61,32 @@ class LiveAgents:
         self._idle_since: dict[str, float] = {}
         self._changed = asyncio.Event()
         self._closing = False
+        self._attached: Event | None = None
         for agent in self._state.agents.values():
             self._note_idle(agent)
 
     def directory(self, agent: Agent) -> Path:
         return self._workspace.directory.joinpath(*(level.id for level in self._state.lineage(agent)[1:]))
+
+    @property
+    def cwd(self) -> str:
+        return self._workspace.cwd or "."
+
+    def of(self, agent: Agent) -> LiveAgent:
+        """For an agent that is being held."""
+        return self._live[agent.id]
+
+    def note_mail(self, agent: Agent) -> None:
+        if live := self._live.get(agent.id):
+            live.has_mail.set()
+
+    async def input_of(self, agent: Agent) -> Event | None:
+        """The event whose text its kernel has as `context`."""
+        seq = agent.task if agent.parent else self._state.attached_context
+        if seq is None or agent.parent:
+            return await self._journal.fetch(seq) if seq else None
+        self._attached = self._attached or await self._journal.fetch(seq)
+        return self._attached
 
     def arrive(self) -> Rule:
         """Record a move to another workspace, and tell each agent that has run a cell that its variables are lost."""
@@ -114,13 +142,14 @@ class LiveAgents:
         return kernel, f"[host] This is a new kernel. {news.strip()}\n" if news or agent.last_cell else ""
 
     async def _start(self, agent: Agent, live: LiveAgent) -> Kernel:
-        attached = self._state.attached_context if agent.parent is None else None
+        given = await self.input_of(agent)
+        live.slices = SliceFinder(given.seq, given.text) if given else None
         spec = KernelSpec(
             directory=self.directory(agent),
             cwd=self._workspace.cwd,
             depth=agent.depth,
             max_depth=self._state.max_depth(agent),
-            context=(await self._journal.fetch(attached)).text if attached else None,
+            context=given.text if given else None,
             tools=self._tools,
             session_directory=self._workspace.directory,
         )

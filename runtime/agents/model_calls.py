@@ -1,48 +1,41 @@
-"""Making a model call: the budget gate, the one retry layer, and a record of every attempt."""
+"""Making a model call: the one retry layer, and a record of every attempt."""
 
 import asyncio
 import contextlib
-import heapq
 import itertools
+import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from decimal import Decimal
 from hashlib import sha256
 
 import msgspec
+from msgspec import Struct
 from msgspec.structs import replace
 
-from rlmlog.core import missing
-from rlmlog.core.errors import NotAllowed, RunPaused, StoreError
-from rlmlog.core.events import NO_BODY, ROOT, Body, CallEnded, CallOutcome, Event, ModelCalled, PauseCause, Paused
+from rlmlog.core import model_traits
+from rlmlog.core.errors import NotAllowed, StoreError
+from rlmlog.core.events import Body, CallEnded, CallOutcome, Event, ModelCalled
+from rlmlog.core.images import images_in
+from rlmlog.core.ports.kernels import MODEL_METHODS
 from rlmlog.core.ports.provider import Provider, ProviderError, Reply, Request, Turn
 from rlmlog.core.rules import budgets
 from rlmlog.core.rules.accounting import charge
 from rlmlog.core.rules.compaction import estimate_tokens, text_tokens
 from rlmlog.core.state import Agent
-from rlmlog.core.usage import (
-    CUT_OFF,
-    FREE,
-    HOURLY_WRITES,
-    MAX_TOKENS,
-    NOTHING,
-    SERVED_BY,
-    UNKNOWN,
-    Charge,
-    Terms,
-    Usage,
-    with_hourly_writes,
-)
+from rlmlog.core.usage import CUT_OFF, FREE, NOTHING, Charge
 from rlmlog.runtime.agents import requests
-from rlmlog.runtime.agents.requests import Recipe
+from rlmlog.runtime.agents.call_bills import CallBills, stated_limits
+from rlmlog.runtime.agents.call_gate import CallGate
+from rlmlog.runtime.agents.concurrency import Start
+from rlmlog.runtime.agents.requests import Omission, Recipe
+from rlmlog.runtime.agents.slices import SliceFinder
 from rlmlog.runtime.log.journal import Journal
-from rlmlog.runtime.pricing.costs import meter, price
-from rlmlog.runtime.pricing.table import is_another_model
 
 LONGEST_BACKOFF_SECONDS = 30
 LONGEST_RETRY_AFTER_SECONDS = 60
-_UNSEEN_REPLY_TOKENS = 4096
-# A reply of this size cannot have had no tokens.
-_SURELY_PAID_TOKENS = 32
+# A cap is this many times the longest reply so far, once there have been enough to go by.
+_CAP_MARGIN, _REPLIES_BEFORE_A_CAP, _LOWEST_CAP = 8, 4, 8192
+_CANNOT_SEE = re.compile("image|vision|multi.?modal", re.IGNORECASE)
 
 # Turns a reply into the events that end its call. It is given a `call_ended` with the usage, to commit or to replace.
 Closer = Callable[[Reply, CallEnded], Iterable[Event]]
@@ -55,36 +48,39 @@ class RunEnded(NotAllowed):
         super().__init__("your run has ended, so no call was made")
 
 
+class Caller(Struct):
+    """Lets a cell's call outlast the cell, but only while it is `in_flight`."""
+
+    is_waiting: bool = True
+    in_flight: bool = False
+    context: SliceFinder | None = None
+
+
+class _Habits(Struct):
+    """What this process has learnt of a model."""
+
+    omit: tuple[Omission, ...] = ()
+    replies: int = 0
+    longest_reply: int = 0
+    takes_caps: bool = True
+
+
+class _Attempt(Struct):
+    called: ModelCalled
+    body: bytes
+    start: Start
+    is_capped: bool
+
+
 class ModelCalls:
     def __init__(self, journal: Journal, provider: Provider) -> None:
         self._journal, self._state, self._provider = journal, journal.state, provider
         self.on_text: Callable[[str, str], None] | None = None
         """Gets an agent's id and each piece of its turn's text as it streams, before any of it is durable."""
-        self._queue: list[tuple[bool, int, asyncio.Future[None]]] = []
-        self._arrivals = itertools.count()
-        self._pause: RunPaused | None = None
-        self._pausing = asyncio.Event()
+        self._bills = CallBills(journal)
+        self.gate = CallGate(journal, self._bills)
         self._skills: Event | None = None
-        self._overrun = budgets.Overrun()
-        self._terms: dict[str, Terms] = {}
-
-    @property
-    def paused(self) -> RunPaused | None:
-        return self._pause
-
-    def unpause(self) -> None:
-        self._pause = None
-        self._pausing.clear()
-
-    def pause(self, cause: PauseCause, reason: str) -> RunPaused:
-        """Calls in flight finish; no other starts."""
-        if self._pause is None:
-            limit = budgets.reached_limit(self._state) if cause == "budget" else None
-            self._pause = RunPaused(self._journal.session, cause, self._journal.secrets.masked_output(reason), limit)
-            self._journal.stage([Paused(agent=ROOT, cause=cause, body=Body(reason))])
-            self._pausing.set()
-            self._next_in_line()
-        return RunPaused(self._pause.session, self._pause.cause, self._pause.reason, self._pause.limit)
+        self._habits: defaultdict[str, _Habits] = defaultdict(_Habits)
 
     async def call(
         self,
@@ -95,37 +91,60 @@ class ModelCalls:
         close: Closer,
         context: Sequence[Turn] = (),
         size: int = 0,
+        caller: Caller | None = None,
     ) -> Reply:
         """Returns once the reply is durable. Raises `ProviderError` if refused for good, `RunPaused` or `RunEnded`.
 
         `size` is the request's tokens, where the caller knows them better than an estimate does.
         """
-        run = agent.run
-        turns = tuple((role, self._journal.secrets.masked(text)) for role, text in recipe.turns)
-        recipe = msgspec.structs.replace(recipe, turns=turns, rendering=requests.RENDERING)
-        request = await requests.build(self._state, agent, model, recipe, self._fetch, context)
-        body = self._provider.render(request)
-        recipe = msgspec.structs.replace(recipe, sha256=sha256(body).hexdigest())
-        size = size or _estimate(request)
-        worst = _worst_case(request, body, size)
-        for attempt in itertools.count():
-            called = ModelCalled(
-                agent=agent.id,
-                model=model,
-                purpose=purpose,
-                estimate=size,
-                estimate_usd=self._cost_under_a_limit(worst, model, _dearer_terms(request)),
-                reserve=worst.total_tokens,
-                body=Body(data=msgspec.to_builtins(recipe)),
+        run, habits, caller = agent.run, self._habits[model], caller or Caller()
+        recipe, first, failures, may_cap = self._planned(recipe, model), None, 0, purpose in MODEL_METHODS
+
+        def start() -> _Attempt:
+            if agent.run != run or not agent.working or not caller.is_waiting:
+                raise RunEnded
+            self.gate.require_open()
+            cap = self._cap(request, habits) if may_cap else None
+            sent = replace(request, max_output_tokens=cap) if cap else request
+            body = self._provider.render(sent)
+            stored = replace(recipe, sha256=sha256(body).hexdigest(), max_output_tokens=cap or recipe.max_output_tokens)
+            stored = (
+                replace(stored, turns=(), turns_in=first) if first and recipe.turns else _sliced(stored, caller.context)
             )
-            await self._enter(agent, run, called)
-            if recipe.turns:
-                recipe = msgspec.structs.replace(recipe, turns=(), turns_in=called.seq)
+            estimate = size or text_tokens(sent.system or "") + estimate_tokens(sent.turns)
+            # A token has at least one byte.
+            tokens, dollars = self._bills.worst_case(sent, max(len(body), estimate))
+            called = ModelCalled(agent=agent.id, model=model, purpose=purpose, estimate=estimate, estimate_usd=dollars)
+            called.reserve, called.body = tokens, Body(data=msgspec.to_builtins(stored))
+            attempt = _Attempt(called, body, self.gate.concurrency.begin(len(self._state.calls)), cap is not None)
+            self._journal.stage([called])
+            return attempt
+
+        while True:
+            request = await requests.build(self._state, agent, model, recipe, self._fetch, context)
+            attempt = await self.gate.enter(agent, start)
+            first, caller.in_flight = first or attempt.called.seq, True
             try:
-                return await self._attempt(agent, run, called, body, close)
+                reply = await self._send(agent, run, attempt, close)
             except ProviderError as error:
-                await self._before_retry(error, attempt)
-        raise AssertionError("unreachable")
+                caller.in_flight = False
+                if attempt.is_capped and error.failure in ("refused", "overflow"):
+                    may_cap = False
+                    habits.takes_caps = not re.search("max_\\w*tokens", str(error))
+                elif omission := _to_omit(error, request):
+                    recipe = replace(recipe, omit=(*recipe.omit, omission))
+                else:
+                    await self._before_retry(error, failures)
+                    failures += not self.gate.concurrency.was_bold(attempt.start)
+                continue
+            caller.in_flight = False
+            if purpose == "turn":
+                habits.omit = recipe.omit
+            elif purpose in MODEL_METHODS:
+                habits.replies, habits.longest_reply = habits.replies + 1, max(habits.longest_reply, reply.usage.output)
+            if not (attempt.is_capped and reply.cut_off):
+                return reply
+            may_cap = False
 
     async def skills_tokens(self) -> int:
         return text_tokens((await self._fetch(self._state.skills)).text) if self._state.skills else 0
@@ -137,73 +156,42 @@ class ModelCalls:
             self._skills = await self._journal.fetch(seq)
         return self._skills
 
-    def _cost_under_a_limit(self, usage: Usage, model: str, asked: Terms | None = None) -> Decimal | None:
-        """At the dearest of the usual terms, those asked for, and those that the model was last served at."""
+    def _planned(self, recipe: Recipe, model: str) -> Recipe:
+        """With all that is decided now, and that a later release might decide otherwise."""
         settings = self._state.settings
-        if settings.max_cost_usd is None:
+        spec, api = settings.models.get(model), model_traits.api_of(model, settings)
+        omit = {*recipe.omit, *self._habits[model].omit} if recipe.context is not None else set()
+        return replace(
+            recipe,
+            turns=tuple((role, self._journal.secrets.masked(text)) for role, text in recipe.turns),
+            omit=tuple(sorted(omit | {"images"} if spec and spec.vision is False else omit)),
+            api=None if api == "chat" else api,
+            max_output_tokens=model_traits.output_limit(model),
+            rendering=requests.RENDERING,
+        )
+
+    def _cap(self, request: Request, habits: _Habits) -> int | None:
+        """An output limit for a call of a wide fan-out, if a budget cannot hold back a model's whole limit for each.
+
+        A reply that reaches it is asked for again without.
+        """
+        spec = self._state.settings.models.get(request.model)
+        is_the_users = (spec and spec.max_output_tokens) or len(stated_limits(request)) > bool(
+            request.max_output_tokens
+        )
+        if is_the_users or not habits.takes_caps or habits.replies < _REPLIES_BEFORE_A_CAP or not habits.longest_reply:
             return None
-        terms = [None, *filter(None, (asked, self._terms.get(model)))]
-        return max(price(usage, model, self._journal.now, settings, one)[0].cost_usd or FREE for one in terms)
+        tokens, dollars = self._bills.worst_case(request, 0)
+        wanted = min(self.gate.concurrency.places, len(self._state.calls) + self.gate.waiting + 1)
+        cap = max(_LOWEST_CAP, _CAP_MARGIN * habits.longest_reply)
+        is_needed = wanted > 1 and not budgets.has_room_for(self._state, wanted * tokens, wanted * (dollars or FREE))
+        return cap if is_needed and 2 * cap <= tokens else None
 
-    def _ended(self, called: ModelCalled, outcome: CallOutcome, work: Charge, body: Body, received: int) -> CallEnded:
-        """`received` is the tokens that the reply's text suggests."""
-        model = f"{called.model.partition('/')[0]}/{work.model}" if work.model else called.model
-        ended = CallEnded(agent=called.agent, model=model, purpose=work.purpose or called.purpose, outcome=outcome)
-        meter(ended, work, called.at, self._state.settings)
-        if work.purpose:
-            return ended
-        usage, ended.call, ended.body = ended.usage or UNKNOWN, called.seq, body
-        if not usage.complete:
-            ended.guess = self._guess(called, usage, received)
-        elif work.terms and usage.cost_usd is not None:
-            self._terms[model] = {name: value for name, value in work.terms.items() if isinstance(value, str)}
-        self._overrun = self._overrun.after(called, usage)
-        return ended
-
-    def _guess(self, called: ModelCalled, usage: Usage, received: int) -> Usage:
-        """What a budget counts for a call beyond its lower bound."""
-        codes = {one.code for one in usage.reasons}
-        if missing.GATEWAY in codes:
-            received = _UNSEEN_REPLY_TOKENS
-        elif codes <= {*missing.OF_PRICE, missing.UNKNOWN_FIELD}:
-            received = 0
-        unbilled = Usage(0 if usage.total_tokens > usage.output else called.estimate, max(received - usage.output, 0))
-        unpriced = unbilled if usage.cost_usd is not None else replace(usage + unbilled, cost_usd=None)
-        return Usage(unbilled.input, unbilled.output, cost_usd=self._cost_under_a_limit(unpriced, called.model))
-
-    async def _enter(self, agent: Agent, run: int, called: ModelCalled) -> None:
-        """Wait for a place, and take it by staging the call."""
-        arrival = next(self._arrivals)
-        queued = bool(self._queue)
-        try:
-            while queued or (not self._pause and budgets.must_wait(self._state, self._overrun)):
-                place = asyncio.get_running_loop().create_future()
-                # Agents that have begun go first: they finish and free their kernels before others start theirs.
-                heapq.heappush(self._queue, (not agent.last_cell, arrival, place))
-                if queued:
-                    self._next_in_line()
-                await place
-                queued = False
-            if agent.run != run or not agent.working:
-                raise RunEnded
-            if (reason := budgets.exhausted(self._state) or "") or self._pause:
-                raise self.pause("budget", reason)
-            self._journal.stage([called])
-        finally:
-            self._next_in_line()
-
-    def _next_in_line(self) -> None:
-        while self._queue and (self._pause or not budgets.must_wait(self._state, self._overrun)):
-            place = heapq.heappop(self._queue)[2]
-            if not place.done():
-                place.set_result(None)
-                return
-
-    async def _attempt(self, agent: Agent, run: int, called: ModelCalled, body: bytes, close: Closer) -> Reply:
-        streamed = 0
+    async def _send(self, agent: Agent, run: int, attempt: _Attempt, close: Closer) -> Reply:
+        called, streamed, clock = attempt.called, 0, asyncio.get_running_loop().time
 
         def ended(outcome: CallOutcome, work: Charge, text: str = "") -> CallEnded:
-            return self._ended(called, outcome, work, Body(text), streamed)
+            return self._bills.ended(called, outcome, work, Body(text), streamed)
 
         def stopped() -> bool:
             return agent.run != run or agent.status in ("failed", "cancelled", "deleted")
@@ -219,13 +207,14 @@ class ModelCalls:
             await self._journal.sync()
             if stopped():
                 raise RunEnded
-            spent = CUT_OFF
-            stall = self._state.settings.stall_seconds
-            reply = await self._provider.send(called.model, body, stall_seconds=stall, on_text=on_text)
+            spent, began, stall = CUT_OFF, clock(), self._state.settings.stall_seconds
+            reply = await self._provider.send(called.model, attempt.body, stall_seconds=stall, on_text=on_text)
         except ProviderError as error:
+            if error.failure == "transient":
+                self.gate.concurrency.failed(attempt.start, error.is_overload)
             self._end(charge(agent, ended("failed", Charge(error.usage, error.terms), str(error))))
             if error.failure == "quota" or error.failure == "key":
-                self.pause(error.failure, str(error))  # At once, before the next in line tries too.
+                self.gate.pause(error.failure, str(error))  # At once, before the next in line tries too.
             await self._journal.sync()
             if stopped():
                 raise RunEnded from None
@@ -234,19 +223,11 @@ class ModelCalls:
             with contextlib.suppress(StoreError):
                 self._end(charge(agent, ended("cancelled" if stopped() else "interrupted", Charge(spent))))
             raise
-        late = stopped()
-        outcome: CallOutcome = "cancelled" if late else "ok"
-        usage, terms = reply.usage, with_hourly_writes(reply.terms, reply.cache_write_1h)
-        is_counted = usage.complete and usage.output
-        received = 0 if is_counted else estimate_tokens([Turn("assistant", reply.text, reply.tool_calls)])
-        if usage.complete and usage.total_tokens and received > _SURELY_PAID_TOKENS:
-            usage = usage.lacking(missing.PLACEHOLDER)
-        if reply.served_by and is_another_model(called.model, reply.served_by, self._state.settings):
-            terms = {**(terms or {}), SERVED_BY: reply.served_by}
-        own = Charge(usage, terms)
-        record = self._ended(called, outcome, own, Body(reply.text, raw_usage=reply.raw_usage), received)
-        others = (charge(agent, self._ended(called, outcome, work, NO_BODY, 0)) for work in reply.other_work)
-        self._end(itertools.chain(*others, charge(agent, record) if late else close(reply, record)))
+        self.gate.concurrency.answered(attempt.start, clock() - began, self.gate.waiting > 0)
+        late, is_spoilt = stopped(), attempt.is_capped and reply.cut_off
+        *others, record = self._bills.replied(called, "cancelled" if late else "failed" if is_spoilt else "ok", reply)
+        own = charge(agent, record) if late or is_spoilt else close(reply, record)
+        self._end(itertools.chain(*(charge(agent, other) for other in others), own))
         await self._journal.sync()
         if late:
             raise RunEnded
@@ -254,37 +235,34 @@ class ModelCalls:
 
     def _end(self, events: Iterable[Event]) -> None:
         self._journal.stage(events)
-        self._next_in_line()
+        self.gate.next_in_line()
 
-    async def _before_retry(self, error: ProviderError, attempt: int) -> None:
+    async def _before_retry(self, error: ProviderError, failures: int) -> None:
         if error.failure in ("refused", "withheld", "overflow"):
             raise error
-        if self._pause or attempt >= self._state.settings.max_retries:
-            raise self.pause("outage", f"{error} ({attempt + 1} attempts)") from None
-        backoff = min(2 ** min(attempt, 10), LONGEST_BACKOFF_SECONDS)
+        if self.gate.paused or failures >= self._state.settings.max_retries:
+            raise self.gate.pause("outage", f"{error} ({failures + 1} attempts)") from None
+        backoff = min(2 ** min(failures, 10), LONGEST_BACKOFF_SECONDS)
         jitter = self._journal.clock.jitter()
         wait = backoff * (1 + jitter) / 2
         if error.retry_after is not None:
             wait = min(error.retry_after * (1 + jitter / 4), LONGEST_RETRY_AFTER_SECONDS)
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(wait):
-                await self._pausing.wait()
+        await self.gate.rest(wait)
 
 
-def _estimate(request: Request) -> int:
-    return text_tokens(request.system or "") + estimate_tokens(request.turns)
+def _sliced(recipe: Recipe, context: SliceFinder | None) -> Recipe:
+    if context is None or not recipe.turns:
+        return recipe
+    (role, prompt), *rest = recipe.turns
+    left, slices = context.cut(prompt, 0)
+    return replace(recipe, turns=((role, left), *rest), slices=tuple(slices))
 
 
-def _worst_case(request: Request, body: bytes, size: int) -> Usage:
-    """A token has at least one byte, and input is dearest as a cache write."""
-    limits = (request.extra_body.get(name) for name in ("max_tokens", "max_completion_tokens"))
-    stated = [limit for limit in (request.max_output_tokens, *limits) if type(limit) is int and limit > 0]
-    samples = samples if type(samples := request.extra_body.get("n")) is int and samples > 1 else 1
-    return Usage(0, samples * max(stated, default=budgets.LONGEST_REPLY_TOKENS), 0, max(len(body), size))
-
-
-def _dearer_terms(request: Request) -> Terms:
-    """What a request asks for that may raise its price."""
-    asked = {name: request.extra_body.get(name) for name in ("service_tier", "speed", "inference_geo")}
-    terms: Terms = {name: value for name, value in asked.items() if isinstance(value, str)}
-    return terms | {HOURLY_WRITES: MAX_TOKENS} if request.extra_body.get("cache_control") else terms
+def _to_omit(error: ProviderError, request: Request) -> Omission | None:
+    """What a request can do without, if that may be why it failed. No table says which models can see."""
+    if error.failure == "refused" and "encrypted" in str(error):
+        return "reasoning" if any(turn.data for turn in request.turns if turn.role == "assistant") else None
+    is_suspect = error.failure == "refused" or (error.failure == "transient" and _CANNOT_SEE.search(str(error)))
+    return (
+        "images" if is_suspect and any(images_in(turn.data) for turn in request.turns if turn.role == "tool") else None
+    )

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Awaitable, Callable, Sequence
 from hashlib import sha256
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -14,15 +15,21 @@ from rlmlog.core.ports.store import Store
 from rlmlog.core.settings import CALLERS_PROVIDER, ModelSpec
 from rlmlog.core.state import Agent, RuleState
 from rlmlog.core.tool_arguments import well_formed
+from rlmlog.runtime.agents.slices import Slice, restored
 from rlmlog.runtime.log import reading
 from rlmlog.runtime.log.replay import replay
 
-RENDERING = 2
+RENDERING = 3
 """Raise this to change the bytes of any request, and keep the old ones for calls that recorded a lower number.
 
 1. Arguments with a raw line break go back to the model marked as invalid.
 2. They go back with the line break escaped.
+3. In Chat Completions, roles alternate.
 """
+
+
+Omission = Literal["images", "reasoning"]
+Fetch = Callable[[int], Awaitable[Event]]
 
 
 class Recipe(Struct, frozen=True, omit_defaults=True):
@@ -30,14 +37,19 @@ class Recipe(Struct, frozen=True, omit_defaults=True):
 
     A request is the agent's prompt and tool and the first `context` entries of its context, unless that is None;
     the skills, unless it is `raw`; and then `turns`, which a retry leaves to the event `turns_in`.
-    Each entry longer than `clip` characters loses its middle.
+    Each entry longer than `clip` characters loses its middle, and `slices` go back into `turns`.
     """
 
     context: int | None = None
     raw: bool = False
     turns: tuple[tuple[Role, str], ...] = ()
     turns_in: int | None = None
+    slices: tuple[Slice, ...] = ()
     clip: int | None = None
+    omit: tuple[Omission, ...] = ()
+    api: str | None = None
+    max_output_tokens: int | None = None
+    """If the settings have no limit for the model."""
     rendering: int = 1
     sha256: str = ""
 
@@ -47,7 +59,7 @@ async def build(
     agent: Agent,
     model: str,
     recipe: Recipe,
-    fetch: Callable[[int], Awaitable[Event]],
+    fetch: Fetch,
     context: Sequence[Turn],
 ) -> Request:
     system, tool, turns = [], None, []
@@ -58,6 +70,9 @@ async def build(
         turns = [clipped(turn, recipe.clip) for turn in context[: recipe.context]]
     if recipe.rendering >= 2:
         turns = [_with_well_formed_calls(turn) if turn.tool_calls else turn for turn in turns]
+    for omission in recipe.omit:
+        role = "tool" if omission == "images" else "assistant"
+        turns = [msgspec.structs.replace(turn, data=None) if turn.role == role else turn for turn in turns]
     if state.skills is not None and not recipe.raw:
         system.append((await fetch(state.skills)).text)
     spec = state.settings.models.get(model, ModelSpec())
@@ -67,9 +82,22 @@ async def build(
         turns=turns + [Turn(role, text) for role, text in recipe.turns],
         tool=tool,
         may_call_tool=not recipe.turns,
-        max_output_tokens=spec.max_output_tokens,
+        max_output_tokens=spec.max_output_tokens or recipe.max_output_tokens,
         extra_body=spec.extra_body,
+        api=recipe.api,
+        alternating=recipe.rendering >= 3,
     )
+
+
+async def with_whole_turns(recipe: Recipe, fetch: Fetch) -> Recipe:
+    """A recipe from the log, with the text that it only refers to."""
+    holder = recipe if recipe.turns_in is None else msgspec.convert((await fetch(recipe.turns_in)).body.data, Recipe)
+    sources = {seq: (await fetch(seq)).text for seq in {one.source for one in holder.slices}}
+    turns = tuple(
+        (role, restored(text, turn, list(holder.slices), lambda one: sources[one.source][one.start : one.end]))
+        for turn, (role, text) in enumerate(holder.turns)
+    )
+    return msgspec.structs.replace(recipe, turns=turns, slices=())
 
 
 def _with_well_formed_calls(turn: Turn) -> Turn:
@@ -117,9 +145,7 @@ async def rebuild(
     agent, recipe = state.agents[call.agent], msgspec.convert(call.body.data, Recipe)
     if recipe.rendering > RENDERING:
         raise NewerFormat(f"the request of event {call.seq} was made by a later rlmlog: upgrade rlmlog")
-    if recipe.turns_in is not None:
-        turns = msgspec.convert((await fetch(recipe.turns_in)).body.data, Recipe).turns
-        recipe = msgspec.structs.replace(recipe, turns=turns)
+    recipe = await with_whole_turns(recipe, fetch)
     context = await reading.turns(store, session, agent.context[: recipe.context or 0])
     request = await build(state, agent, call.model, recipe, fetch, context)
     if state.settings.addresses.get(call.model) == CALLERS_PROVIDER:

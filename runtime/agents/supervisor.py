@@ -14,6 +14,8 @@ from rlmlog.core.rules import lifecycle, recovery
 from rlmlog.core.state import Agent
 from rlmlog.projections.transcript import text_of
 from rlmlog.runtime.agents.agent_loop import AgentLoop
+from rlmlog.runtime.agents.cell_calls import CellCalls
+from rlmlog.runtime.agents.cell_runner import CellRunner
 from rlmlog.runtime.agents.host_calls import HostCalls
 from rlmlog.runtime.agents.live_agents import LiveAgents, Workspace
 from rlmlog.runtime.agents.model_calls import ModelCalls, RunEnded
@@ -37,12 +39,13 @@ class Supervisor(Closing):
     ) -> None:
         self.journal, self._state, self._tool_lines = journal, journal.state, tool_lines
         self.calls = ModelCalls(journal, provider)
+        self._cell_calls = CellCalls(journal, self.calls)
         self._live: LiveAgents = LiveAgents(
             journal,
             kernels,
             workspace,
             toolbox.tools if toolbox else (),
-            lambda agent: HostCalls(journal, self.calls, self._live, toolbox, agent),
+            lambda agent: HostCalls(journal, self._cell_calls, self._live, toolbox, agent),
         )
         self._tasks: dict[str, tuple[int, asyncio.Task[None]]] = {}
         self._sweeper: asyncio.Task[None] | None = None
@@ -63,10 +66,10 @@ class Supervisor(Closing):
 
         Raises `RunPaused` or `RunFailed`. Cancelling it stops every agent, and the next `run` carries them on.
         """
-        self.calls.unpause()
+        self.calls.gate.unpause()
         if self._state.paused:
             await self.journal.commit([Resumed(agent=ROOT)])
-        self._running = True
+        self._running, self._cell_calls.is_stopping = True, False
         try:
             for agent in self._state.agents.values():
                 self._consider(agent)
@@ -82,9 +85,9 @@ class Supervisor(Closing):
                     break
         finally:
             await self._stop_agents()
-        if self.calls.paused:
+        if self.calls.gate.paused:
             if self._state.agents_at_work:
-                raise self.calls.paused
+                raise self.calls.gate.paused
             await self.journal.commit([Resumed(agent=ROOT)])  # The calls in flight were the last that were needed.
         return await outcome(self.journal)
 
@@ -111,6 +114,7 @@ class Supervisor(Closing):
                 if task is not None and run < event.seq:
                     task.cancel()
             elif isinstance(event, MessageSent):
+                self._live.note_mail(self._state.agents[event.agent])
                 self._consider(self._state.agents[event.agent])
             elif isinstance(event, Tombstone):
                 self._live.look_again()
@@ -118,14 +122,15 @@ class Supervisor(Closing):
                 self._changed.set()
 
     def _consider(self, agent: Agent) -> None:
-        if self._running and not self.calls.paused and agent.id not in self._tasks and lifecycle.needs_turn(agent):
+        if self._running and not self.calls.gate.paused and agent.id not in self._tasks and lifecycle.needs_turn(agent):
             task = asyncio.create_task(self._work(agent))
             self._tasks[agent.id] = (agent.run, task)
             task.add_done_callback(lambda _: self._reap(agent, task))
 
     async def _work(self, agent: Agent) -> None:
         with self._live.holding(agent) as live, contextlib.suppress(RunEnded, RunPaused):
-            await AgentLoop(self.journal, self.calls, self._live, agent, live, self._tool_lines).run()
+            cells = CellRunner(self.journal, self._cell_calls, self._live, agent, live)
+            await AgentLoop(self.journal, self.calls, self._live, cells, agent, live, self._tool_lines).run()
 
     def _reap(self, agent: Agent, task: asyncio.Task[None]) -> None:
         del self._tasks[agent.id]
@@ -139,10 +144,12 @@ class Supervisor(Closing):
         self._changed.set()
 
     async def _stop_agents(self) -> None:
-        self._running = False
-        if tasks := [task for _, task in self._tasks.values()]:
-            for task in tasks:
-                task.cancel()
+        self._running, self._cell_calls.is_stopping = False, True
+        tasks = [task for _, task in self._tasks.values()]
+        for task in tasks:
+            task.cancel()
+        await self._cell_calls.stop()
+        if tasks:
             await asyncio.wait(tasks)
             # Cells that were cut short get their results now, so that every tool call in the log has one.
             with contextlib.suppress(StoreError):

@@ -159,7 +159,7 @@ class _OwnData(DataShape):
         if isinstance(event, SessionStarted | Configured):
             return [*data], [[*spec] for spec in data.get("models", {}).values()]
         if isinstance(event, ModelCalled):
-            return [*data], [role for role, _ in data.get("turns", ())]
+            return [*data], [role for role, _ in data.get("turns", ())], data.get("omit")
         return None
 
 
@@ -206,6 +206,7 @@ class _Eraser:
         if held or (isinstance(event, MessageSent) and event.quotes in self._changed):
             self._changed.add(event.seq)
         if isinstance(event, ModelCalled) and (held or self._was_built_from_erased(event)):
+            self._changed.add(event.seq)  # A retry refers to it.
             self.found.requests.append(event.seq)
             self._requests.add(event.seq)
             body, held = Body(data={**body.data, "sha256": ""}) if body.data else NO_BODY, True
@@ -231,7 +232,7 @@ class _Eraser:
         if call.erased or call.body.data is None or not self._changed:
             return False
         agent, recipe = self._state.agents[call.agent], msgspec.convert(call.body.data, Recipe)
-        parts = [recipe.turns_in, None if recipe.raw else self._state.skills]
+        parts = [recipe.turns_in, None if recipe.raw else self._state.skills, *(one.source for one in recipe.slices)]
         if recipe.context is not None:
             parts += [agent.prompt, *agent.context[: recipe.context]]
         return self._models_changed or not self._changed.isdisjoint(parts)

@@ -151,10 +151,10 @@ class Journal(Closing):
         await self.sync()
         return self._recent.get(seq) or (await reading.fetch(self.store, self.session, [seq]))[seq]
 
-    async def turns(self, seqs: Sequence[int]) -> list[Turn]:
+    async def turns(self, seqs: Sequence[int], *, whole: bool = False) -> list[Turn]:
         wanted = list(seqs)
         await self.sync()
-        return await reading.turns(self.store, self.session, wanted, self._recent)
+        return await reading.turns(self.store, self.session, wanted, self._recent, whole=whole)
 
     async def remove(self) -> None:
         """Delete the session. Nothing more is written, not even a cache."""

@@ -139,7 +139,9 @@ async def fetch(store: Store, session: str, seqs: Iterable[int]) -> dict[int, Ev
     return found
 
 
-async def turns(store: Store, session: str, seqs: Sequence[int], known: Mapping[int, Event] = {}) -> list[Turn]:
+async def turns(
+    store: Store, session: str, seqs: Sequence[int], known: Mapping[int, Event] = {}, *, whole: bool = False
+) -> list[Turn]:
     """Context entries as turns. Events in `known` are not read again."""
 
     async def look_up(wanted: list[int]) -> dict[int, Event]:
@@ -149,7 +151,7 @@ async def turns(store: Store, session: str, seqs: Sequence[int], known: Mapping[
     entries = await look_up(list(seqs))
     quotes = {seq: mail.quotes for seq, mail in entries.items() if isinstance(mail, MessageSent) and mail.quotes}
     quoted = await look_up(list(quotes.values()))
-    return [_own_copy(as_turn(entries[seq], quoted.get(quotes.get(seq, 0)))) for seq in seqs]
+    return [_own_copy(as_turn(entries[seq], quoted.get(quotes.get(seq, 0)), whole=whole)) for seq in seqs]
 
 
 def _own_copy(turn: Turn) -> Turn:

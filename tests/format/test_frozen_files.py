@@ -103,7 +103,10 @@ async def test_what_the_python_api_gave_out_unpickles_as_what_it_gives_now(locat
     with (FROZEN.parent / "api-values-0.1.0.pickle").open("rb") as file:
         verified, listed, events, answer, functions = CellUnpickler(file).load()
     async with rlmlog.open_store(location) as store:
-        assert (verified, listed) == (await rlmlog.verify(store, "saved"), await rlmlog.sessions(store))
+        now = await rlmlog.verify(store, "saved")
+        for agent in now.state.agents.values():
+            agent.task = None  # 0.1.0 did not fold it.
+        assert (verified, listed) == (now, await rlmlog.sessions(store))
         assert events == [event async for event in rlmlog.events(store, "saved")]
     assert (answer.session, answer.state.head) == ("saved", HEAD)
     assert functions == (rlmlog.copy, rlmlog.events, rlmlog.fork, rlmlog.run, rlmlog.Store)

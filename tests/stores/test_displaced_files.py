@@ -80,7 +80,8 @@ async def test_a_store_that_is_stashed_and_put_back_loses_nothing(path):
 
     git(path.parent, "init")
     git(path.parent, "commit", "--allow-empty", "-m", "first")
-    await interfered(path, stash_and_pop, "was replaced")
+    # Which change is seen first depends on the inodes that git's copies get.
+    await interfered(path, stash_and_pop, "was replaced|was deleted or moved")
     await write(path, "later")
     assert await texts(path) == ["acknowledged", "later"]
 

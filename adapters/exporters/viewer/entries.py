@@ -11,13 +11,14 @@ from rlmlog.adapters.presentation.amounts import dollars, tokens
 from rlmlog.adapters.presentation.event_words import content, describe, thinking_of
 from rlmlog.adapters.presentation.plain_text import safe
 from rlmlog.core import events
+from rlmlog.core.images import images_in
 from rlmlog.core.tool_arguments import parse_arguments
 from rlmlog.core.usage import Usage
 from rlmlog.projections.timeline import Timeline, ToolUse, microseconds
 from rlmlog.projections.transcript import text_of
 
 Part = tuple[str, str, str]
-"""A style (prose, code or folded), a heading and the text."""
+"""A style (prose, code, folded or image), a heading and the text, which for an image is its data URL."""
 
 _MAIL_TITLES = {
     "task": "Task",
@@ -155,7 +156,9 @@ def _data(event: events.Event) -> list[Part]:
         parts = _text("folded", thinking, "Thinking")
         if isinstance(data, dict):
             data = {key: value for key, value in data.items() if key != "thinking"} or None
-    if data is None:
+    if isinstance(event, events.ToolResult) and (images := images_in(data)) and len(data) == 1:
+        return [("image", f"image {number}", image.url) for number, image in enumerate(images, 1)]
+    if data is None or isinstance(event, events.StatusChanged):
         return parts
     text = data if isinstance(data, str) else msgspec.json.format(as_json(data)).decode()
     return parts + _text("folded", text, _DATA_HEADINGS.get(event.type, "Data"))

@@ -31,7 +31,7 @@ def export_html(timeline: Timeline) -> bytes:
     style, script = _asset("page.css"), "\n".join(map(_asset, _SCRIPTS))
     policy = (
         f"default-src 'none'; script-src {_allowed(script)}; style-src {_allowed(style)}; "
-        "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
+        "img-src data:; base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
     )
     frame = Template(_asset("page.html")).substitute(policy=policy, style=style, script=script, data="\0")
     return frame.encode().replace(b"\0", data)

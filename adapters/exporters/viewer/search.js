@@ -9,8 +9,8 @@ let searched = "";
 let typing;
 
 function matchingText(entry) {
-  for (const [, heading, text] of entry.parts ?? []) {
-    if (view.pattern.test(text)) return text;
+  for (const [style, heading, text] of entry.parts ?? []) {
+    if (style !== "image" && view.pattern.test(text)) return text;
     if (view.pattern.test(heading)) return heading;
   }
   return [fullTitle(entry), entry.note ?? ""].find((text) => view.pattern.test(text));

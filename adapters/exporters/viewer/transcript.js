@@ -49,6 +49,9 @@ function clipped(tag, text) {
 }
 
 function partElement([style, heading, text]) {
+  if (style === "image") {
+    return element("div", "part image", Object.assign(document.createElement("img"), { src: text, alt: heading }));
+  }
   const content = clipped(style === "prose" ? "div" : "pre", text);
   if (style !== "folded") {
     return element("div", `part ${style}`, heading && element("div", "caption", highlighted(heading)), content);

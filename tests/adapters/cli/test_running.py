@@ -157,7 +157,7 @@ def test_a_bad_start_is_one_line_and_writes_nothing(tmp_path, arguments, named):
 def test_import_and_help_load_no_heavy_code():
     probe = "import sys, json, rlmlog; rlmlog.Session, rlmlog.open_store; print(json.dumps(list(sys.modules)))"
     loaded = set(json.loads(subprocess.check_output([COMMAND[0], "-c", probe])))
-    assert not loaded & {"click", "httpx", "jupyter_client", "ipykernel", "rich", "genai_prices", "pydantic"}
+    assert not loaded & {"click", "aiohttp", "jupyter_client", "ipykernel", "rich", "genai_prices", "pydantic"}
     for line in rlmlog("--help").stdout.partition("Commands:\n")[2].splitlines():
         assert "--store" in rlmlog(line.split()[0], "--help").stdout
 

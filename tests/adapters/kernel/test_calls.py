@@ -143,23 +143,23 @@ await llm_query("still here")
 async def test_pending_calls_are_cancelled_with_whatever_waited_for_them(bench, kernel, run, eventually):
     waiting = set()
 
-    async def never(prompt, model):
-        waiting.add(prompt)
+    async def never(query, limit):
+        waiting.add(query)
         try:
             await asyncio.Event().wait()
         finally:
-            waiting.remove(prompt)
+            waiting.remove(query)
 
-    bench.host.answers["llm_query"] = never
-    await run(kernel, "earlier = asyncio.create_task(llm_query('earlier'))")
+    bench.host.answers["find_models"] = never
+    await run(kernel, "earlier = asyncio.create_task(rlm.find_models('earlier'))")
     await eventually(lambda: waiting)
-    assert (await kernel.execute("await asyncio.wait_for(llm_query('impatient'), 0.05)", 60)).outcome == "error"
+    assert (await kernel.execute("await asyncio.wait_for(rlm.find_models('impatient'), 0.05)", 60)).outcome == "error"
     in_thread = """
 from concurrent.futures import ThreadPoolExecutor
 with ThreadPoolExecutor() as threads:
-    threads.submit(asyncio.run, llm_query("thread")).result()
+    threads.submit(asyncio.run, rlm.find_models("thread")).result()
 """
-    for code in "await llm_query('cell')", in_thread:
+    for code in "await rlm.find_models('cell')", in_thread:
         result = await kernel.execute(code, 0.3)
         assert (result.outcome, result.kernel_lost) == ("timeout", False)
     await eventually(lambda: waiting == {"earlier"})

@@ -1,6 +1,7 @@
 from contextlib import AsyncExitStack
 
 import pytest
+from msgspec.structs import replace
 
 from rlmlog.adapters.providers.endpoints import resolve_endpoint
 from rlmlog.adapters.providers.router import Router
@@ -12,12 +13,17 @@ class Chat:
     """A router for one model, and the scripted server behind it."""
 
     def __init__(self, dialect, server):
-        self.dialect, self.server, self.model = dialect, server, f"{dialect}/vendor/m"
+        self.dialect, self.server, self.model = (
+            dialect,
+            server,
+            f"{'openai' if dialect == 'responses' else dialect}/vendor/m",
+        )
+        self.api = "responses" if dialect == "responses" else None
         self.streamed = []
         self.connect(server.base_url)
 
     def connect(self, base_url, key="sk-planted-key"):
-        self.router = Router({self.model: resolve_endpoint(self.model, base_url, {}, key)})
+        self.router = Router({self.model: replace(resolve_endpoint(self.model, base_url, {}, key), api=self.api)})
 
     @property
     def seen(self):
@@ -25,7 +31,7 @@ class Chat:
 
     def request(self, turns=None, **fields):
         tool = Tool("ipython", "Runs code.", {"type": "object"})
-        fields = {"model": self.model, "system": "Be brief.", "tool": tool, **fields}
+        fields = {"model": self.model, "system": "Be brief.", "tool": tool, "api": self.api, **fields}
         return Request(turns=[Turn("user", "Go.")] if turns is None else turns, **fields)
 
     async def ask(self, answer=None, turns=None, stall_seconds=20, **fields):
@@ -56,7 +62,7 @@ async def chat_in(anyio_backend):
         yield start
 
 
-@pytest.fixture(params=["openai", "anthropic"])
+@pytest.fixture(params=["openai", "anthropic", "responses"])
 def chat(request, chat_in):
     return chat_in(request.param)
 
@@ -69,3 +75,8 @@ def openai(chat_in):
 @pytest.fixture
 def anthropic(chat_in):
     return chat_in("anthropic")
+
+
+@pytest.fixture
+def responses(chat_in):
+    return chat_in("responses")

@@ -67,5 +67,5 @@ def test_keys_and_like_variables_are_secret():
 
 
 def test_endpoints_and_rendering_load_no_http_client():
-    code = "import sys, rlmlog.adapters.providers.rendering; sys.exit('httpx' in sys.modules)"
+    code = "import sys, rlmlog.adapters.providers.rendering; sys.exit('aiohttp' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

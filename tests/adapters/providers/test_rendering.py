@@ -3,10 +3,11 @@ import random
 from hashlib import sha256
 
 import pytest
+from msgspec.structs import replace
 
 from rlmlog.adapters.providers.rendering import render
 from rlmlog.adapters.providers.scripted import Answer
-from rlmlog.adapters.providers.scripted_wire import DIALECTS, read_request
+from rlmlog.adapters.providers.scripted.requests import DIALECTS, read_request
 from rlmlog.core.errors import BadSettings
 from rlmlog.core.events import Body, ToolCall
 from rlmlog.core.format.lines import decode_body, encode_tail
@@ -45,7 +46,8 @@ def any_request(model, seed):
 @pytest.mark.parametrize("dialect", DIALECTS.values(), ids=lambda dialect: dialect.NAME)
 def test_any_context_renders_to_valid_unicode_that_the_api_accepts(dialect):
     for seed in range(500):
-        request = any_request(f"{dialect.NAME}/m", seed)
+        request = any_request("anthropic/m" if dialect.NAME == "anthropic" else "openai/m", seed)
+        request = replace(request, api=dialect.NAME, alternating=seed % 2 == 0)
         seen = read_request(dialect, render(request), {})
         given = [request.system, *(turn.text for turn in request.turns)]
         assert seen.raw.count(b"words") == given.count("words")

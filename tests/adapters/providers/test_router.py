@@ -95,7 +95,7 @@ async def test_secrets_are_sent_but_never_shown(chat, caplog):
     error = await chat.failure(Answer(status=401, error="Bad sk-planted-key, planted-password or planted-query"))
     assert error.failure == "key" and error.__context__ is None
     assert "planted" not in "".join(traceback.format_exception_only(error)) + caplog.text
-    header, value = ("authorization", "Bearer ") if chat.dialect == "openai" else ("x-api-key", "")
+    header, value = ("authorization", "Bearer ") if chat.dialect != "anthropic" else ("x-api-key", "")
     assert chat.seen.headers[header] == value + "sk-planted-key"
 
 
@@ -180,7 +180,11 @@ async def test_an_endless_reply_is_refused(openai, monkeypatch, event):
     assert (error.failure, error.usage) == ("refused", UNKNOWN)
 
 
-@pytest.mark.parametrize("data", [b"<html>", b"[1]", b'{"choices": 1, "type": "message_start"}', b"[" * 9999], ids=len)
+@pytest.mark.parametrize(
+    "data",
+    [b"<html>", b"[1]", b'{"choices": 1, "type": "message_start", "object": "response", "usage": 1}', b"[" * 9999],
+    ids=len,
+)
 async def test_a_malformed_event_is_a_failed_attempt(chat, data):
     error = await chat.failure(Answer(events=[b"data: %b\n\n" % data]))
     assert error.failure == "transient" and "not a model's reply" in str(error) and len(str(error)) < 700

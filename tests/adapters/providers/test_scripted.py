@@ -1,6 +1,8 @@
 import json
+from contextlib import closing
+from http.client import HTTPConnection
+from urllib.parse import urlsplit
 
-import httpx
 import pytest
 
 from rlmlog.adapters.providers.scripted import Answer, ScriptedModel
@@ -13,7 +15,10 @@ FORGED = [{"type": "thinking", "thinking": "Hm.", "signature": "forged"}, {"type
 
 def post(model, path, messages):
     body = json.dumps({"model": "m", "max_tokens": 9, "messages": messages})
-    return httpx.post(model.base_url + path, content=body, trust_env=False, verify=False)
+    url = urlsplit(model.base_url)
+    with closing(HTTPConnection(url.netloc)) as connection:
+        connection.request("POST", url.path + path, body)
+        return connection.getresponse().status
 
 
 @pytest.mark.parametrize(
@@ -29,7 +34,7 @@ def post(model, path, messages):
 )
 def test_an_invalid_history_is_refused_and_noted(path, messages, reason):
     with ScriptedModel(lambda seen: Answer("Hi.")) as model:
-        assert post(model, path, messages).status_code == 400
+        assert post(model, path, messages) == 400
     assert reason in model.invalid[0] and not model.requests
 
 

@@ -49,12 +49,13 @@ def test_a_spawn_needs_room_under_each_limit(setting, over, at, under):
     ],
 )
 def test_a_call_waits_unless_spend_and_reserves_are_below_the_limit(calls, overrun, setting, reached, free):
-    assert must_wait(busy(calls, **{setting: reached}).state, overrun)
-    assert not must_wait(busy(calls, **{setting: free}).state, overrun)
+    for limit, waits in ((reached, True), (free, False)):
+        state = busy(calls, **{setting: limit}).state
+        assert must_wait(state, overrun, state.settings.max_concurrent_calls or 8) is waits
 
 
 def test_with_no_call_in_flight_a_spent_budget_is_nothing_to_wait_for():
-    assert not must_wait(busy(max_total_tokens=1).state, Overrun())
+    assert not must_wait(busy(max_total_tokens=1).state, Overrun(), 8)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +77,7 @@ def test_the_overrun_is_the_most_that_a_call_went_beyond_its_reserve(output, cos
 def test_a_call_with_no_price_reserves_no_money():
     log = busy(max_cost_usd="1.01")
     (call,) = log.stage([e.ModelCalled(agent="root", model="p/m", purpose="turn")])
-    assert not must_wait(log.state, Overrun().after(call, Usage(5)))
+    assert not must_wait(log.state, Overrun().after(call, Usage(5)), 8)
 
 
 @pytest.mark.parametrize(("rates", "counted"), [("4/20/1/5/8", 250), ("3/15/0.3/3.75/6", 100), (None, 100)])

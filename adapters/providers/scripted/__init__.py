@@ -1,6 +1,7 @@
 """A scripted model behind real HTTP on loopback, for the demo and for tests."""
 
 import json
+import re
 import socketserver
 import threading
 from collections.abc import Callable, Iterable
@@ -10,7 +11,8 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
-from rlmlog.adapters.providers.scripted_wire import DIALECTS, Answer, Seen, frame, read_request
+from rlmlog.adapters.providers.scripted.requests import DIALECTS, read_request
+from rlmlog.adapters.providers.scripted.wire import Answer, Seen, frame
 from rlmlog.core.usage import Usage, total
 
 __all__ = ["Answer", "ScriptedModel", "Seen"]
@@ -77,7 +79,10 @@ class _Handler(BaseHTTPRequestHandler):
         if len(raw) < length or model.closing.is_set():
             self.close_connection = True
             return
-        dialect = DIALECTS.get(self.path.partition("?")[0])
+        path = self.path.partition("?")[0]
+        dialect = next(
+            (one for end, one in DIALECTS.items() if path.endswith(end) and re.match(r"(/\w+)?/v1", path)), None
+        )
         if dialect is None:
             self._refuse(Answer(status=404, error=f"no such path: {self.path}"))
             return
@@ -87,6 +92,7 @@ class _Handler(BaseHTTPRequestHandler):
             model.invalid.append(reason := f"{type(error).__name__}: {error}")
             self._refuse(Answer(status=400, error=reason))
             return
+        seen.path = self.path
         model.requests.append(seen)
         try:
             answer = model.script(seen)
