@@ -9,7 +9,7 @@ from typing import Self
 import aiohttp
 from yarl import URL
 
-from rlmlog.adapters.providers.connections import client_for
+from rlmlog.adapters.providers.connections import Connections
 from rlmlog.adapters.providers.endpoints import Endpoint
 from rlmlog.adapters.providers.event_stream import EventStream
 from rlmlog.adapters.providers.failures import classify, describe, is_overload, retry_after, usage_of_refusal
@@ -32,15 +32,14 @@ class Router:
     """A `Provider` for the models in `endpoints`, by `provider/id`. Leaving it closes its connections."""
 
     def __init__(self, endpoints: Mapping[str, Endpoint]) -> None:
-        self._clients: dict[str, aiohttp.ClientSession] = {}
         self._routes = {model: _Route(model, endpoint) for model, endpoint in endpoints.items()}
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        while self._clients:
-            await self._clients.popitem()[1].close()
+        for route in self._routes.values():
+            await route.connections.close()
 
     def render(self, request: Request) -> bytes:
         return render(request)
@@ -49,10 +48,8 @@ class Router:
         route = self._routes.get(model)
         if route is None:
             raise ProviderError("refused", f"{model} has no endpoint: add it to the models setting", NOTHING)
-        if (address := route.address) not in self._clients:
-            self._clients[address] = route.new_client()
         try:
-            return await _Attempt(route, body, stall_seconds, on_text).run(self._clients[address])
+            return await _Attempt(route, body, stall_seconds, on_text).run()
         except ProviderError as error:
             failed = ProviderError(error.failure, route.explain(str(error)), error.usage, error.retry_after)
             failed.terms, failed.is_overload = error.terms, error.is_overload
@@ -68,7 +65,7 @@ class _Route:
             self.url = URL(f"{self.address}{self.provider.path}").with_query(root.query)
         except ValueError:
             raise BadSettings(f"{self.address} is not a valid URL: check base_url") from None
-        self.new_client = client_for(self.url)
+        self.connections = Connections(self.url)
         headers = {"content-type": "application/json", "user-agent": "rlmlog"}
         headers |= {"accept": "text/event-stream, application/json", "accept-encoding": "identity"}
         if root.user or root.password:
@@ -99,13 +96,10 @@ class _Attempt:
         self.refusal: aiohttp.ClientResponse | None = None
         self.refusal_body = b""
 
-    async def run(self, client: aiohttp.ClientSession) -> Reply:
+    async def run(self) -> Reply:
         problem, headers = "ended its reply early", {**self.route.headers, "content-length": str(len(self.body))}
         try:
-            async with (
-                self.deadline,
-                client.post(self.route.url, data=self._content(), headers=headers, allow_redirects=False) as response,
-            ):
+            async with self.deadline, self.route.connections.post(self.route.url, self._content(), headers) as response:
                 await (self._read_reply(response) if response.status < 300 else self._read_refusal(response))
         except (aiohttp.ClientError, OSError) as broken:
             cause = str(broken) or type(broken).__name__

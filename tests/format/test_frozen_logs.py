@@ -19,6 +19,7 @@ pytestmark = pytest.mark.anyio
 
 HERE = Path(__file__).parent
 FROZEN = HERE / "frozen/format-1"
+LATER = HERE / "frozen/after-0.1.0"  # The event types that format 1 has gained since.
 SESSIONS = ("run", "embedded", "imported")
 each_session = pytest.mark.parametrize("session", SESSIONS)
 
@@ -65,8 +66,17 @@ async def test_every_frozen_request_is_rebuilt_to_its_recorded_hash(location):
     assert {call.purpose for call in calls} == {"turn", "compaction", "model_call", "llm_query"}
 
 
+async def test_frozen_requests_that_quote_their_context_are_rebuilt(tmp_path):
+    async with open_store(shutil.copytree(LATER, tmp_path / "later")) as store:
+        state = (await verify(store, "reused")).state
+        request = json.loads(await rebuild(store, "reused", 12, render))
+    assert request["messages"][0]["content"] == "Label this: " + "".join(f"line {n}\n" for n in range(200))[100:1100]
+    assert (state.unknown_types, state.total.input, state.total.complete) == ({}, 725 + 312 + 908, True)
+
+
 def test_the_frozen_logs_and_the_format_page_have_every_event_type():
-    lines = (line for log in FROZEN.glob("jsonl/*/events.jsonl") for line in log.read_bytes().splitlines())
+    logs = [*FROZEN.glob("jsonl/*/events.jsonl"), *LATER.glob("*/events.jsonl")]
+    lines = (line for log in logs for line in log.read_bytes().splitlines())
     assert {json.loads(line)["type"] for line in lines} == EVENT_TYPES.keys()
     page = (HERE.parents[1] / "docs/log-format.md").read_text()
     named = set(re.findall(r"`(?:body\.)?(\w+)`", page))

@@ -136,6 +136,19 @@ async def test_a_server_that_closes_after_each_stream_loses_no_call(chat, monkey
 
     monkeypatch.setattr(scripted._Handler, "handle", answer_once)
     assert [(await chat.ask()).text for _ in range(3)] == ["Done."] * 3
+    await asyncio.sleep(0.3)
+    assert [(await chat.ask()).text for _ in range(3)] == ["Done."] * 3
+
+
+async def test_plain_connections_are_used_again_once_one_has_stayed_open(openai, monkeypatch):
+    accepted = []
+    monkeypatch.setattr(scripted._Server, "verify_request", lambda *request: accepted.append(request) or True)
+    await openai.failure(Answer(status=400))
+    await openai.ask()
+    await asyncio.sleep(0.3)
+    before = len(accepted)
+    assert [(await openai.ask()).text for _ in range(10)] == ["Done."] * 10
+    assert len(accepted) - before <= 1
 
 
 async def test_tls_is_verified_and_its_connection_is_used_again(openai, tmp_path, monkeypatch):
