@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from rlmlog.adapters.operations.sealing import verify_all as verify_all
     from rlmlog.adapters.operations.spend import usage as usage
     from rlmlog.adapters.operations.submitting import submit as submit
+    from rlmlog.adapters.recording.session import Session as Session
     from rlmlog.core.errors import RlmlogError as RlmlogError
     from rlmlog.core.events import Event as Event
     from rlmlog.core.events import ToolCall as ToolCall
@@ -34,8 +35,8 @@ if TYPE_CHECKING:
     from rlmlog.runtime.log.reading import events as events
     from rlmlog.runtime.log.replay import replay as replay
     from rlmlog.runtime.log.summaries import sessions as sessions
+    from rlmlog.runtime.session.contexts import context as context
     from rlmlog.runtime.session.projection import Projection as Projection
-    from rlmlog.runtime.session.session import Session as Session
     from rlmlog.stores import open_store as open_store
 
 # Loaded on first use, so that a kernel or `rlmlog --help` pays for none of them.
@@ -43,13 +44,14 @@ _HOMES = {
     "Event": "core.events",
     "Projection": "runtime.session.projection",
     "RlmlogError": "core.errors",
-    "Session": "runtime.session.session",
+    "Session": "adapters.recording.session",
     "State": "projections.state",
     "Store": "core.ports.store",
     "ToolCall": "core.events",
     "Turn": "core.ports.provider",
     "Usage": "core.usage",
     "Writer": "core.ports.store",
+    "context": "runtime.session.contexts",
     "copy": "adapters.operations.copying",
     "copy_all": "adapters.operations.copying",
     "events": "runtime.log.reading",

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator
 
 import rlmlog
 from rlmlog.adapters.operations.copying import Copied
+from rlmlog.adapters.recording.blocking import Session
 from rlmlog.runtime.audit.seals import Verdict
-from rlmlog.runtime.session.blocking import Session, Store, blocking_call, blocking_function, blocking_iterator
+from rlmlog.runtime.session.blocking import Store, blocking_call, blocking_function, blocking_iterator
 
 __all__ = [
     "Session",
     "Store",
+    "context",
     "copy",
     "copy_all",
     "events",
@@ -41,6 +43,7 @@ def open_store(location: str | os.PathLike[str]) -> Store:
 copy_all: Callable[..., Iterator[Copied]] = blocking_iterator(rlmlog.copy_all)
 events = blocking_iterator(rlmlog.events)
 
+context = blocking_call(rlmlog.context)
 export = blocking_call(rlmlog.export)
 fork = blocking_call(rlmlog.fork)
 import_transcripts = blocking_call(rlmlog.import_transcripts)

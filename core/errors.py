@@ -152,6 +152,10 @@ class RequestRedacted(RlmlogError):
     """Text that the request held was erased, so it cannot be rebuilt. The log is sound."""
 
 
+class NotRecorded(RlmlogError):
+    """An offline client was given a request that has no recorded reply."""
+
+
 class RunFailed(RlmlogError):
     """The root agent failed or was cancelled. `cause` is a `FailureCause`, if one is on record."""
 

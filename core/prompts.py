@@ -32,7 +32,7 @@ _KERNEL = """\
 Call the `ipython` tool to run code. Variables last between calls, and `await` works at the top level. \
 You see the first and last {cut:,} characters of the output, and images that you `display`. \
 A cell may run for {seconds:g} seconds, not counting waits for a model. `!cmd` runs a shell command, with the \
-project's .venv if it has one. `%pip install NAME` installs into your kernel.
+project's .venv if it has one. Your kernel has other packages, and `%pip install NAME` adds to them.
 When you are finished, reply with your final answer and no tool call. \
 To answer with a variable, end a cell with `await final_answer(value)`."""
 _PLACES = "Your working directory is {cwd}, and all agents share its files. Keep scratch files in {directory}"

@@ -111,6 +111,8 @@ class Settings(StrictKeys):
     network: bool = setting(True, "Whether cells can reach the network: true or false.")
     api: Api | None = setting(None, "For openai/ models: chat or responses. [by model and address]")
     agents_md: bool = setting(True, "Whether the project's AGENTS.md is in each agent's prompt: true or false.")
+    labels: dict[str, str] = field(default_factory=dict)
+    """The caller's own words for the session, by which to list it and add up its spend."""
     project_notes: str = ""
     """The text of those files when the session began."""
     addresses: dict[str, str] = field(default_factory=dict)
@@ -157,6 +159,11 @@ def as_data(settings: Settings) -> dict[str, Any]:
     for model, spec in data["models"].items():
         data["models"][model] = {key: value for key, value in spec.items() if value not in (None, {})}
     return data
+
+
+def at_start(settings: Settings) -> dict[str, Any]:
+    """No text can be erased that is part of a key here, so the keys with everyday words are left out if empty."""
+    return {key: value for key, value in as_data(settings).items() if value or key not in ("labels", "project_notes")}
 
 
 def checked(model: type[S], values: Mapping[str, Any]) -> S:

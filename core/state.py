@@ -83,6 +83,8 @@ class Agent(Struct, omit_defaults=True, kw_only=True):
     """The context entry up to which `context_tokens` counts."""
     last_turn: int | None = None
     open_tools: dict[str, OpenTool] = {}
+    unknown_results: dict[str, int] = {}
+    """By tool call, the results of unknown outcome that no turn has followed yet."""
     prompt: int | None = None
     last_cell: int = 0
     variables_saved: int = 0

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import PurePath
 from typing import Any
 
 import msgspec
@@ -15,6 +16,8 @@ MAX_TEXT = 32 * 2**20
 MAX_LABEL = 256
 MAX_NESTING = 100
 SURROGATE = re.compile("[\ud800-\udfff]")
+_LONGEST_ERROR = 10_000
+_BYTES = (bytes, bytearray, memoryview)
 _SESSION_ID = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.@+=:-]{0,127}")
 
 
@@ -46,19 +49,52 @@ def check_label(label: str, what: str, limit: int = MAX_LABEL) -> str:
     return label
 
 
+def check_labels(labels: Mapping[str, str] | None) -> dict[str, str]:
+    if labels is not None and not isinstance(labels, Mapping):
+        raise InvalidInput(f'labels must be a dict such as {{"user": "u1"}}, not {labels!r:.60}')
+    return {
+        check_label(key, "a label's key"): check_label(value, f"label {key}", 4096)
+        for key, value in (labels or {}).items()
+    }
+
+
 def valid_unicode(text: str) -> str:
     """The text with each lone surrogate replaced, as providers and terminals demand."""
     return text if text.isascii() else SURROGATE.sub("\ufffd", text)
 
 
-def plain(data: Any) -> Any:
-    """The data as JSON's own types. Dataclasses and msgspec structs become dicts."""
+def error_text(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"[:_LONGEST_ERROR]
+
+
+def plain(data: Any, *, keep_bytes: bool = False) -> Any:
+    """The data as JSON's own types. Dataclasses, msgspec structs and pydantic models become dicts."""
     try:
-        builtins = msgspec.to_builtins(data, str_keys=True)
+        builtins = msgspec.to_builtins(data, str_keys=True, builtin_types=_BYTES * keep_bytes, enc_hook=_of_model)
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidInput(f"data must be JSON-like: {error}") from None
     _check_nesting((builtins,), 0)
     return builtins
+
+
+def _of_model(value: Any) -> Any:
+    if isinstance(value, PurePath):
+        return str(value)
+    if not hasattr(type(value), "model_dump"):
+        raise TypeError(f"a {type(value).__name__} has no form as JSON")
+    try:
+        return value.model_dump(mode="json", by_alias=True, round_trip=True)
+    except ValueError:  # It has bytes that are not text.
+        return value.model_dump(by_alias=True, round_trip=True)
+
+
+def paths_of_bytes(value: Any, path: tuple[str | int, ...] = ()) -> Iterator[tuple[str | int, ...]]:
+    if isinstance(value, _BYTES):
+        yield path
+    elif isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if type(item) is not str:
+                yield from paths_of_bytes(item, (*path, key))
 
 
 def _check_nesting(values: Any, depth: int) -> None:

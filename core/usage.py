@@ -35,6 +35,13 @@ class Usage(Struct, frozen=True, omit_defaults=True, gc=False, eq=False):
     complete: bool = True
     missing: tuple[Missing, ...] = ()
 
+    @staticmethod
+    def of(reply: object) -> "Usage":
+        """From an SDK's reply or usage object, or its dict: OpenAI's, Anthropic's, Google's, Bedrock's, LangChain's."""
+        from rlmlog.core.vendor_usage import usage_of  # That module is built on this one.
+
+        return usage_of(reply)
+
     @property
     def total_tokens(self) -> int:
         return self.input + self.output + self.cache_read + self.cache_write

@@ -1,6 +1,17 @@
-"""The model calls and MCP calls in flight, and the replies that are kept for a cell that is run again."""
+"""The model calls and MCP calls in flight, and the results that are kept for work that is run again."""
 
-from rlmlog.core.events import CallEnded, McpCalled, McpReturned, Message, Metered, ModelCalled, ReplyReused, ToolResult
+from rlmlog.core.events import (
+    CallEnded,
+    McpCalled,
+    McpReturned,
+    Message,
+    Metered,
+    ModelCalled,
+    ReplyReused,
+    StepEnded,
+    StepStarted,
+    ToolResult,
+)
 from rlmlog.core.state import OpenCall
 from rlmlog.core.usage import EXACT, FREE, Usage
 from rlmlog.projections.state import State
@@ -57,7 +68,13 @@ def cell_ended(state: State, event: ToolResult) -> None:
         agent.replies = {seq: True for seq, is_kept in agent.replies.items() if is_kept or keeps_all}
 
 
+def step_changed(state: State, event: StepStarted | StepEnded) -> None:
+    state.steps[event.step] = event.seq
+
+
 FOLDS = {
+    StepStarted: step_changed,
+    StepEnded: step_changed,
     ModelCalled: called,
     Message: ended,
     CallEnded: replied,

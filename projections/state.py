@@ -76,6 +76,8 @@ class State(RuleState, kw_only=True):
     corrections: dict[int, Usage] = {}
     attributions: dict[int, Attributions] = {}
     keys: dict[str, int] = {}
+    steps: dict[str, int] = {}
+    """The latest event of each step."""
     unknown_types: dict[str, int] = {}
     forked_from: str | None = None
     forked_at: int = 0

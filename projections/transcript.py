@@ -4,6 +4,7 @@ from rlmlog.core.events import (
     CellStarted,
     Compacted,
     Event,
+    LateToolResult,
     Message,
     MessageDelivered,
     MessageSent,
@@ -18,6 +19,7 @@ from rlmlog.projections.state import State
 
 REDACTED = "[redacted]"
 _LONG_MAIL, _BEGINNING = 10_000, 4000
+_WHOLE_ANSWER = "`await rlm.results()` has all of it, and so has the row of `await history()` with seq {seq}"
 _WHOLE_TEXT = {
     "task": "Your variable `context` has all of it, and there may be instructions at its end",
     "message": "The row of `await history()` with seq {seq} has all of it",
@@ -29,6 +31,8 @@ def message(state: State, event: Message) -> None:
     agent.context.append(seq)
     if event.role == "assistant":
         agent.last_turn = seq
+        if agent.unknown_results:
+            agent.unknown_results = {}
         for tool_call in event.tool_calls:
             agent.open_tools[tool_call] = OpenTool(seq)
         usage = event.usage
@@ -65,13 +69,21 @@ def tool_result(state: State, event: ToolResult) -> None:
     agent = state.agents[event.agent]
     del agent.open_tools[event.tool_call]
     agent.context.append(event.seq)
+    if event.outcome == "unknown":
+        agent.unknown_results[event.tool_call] = event.seq
+
+
+def late_tool_result(state: State, event: LateToolResult) -> None:
+    agent = state.agents[event.agent]
+    agent.context.remove(agent.unknown_results.pop(event.tool_call))
+    agent.context.append(event.seq)
 
 
 def compacted(state: State, event: Compacted) -> None:
     agent = state.agents[event.agent]
     if not 0 <= event.replaces <= len(agent.context):
         raise ValueError("it replaces more than the context holds")
-    agent.context[: event.replaces] = [event.seq]
+    agent.context[: event.replaces], agent.unknown_results = [event.seq], {}
     agent.context_tokens, agent.measured = event.context_tokens, agent.context[-1]
 
 
@@ -86,6 +98,7 @@ FOLDS = {
     Spawned: spawned,
     MessageSent: sent,
     ToolResult: tool_result,
+    LateToolResult: late_tool_result,
     Compacted: compacted,
     PromptSet: prompt_set,
 }
@@ -111,7 +124,7 @@ def as_turn(event: Event, quoted: Event | None = None, *, whole: bool = False) -
         return Turn("tool", text, (), event.tool_call, event.outcome != "ok", event.body.data, seq=event.seq)
     if isinstance(event, MessageSent):
         if event.brief and not whole and len(text) > _LONG_MAIL:
-            rest = _WHOLE_TEXT.get(event.kind, "`await rlm.results()` has all of it").format(seq=event.seq)
+            rest = _WHOLE_TEXT.get(event.kind, _WHOLE_ANSWER).format(seq=event.seq)
             text = f"{text[:_BEGINNING]}\n[These are the first {_BEGINNING:,} of {len(text):,} characters. {rest}.]"
         return Turn("user", _heading(event) + text, seq=event.seq)
     children = f"\n\n{event.body.data}" if event.body.data else ""

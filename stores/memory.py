@@ -21,8 +21,11 @@ class MemoryStore(Store):
     async def writer(self, session: str) -> Writer:
         if session in self.writers:
             raise SessionLocked(session)
-        self.writers[session] = _MemoryWriter(self, session)
+        self.writers[session] = self.new_writer(session)
         return self.writers[session]
+
+    def new_writer(self, session: str) -> Writer:
+        return MemoryWriter(self, session)
 
     async def read(self, session: str, start: int = 1) -> AsyncGenerator[list[bytes], None]:
         log = self.logs.get(session, [])
@@ -41,7 +44,7 @@ class MemoryStore(Store):
         self.writers.clear()
 
 
-class _MemoryWriter(Writer):
+class MemoryWriter(Writer):
     def __init__(self, store: MemoryStore, session: str) -> None:
         self._store, self._session = store, session
 

@@ -14,7 +14,7 @@ from rlmlog.core.usage import Usage
 from rlmlog.runtime.audit.verification import verify
 from rlmlog.runtime.log.reading import events
 from rlmlog.runtime.log.replay import replay
-from rlmlog.runtime.session.session import Session
+from rlmlog.runtime.session.session import BaseSession
 from rlmlog.testkit.sample_lines import read_lines, sample_lines, write_lines
 from rlmlog.testkit.steps import AWKWARD_TEXTS
 
@@ -123,7 +123,7 @@ class StoreConformance(ProcessConformance):
     @_in_a_loop
     async def test_any_python_string_comes_back_the_same(self, new_store: Opener) -> None:
         store = new_store()
-        async with Session.open(store, "s") as session:
+        async with BaseSession.open(store, "s") as session:
             for text in AWKWARD_TEXTS:
                 await session.record(ROOT, "user", text, data={text: [text]})
         found = [(event.text, event.body.data) async for event in events(new_store(), "s", after=1)]
@@ -145,11 +145,11 @@ class StoreConformance(ProcessConformance):
 
     @_in_a_loop
     async def test_a_reopened_store_has_everything_and_carries_on(self, new_store: Opener) -> None:
-        async with new_store() as store, Session.open(store, "s") as session:
+        async with new_store() as store, BaseSession.open(store, "s") as session:
             turn = await session.record(ROOT, "assistant", "Delegating.", usage=Usage(input=900))
             child = await session.spawn(ROOT, "Review", caused_by=turn)
             await asyncio.gather(*(session.record(child.id, "assistant", "", usage=Usage(input=5)) for _ in range(40)))
-        async with new_store() as store, Session.open(store, "s") as session:
+        async with new_store() as store, BaseSession.open(store, "s") as session:
             await session.finish(child.id, "Done.")
         state = (await verify(new_store(), "s")).state
         assert (state.tree.own.input, state.tree.total.input, state.registry(ROOT)[0].status) == (900, 1100, "done")
@@ -227,14 +227,14 @@ class StoreConformance(ProcessConformance):
         store, other = new_store(), new_store()
 
         async def open_and_close(name: str) -> None:
-            async with Session.open(store, name):
+            async with BaseSession.open(store, name):
                 pass
 
         for suspension in range(_MOST_AWAITS):
             opening = _CancelledAt(suspension, open_and_close(f"s{suspension}"))
             await asyncio.wait([task := asyncio.ensure_future(opening)])
             assert task.cancelled() or task.exception() is None
-            async with Session.open(other, f"s{suspension}") as session:
+            async with BaseSession.open(other, f"s{suspension}") as session:
                 assert await session.record(ROOT, "user", "still here") == 2
             if not opening.reached:
                 break
@@ -256,7 +256,7 @@ class StoreConformance(ProcessConformance):
 
         follower = asyncio.create_task(follow())
         await asyncio.sleep(0.01)
-        async with Session.open(store, "s") as session:
+        async with BaseSession.open(store, "s") as session:
             for _ in range(5):
                 await asyncio.gather(*(session.spawn(ROOT, "task") for _ in range(4)))
                 await asyncio.sleep(0.02)

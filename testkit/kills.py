@@ -13,7 +13,7 @@ from typing import TypeVar
 from rlmlog.core.errors import InvalidInput, SessionLocked
 from rlmlog.core.ports.store import Store
 from rlmlog.runtime.log.clock import SYSTEM_CLOCK
-from rlmlog.runtime.session.session import Session
+from rlmlog.runtime.session.session import BaseSession
 from rlmlog.stores.memory import MemoryStore
 from rlmlog.testkit.acknowledgements import Claim, frequent_snapshots, read_back, recover_twice, watch
 from rlmlog.testkit.invariants import History, Invariant, Outcome, audit, check_all
@@ -116,7 +116,7 @@ def _write_until_killed(opener: Opener, session: str, seed: int, sender: Connect
     async def write() -> None:
         sender.send([])
         while True:
-            async with opener() as store, await _unlocked(lambda: Session.open(store, session)) as opened:
+            async with opener() as store, await _unlocked(lambda: BaseSession.open(store, session)) as opened:
                 watch(opened.journal, lambda claims: sender.send(list(claims)))
                 for _ in range(dice.randint(1, 20)):
                     await make_calls(opened, dice, lambda claims: sender.send(list(claims)))

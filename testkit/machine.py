@@ -9,7 +9,7 @@ from rlmlog.core.errors import DamagedLog, StoreError
 from rlmlog.core.events import Event, Message
 from rlmlog.core.ports.provider import Turn
 from rlmlog.runtime.log import reading
-from rlmlog.runtime.session.session import Session
+from rlmlog.runtime.session.session import BaseSession
 from rlmlog.testkit import strategies
 from rlmlog.testkit.acknowledgements import Claim, read_back, watch
 from rlmlog.testkit.amounts import Amount
@@ -60,7 +60,7 @@ class SessionMachine(stateful.RuleBasedStateMachine):
         self._disk = SimulatedDisk(self._volume, self._dice, rough=True)
         store = store_on(self._disk)
         found = len((await self._read_back()).events)
-        self.session = await Session.open(store, SESSION, clock=SeededClock(self._dice))
+        self.session = await BaseSession.open(store, SESSION, clock=SeededClock(self._dice))
         self._project([event async for event in reading.events(store, SESSION, after=self._projected)])
         watch(self.session.journal, self._claims.update)
         self.session.journal.listeners.append(self._project)

@@ -9,7 +9,7 @@ from msgspec import Struct
 from rlmlog.core.errors import Refused
 from rlmlog.core.events import ToolCall
 from rlmlog.core.usage import Usage
-from rlmlog.runtime.session.session import Session
+from rlmlog.runtime.session.session import BaseSession
 
 Action = Literal[
     "say",
@@ -79,7 +79,7 @@ def random_step(dice: Random) -> Step:
     return Step(dice.choice(ACTIONS), dice.randrange(60), dice.randrange(60), random_text(dice), random_usage(dice))
 
 
-async def perform(session: Session, step: Step, key: str | None = None) -> bool:
+async def perform(session: BaseSession, step: Step, key: str | None = None) -> bool:
     """Make the step's call, and say whether it was accepted. `key` goes to the calls that take one."""
     state = session.journal.state
     agents = list(state.agents.values())

@@ -13,7 +13,7 @@ from rlmlog.projections.state import State
 from rlmlog.runtime.agents.live_agents import Workspace
 from rlmlog.runtime.agents.supervisor import Supervisor
 from rlmlog.runtime.log.journal import Journal
-from rlmlog.runtime.session.session import Session
+from rlmlog.runtime.session.session import BaseSession
 from rlmlog.testkit.acknowledgements import Acknowledge
 from rlmlog.testkit.kernels import SimulatedKernels, SimulatedToolbox
 from rlmlog.testkit.process import SESSION, Process
@@ -25,7 +25,7 @@ _MODEL = "simulated/model"
 _WORKSPACE = Workspace(Path("/agents"))
 
 
-async def make_calls(session: Session, dice: Random, acknowledge: Acknowledge) -> None:
+async def make_calls(session: BaseSession, dice: Random, acknowledge: Acknowledge) -> None:
     """A few calls at once, as an embedding application makes them."""
 
     async def call(step: Step, key: str) -> None:
@@ -39,7 +39,7 @@ async def make_calls(session: Session, dice: Random, acknowledge: Acknowledge) -
 
 
 async def embed(process: Process) -> None:
-    async with Session.open(process.store, SESSION, clock=process.clock) as session:
+    async with BaseSession.open(process.store, SESSION, clock=process.clock) as session:
         process.watch(session.journal)
         for _ in range(process.plan.size):
             await make_calls(session, process.dice, process.acknowledge)

@@ -78,9 +78,9 @@ async def test_the_embedding_pages_examples_run():
 @pytest.mark.parametrize(
     ("example", "costs"),
     [
-        ("embed", "own $0.0015, with children $0.0148"),
-        ("langgraph_agent", "own $0.0035, with children $0.0052"),
-        ("openai_agents_runner", "own $0.0035, with children $0.0052"),
+        ("embed", "own $0.0022, with children $0.0192"),
+        ("langgraph_agent", "own $0.0050, with children $0.0075"),
+        ("openai_agents_runner", "own $0.0050, with children $0.0075"),
     ],
 )
 def test_the_example_runs_without_a_key(example, costs, capsys, monkeypatch):

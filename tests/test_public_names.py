@@ -15,13 +15,13 @@ from rlmlog import blocking, errors, plugins
 from rlmlog.stores import BUILT_IN
 
 CHECKOUT = Path(__file__).parents[1]
-FUNCTIONS = """copy copy_all events export fork import_transcripts open_store redact remove replay reprice request
-    resume run seal sessions submit usage verify verify_all"""
+FUNCTIONS = """context copy copy_all events export fork import_transcripts open_store redact remove replay reprice
+    request resume run seal sessions submit usage verify verify_all"""
 CLASSES = "Event Projection RlmlogError Session State Store ToolCall Turn Usage Writer"
 ERRORS = """BadSettings DamagedLog DepthLimit Displaced HeadMissing InvalidInput KernelError LimitReached MissingExtra
     NameTaken NewerFormat NotAllowed OutcomeUnknown PluginError ProviderError Refused RequestRedacted RlmlogError
     RunFailed RunPaused SessionClosed SessionLocked SessionNotFound StoreError TextRemains Undeliverable UnknownAgent
-    ErasedSince NoSandbox SealBroken"""
+    ErasedSince NoSandbox NotRecorded SealBroken"""
 PLUGINS = """CellResult CompactionStep Content DataShape EndStep Footprint HostCall Importer Kernel KernelSpec Kernels
     MailStep MessageStep NoteStep Provider ProviderSpec Reply ReplyReader ReplyStep Request ResultStep Source
     SourceAgent SourceFile Tool Transcript Variables chat_completions"""
@@ -62,6 +62,7 @@ def test_a_blocking_function_takes_the_same_arguments(name):
         "core.errors:SessionLocked",
         "core.events:Spawned",
         "stores.postgres:PostgresStore",
+        "testkit.apps:assert_recovers",
         "testkit.conformance:StoreConformance",
         "testkit.machine:SessionMachine",
         "testkit.plans:Plan",

@@ -91,3 +91,15 @@ def report_oddities(state: State) -> None:
         say(
             f"note: {count:,} events of the unknown type {kind!r} are kept but not counted: upgrade rlmlog to read them"
         )
+
+
+def _labels(_context: click.Context, _parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    pairs = [one.partition("=") for one in given]
+    if not all(key and value for key, _, value in pairs) or len({key for key, _, _ in pairs}) < len(pairs):
+        raise click.BadParameter("give KEY=VALUE, with each key once")
+    return {key: value for key, _, value in pairs}
+
+
+label_option = click.option(
+    "--label", "labels", multiple=True, metavar="KEY=VALUE", callback=_labels, help="Only sessions with this label."
+)

@@ -1,5 +1,6 @@
 """`rlmlog fuzz`."""
 
+import asyncio
 import contextlib
 import os
 import pkgutil
@@ -10,7 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
@@ -18,7 +19,7 @@ from rlmlog.adapters.cli.common import json_option
 from rlmlog.adapters.cli.terminal import say, show, show_json
 from rlmlog.core.errors import InvalidInput
 from rlmlog.stores import open_store
-from rlmlog.testkit import fuzzing, simulator
+from rlmlog.testkit import apps, fuzzing, simulator
 from rlmlog.testkit.plans import Plan, plan_for
 
 # Shrinking takes seconds, and one bug can fail most seeds.
@@ -34,6 +35,8 @@ _PIPED_PROGRESS_SECONDS = 10
 @click.option("--factory", metavar="MODULE:NAME", help="Likewise, on the store that this opens from STORE.")
 @click.option("--invariant", "checks", metavar="MODULE:NAME", multiple=True, help="Also check this function of yours.")
 @click.option("--plan", metavar="JSON", help="Simulate just this plan, as printed with a violation.")
+@click.option("--app", metavar="MODULE:NAME", help="Crash your async def NAME(store, session_id) at each commit.")
+@click.option("--crash", metavar="POINT", help="With --app: only this crash point, as printed with a failure.")
 @json_option
 def fuzz(
     seed: int | None,
@@ -43,12 +46,18 @@ def fuzz(
     factory: str | None,
     checks: tuple[str, ...],
     plan: str | None,
+    app: str | None,
+    crash: str | None,
     as_json: bool,
 ) -> None:
     """Run seeded histories, each with one to ten crashes, and check that nothing is lost.
 
     Without --store or --factory, the clock, disk, kernels and provider are simulated, and no file is touched.
     """
+    if app is not None or crash is not None:
+        if app is None or store or factory or checks or plan:
+            raise InvalidInput("--app takes --crash and --json, and runs on a store in memory: leave out other flags")
+        _fuzz_app(app, crash, as_json)
     invariants = [_function(name) for name in checks]
     opener = None
     if store is not None or factory is not None:
@@ -88,6 +97,32 @@ def fuzz(
     sys.exit(1 if counts["violations"] else 0)
 
 
+def _fuzz_app(name: str, crash: str | None, as_json: bool) -> NoReturn:
+    def again(failure: apps.AppFailure) -> str:
+        return shlex.join(["rlmlog", "fuzz", "--app", name, "--crash", str(failure.point)])
+
+    # What the app prints must not mix with the report.
+    with contextlib.redirect_stdout(sys.stderr), _progress(None) as advance:
+        report = asyncio.run(
+            apps.fuzz_app(_function(name), crash=crash, progress=lambda done, due: advance(f"crash {done} of {due}"))
+        )
+    for failure in report.failures:
+        say(f"{failure}\n  reproduce: {again(failure)}")
+    for step in report.stopped:
+        say(f"note: after a crash inside step {step}, the next run stops with OutcomeUnknown and does not repeat it")
+    for part in report.unsteady:
+        say(f"note: {part} cannot be compared, as two clean runs differ there")
+    counts = {"runs": report.crashes, "crashes": report.crashes, "violations": len(report.failures)}
+    if as_json:
+        failures = [
+            {"crash": str(one.point), "problem": one.problem, "reproduce": again(one)} for one in report.failures
+        ]
+        show_json({**counts, "failures": failures, "stopped": report.stopped, "unsteady": report.unsteady})
+    else:
+        show(_in_words(counts))
+    sys.exit(1 if report.failures else 0)
+
+
 def _function(name: str) -> Callable[..., Any]:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
@@ -109,7 +144,7 @@ def _in_words(counts: dict[str, int]) -> str:
 
 
 @contextlib.contextmanager
-def _progress(runs: int) -> Iterator[Callable[[str], None]]:
+def _progress(runs: int | None) -> Iterator[Callable[[str], None]]:
     """A bar on a terminal, and a line now and then elsewhere."""
     if sys.stderr.isatty():
         from rich.console import Console

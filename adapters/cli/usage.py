@@ -1,11 +1,10 @@
 """`usage`: spend across sessions."""
 
 from datetime import datetime
-from typing import get_args
 
 import click
 
-from rlmlog.adapters.cli.common import json_option, store_command
+from rlmlog.adapters.cli.common import json_option, label_option, store_command
 from rlmlog.adapters.cli.terminal import say, show, show_json
 from rlmlog.adapters.exporters.spreadsheet import USAGE_COLUMNS, as_csv, usage_cells
 from rlmlog.adapters.operations import spend
@@ -21,20 +20,31 @@ _FIGURES = ("input", "output", "cache read", "cache write", "tokens", "cost")
 
 @store_command("usage")
 @click.option(
-    "--by", type=click.Choice(get_args(spend.Grouping)), default="session", show_default=True, help="One row for each."
+    "--by",
+    default="session",
+    show_default=True,
+    metavar="GROUP",
+    help="One row for each session, agent, model, day or label:KEY.",
 )
+@label_option
 @click.option("--since", type=_DAY, metavar="YYYY-MM-DD", help="The first UTC day to count.")
 @click.option("--until", type=_DAY, metavar="YYYY-MM-DD", help="The last UTC day to count.")
 @json_option
 @click.option("--csv", "csv", is_flag=True, help="Print CSV, without a total row.")
 async def usage(
-    store: Store, by: spend.Grouping, since: datetime | None, until: datetime | None, as_json: bool, csv: bool
+    store: Store,
+    by: str,
+    labels: dict[str, str],
+    since: datetime | None,
+    until: datetime | None,
+    as_json: bool,
+    csv: bool,
 ) -> None:
     """Report spend across sessions. Each call counts once, under the agent that made it and the day that it ended."""
     if as_json and csv:
         raise InvalidInput("--json and --csv exclude each other: give one")
     first, last = (day and day.date().isoformat() for day in (since, until))
-    report = await spend.usage(store, by=by, since=first, until=last)
+    report = await spend.usage(store, by=by, since=first, until=last, labels=labels)
     if as_json:
         show_json(
             {
@@ -55,7 +65,7 @@ async def usage(
     elif report.sessions:
         say("Nothing was spent on those days." if first or last else "This store holds no spend.")
     if not report.sessions:
-        say("This store has no sessions, and so no spend: check --store.")
+        say("No session has those labels." if labels else "This store has no sessions, and so no spend: check --store.")
     if report.notice:
         say(f"note: {report.notice}")
     for session, payer in report.counted_under.items():

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from rlmlog.adapters.config.text_files import read_text
@@ -10,6 +11,7 @@ from rlmlog.core.errors import InvalidInput
 from rlmlog.core.prompts import FILE_HEADING
 from rlmlog.core.skills import MAX_BLOCK
 from rlmlog.core.text import MAX_TEXT
+from rlmlog.stores.session_directory import AGENT_FILES, LOG
 
 _NOT_THE_USERS = ("node_modules", "__pycache__")
 _NOTES = "AGENTS.md"
@@ -47,6 +49,10 @@ def read_context(paths: Sequence[str], passed_over: Callable[[str], None]) -> st
 def _files(top: str, passed_over: Callable[[str], None]) -> Iterator[str]:
     """Hidden files hold keys and histories, and a link may lead to one."""
     for folder, folders, names in os.walk(top, onerror=lambda error: passed_over(f"cannot read {error.filename}")):
+        if _is_a_session(folder, folders):
+            passed_over(f"{folder} is a session of rlmlog's")
+            folders.clear()
+            continue
         folders[:] = sorted(name for name in folders if name[0] != "." and name not in _NOT_THE_USERS)
         for name in [*sorted(names), *folders]:
             path = os.path.join(folder, name)
@@ -54,6 +60,15 @@ def _files(top: str, passed_over: Callable[[str], None]) -> Iterator[str]:
                 passed_over(f"{path} is a link")
             elif name[0] != "." and os.path.isfile(path):
                 yield path
+
+
+def _is_a_session(folder: str, folders: list[str]) -> bool:
+    """No cell may read a store, so it must not be handed one's text either."""
+    with suppress(OSError):
+        if os.path.isfile(log := os.path.join(folder, LOG)):
+            with open(log, "rb") as file:
+                return b'{"type":"session_started"' in file.read(64)
+    return AGENT_FILES in folders and os.path.lexists(os.path.join(folder, AGENT_FILES, ".place"))
 
 
 def project_notes(cwd: str) -> str:

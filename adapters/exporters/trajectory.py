@@ -93,6 +93,8 @@ def _step(timeline: Timeline, event: events.Event) -> _Json | None:
             return _framed(event, "system", text)
         case events.Custom():
             return _framed(event, "system", text, kind=event.kind, data=event.body.data)
+        case events.StepEnded():
+            return _framed(event, "system", text, step=event.step, outcome=event.outcome, data=event.body.data)
         case _:
             return None
     if step["source"] == "agent":

@@ -169,7 +169,14 @@ async def final_answer(value: Any) -> None:
         return
     from pydantic_core import to_json
 
-    await call("final_answer", text=to_json(value, fallback=_plain, inf_nan_mode="null").decode(), is_json=True)
+    text = to_json(value, fallback=_plain, inf_nan_mode="strings").decode()
+    json.loads(text, object_pairs_hook=_with_distinct_keys)  # As the parent will read it.
+    await call("final_answer", text=text, is_json=True)
+
+
+def _with_distinct_keys(pairs: list[tuple[str, Any]]) -> None:
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError("two keys of a dict are the same as JSON, such as 1 and '1': make them differ")
 
 
 def _plain(value: Any) -> Any:

@@ -7,15 +7,34 @@ import queue
 import socket
 import threading
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import Any
 
 from rlmlog.adapters.kernel.wire import HEADER, MAX_CALL_BYTES, cancellation, frame, receive
+from rlmlog.core.ports.kernels import MODEL_METHODS
 
 _requests = itertools.count(1)
 _waiting: dict[int, asyncio.Future[dict[str, Any]]] = {}
 # A thread does the writing, so that an interrupt can never leave half a frame on the socket.
 _outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 _kernel_pid = 0
+
+
+class CellWork:
+    """The model calls of one cell and of the tasks that it started. They stop if it fails, as it will be run again."""
+
+    def __init__(self) -> None:
+        self.answers: set[asyncio.Future[Any]] = set()
+        self.has_failed = False
+
+    def fail(self) -> None:
+        self.has_failed = True
+        for answer in list(self.answers):
+            with suppress(RuntimeError):  # The caller's loop has been closed.
+                answer.get_loop().call_soon_threadsafe(answer.cancel)
+
+
+cell_work: ContextVar[CellWork | None] = ContextVar("cell_work", default=None)
 
 
 def connect(descriptor: int) -> None:
@@ -34,11 +53,16 @@ async def call(method: str, /, **arguments: Any) -> Any:
     message = frame({"method": method, "arguments": arguments}, request)
     if len(message) - HEADER.size > MAX_CALL_BYTES:
         raise ValueError(f"the call has {len(message):,} bytes and the limit is {MAX_CALL_BYTES:,}: use a file")
+    work = (cell_work.get() if method in MODEL_METHODS else None) or CellWork()
+    if work.has_failed:
+        raise asyncio.CancelledError("the cell that started this task has failed")
     answer = _waiting[request] = asyncio.get_running_loop().create_future()
+    work.answers.add(answer)
     try:
         _outbox.put(message)
         reply = await answer
     finally:
+        work.answers.discard(answer)
         if _waiting.pop(request, None) is not None:
             _outbox.put(cancellation(request))
     if "error" in reply:

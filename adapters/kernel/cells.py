@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 from ipykernel.ipkernel import IPythonKernel
 from traitlets import Type
 
-from rlmlog.adapters.kernel import api, displays
+from rlmlog.adapters.kernel import api, bridge, displays
 from rlmlog.adapters.kernel.background import Background
 from rlmlog.adapters.kernel.project import EditedModules
 from rlmlog.adapters.kernel.saved_variables import VariablesFile
@@ -77,10 +77,14 @@ class CellKernel(IPythonKernel):
         self.pre_handler_hook()
         self.shell.packages.refresh()
         self._give_back()
-        self._cell = asyncio.create_task(self._run(code), context=self._cell_context)
+        work = bridge.CellWork()
+        self._cell = asyncio.create_task(self._run(code, work), context=self._cell_context)
         await asyncio.wait([self._cell])
         succeeded = not self._cell.cancelled() and self._cell.exception() is None and self._cell.result()
         self._cell = None
+        if not succeeded:
+            work.fail()
+            await asyncio.sleep(0.001 if work.answers else 0)  # For its tasks to end.
         self.post_handler_hook()
         libc.fflush(None)  # C extensions print through C's own buffer.
         self._tell_of_rebinding()
@@ -93,8 +97,9 @@ class CellKernel(IPythonKernel):
             {"status": "ok"} if succeeded else {"status": "error", "ename": "", "evalue": "", "traceback": []}
         )
 
-    async def _run(self, code: str) -> bool:
-        self._modules.reload()
+    async def _run(self, code: str, work: bridge.CellWork) -> bool:
+        bridge.cell_work.set(work)
+        self._modules.reload(self.shell.user_ns)
         return await run_cell(self.shell, code)
 
     def _give_back(self) -> None:

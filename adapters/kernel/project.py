@@ -5,7 +5,7 @@ import os
 import sys
 from contextlib import suppress
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 _ENVIRONMENTS = (".venv", "venv")
@@ -46,12 +46,25 @@ class EditedModules:
                         self._stamps[name] = _stamp(file)
                         return
 
-    def reload(self) -> None:
+    def reload(self, variables: dict[str, Any]) -> None:
+        """Those that were edited, and then those that import from them, which may hold their old values."""
+        modules, due = [], []
         for name, was in list(self._stamps.items()):
             with suppress(OSError, KeyError, AttributeError):
                 file = (module := sys.modules[name]).__file__ or ""
-                if os.path.abspath(file).startswith(self._top) and _stamp(file) != was:
-                    self._reload(module)
+                if os.path.abspath(file).startswith(self._top):
+                    modules.append(module)
+                    due += [module] * (_stamp(file) != was)
+        for module in due:
+            old = {name: value for name, value in vars(module).items() if not name.startswith("__")}
+            self._reload(module)
+            changed = {name: value for name, value in old.items() if _is_replaced(value, vars(module).get(name))}
+            for other in modules:
+                uses_it = any(value is module for value in vars(other).values()) or _shared(changed, vars(other))
+                if uses_it and other not in due:
+                    due.append(other)
+            if stale := _shared(changed, variables):
+                print(f"[host] {module.__name__} was reloaded. Import these from it again: {', '.join(stale)}")
 
     def _reload(self, module: ModuleType) -> None:
         from IPython.extensions.autoreload import superreload
@@ -62,6 +75,17 @@ class EditedModules:
             superreload(module, importlib.reload, self._old_objects)  # type: ignore[no-untyped-call]
         except (Exception, SystemExit) as error:
             print(f"[host] {module.__name__} was edited, and its old code stays, as it cannot be loaded: {error!r}")
+
+
+def _is_replaced(old: Any, new: Any) -> bool:
+    """Functions and classes are brought up to date in place."""
+    if old is new or isinstance(old, FunctionType | type):
+        return False
+    return not (isinstance(old, str | int | float | bytes) and type(old) is type(new) and old == new)
+
+
+def _shared(values: dict[str, Any], namespace: dict[str, Any]) -> list[str]:
+    return [name for name, value in values.items() if name in namespace and namespace[name] is value]
 
 
 def _stamp(file: str) -> tuple[int, int]:

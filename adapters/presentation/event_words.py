@@ -50,7 +50,7 @@ def content(event: Event) -> str:
     own = event.text if isinstance(event, kinds.ModelCalled) else text_of(event)
     parts = [own, *(f"{call.name}> {source_of(call)}" for call in event.body.tool_calls)]
     if event.traits.data_is_content:
-        parts.append("" if event.body.data is None else json.dumps(event.body.data, ensure_ascii=False))
+        parts.append("" if event.body.data is None else json.dumps(event.body.data, ensure_ascii=False, default=repr))
     elif isinstance(event, kinds.ModelCalled) and isinstance(event.body.data, dict):
         slices = [Slice(*one) for one in event.body.data.get("slices", ())]
         for turn, (_, text) in enumerate(event.body.data.get("turns", ())):
@@ -100,10 +100,20 @@ def _happening(event: Event, state: RuleState) -> str:
             return f"{event.purpose} call {event.outcome}"
         case kinds.ReplyReused():
             return f"reuses the reply of event {event.of}, at no cost"
+        case kinds.LateToolResult():
+            return f"late result {event.outcome}, in place of the unknown one"
         case kinds.ToolResult():
             return f"result {event.outcome}" + (f", stopped by the sandbox ({event.denied})" if event.denied else "")
         case kinds.CellStarted() if event.sandbox:
             return f"cell started (sandbox: {event.sandbox})"
+        case kinds.StepStarted():
+            return f"step {event.step} started"
+        case kinds.StepEnded():
+            return f"step {event.step} {event.outcome}"
+        case kinds.HttpRequested():
+            return f"HTTP request to {event.body.name}"
+        case kinds.HttpReplied():
+            return f"HTTP {event.status} in reply to event {event.request}"
         case kinds.McpCalled():
             return f"calls MCP tool {event.body.name}"
         case kinds.McpReturned():

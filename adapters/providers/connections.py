@@ -33,7 +33,7 @@ class _Response(aiohttp.ClientResponse):
         return await super().start(connection)
 
 
-class Connections:
+class HttpClients:
     """Some local servers, such as llama.cpp, close a connection after a stream without saying so, which loses the
     next request sent on it. So without TLS, connections are reused only after one has been seen to stay open.
     """

@@ -24,7 +24,8 @@ _OF_THE_REQUEST = r"context|prompt|\binputs?\b|messages|conversation|token[ _](l
 _OVERFLOW = re.compile(
     rf"({_OF_THE_REQUEST}).{{0,60}}({_TOO_LARGE})|({_TOO_LARGE}).{{0,60}}({_OF_THE_REQUEST})"
     "|string_above_max_length|request_too_large|too many tokens|maximum (context|prompt|model) length"
-    r"|context length is only|max_new_tokens. must be|range of input length|n_ctx",
+    r"|context length is only|max_new_tokens. must be|range of input length|n_ctx|context length of only"
+    r"|max_tokens must be at least 1, got -",
     re.IGNORECASE,
 )
 # A limit by the minute, a deadline or a bad setting, in the same words.

@@ -30,7 +30,6 @@ _PAUSE = "[reading new messages]"
 _NEXT_MESSAGE = "\n\n[next message]\n\n"
 _IMAGES_FOLLOW = "[host] These are the images that your cells displayed."
 # A chat template may have opened the tag itself.
-_THOUGHT = re.compile(r"\s*<think>(.*?)(?:</think>\s*|\Z)|((?:(?!<think>|```).)*?)\n</think>\n\s*", re.DOTALL)
 
 
 def body(model: str, request: Request) -> Json:
@@ -189,22 +188,19 @@ class ChatReader(ReplyReader):
             raise self.filtered()
         if self.stop_reason == "model_context_window_exceeded" and not self.size:
             raise ProviderError("overflow", "has no room left in its context window", self.usage())
-        text, thinking = "".join(self.text), ""
-        if "think>" in text and (thought := _THOUGHT.match(text)):
-            text, thinking = text[thought.end() :], (thought[1] or thought[2] or "").strip()
         calls = [ToolCall(call.id, call.name, "".join(call.arguments)) for call in self.calls]
         kept = {id(call) for call in distinct(calls)}
         self.calls = [read for read, call in zip(self.calls, calls, strict=True) if id(call) in kept]
         charge = self._charge()
         return Reply(
-            text=text,
+            text="".join(self.text),
             tool_calls=self.named_calls(calls),
             cut_off=self.stop_reason in ("length", "model_length", "model_context_window_exceeded"),
             usage=charge.usage,
             terms=charge.terms,
             served_by=self.served_by and fact(self.served_by),
             raw_usage=self.raw_usage or None,
-            data={**(self._data() or {}), "thinking": thinking} if thinking else self._data(),
+            data=self._data(),
         )
 
     def _data(self) -> Json | None:

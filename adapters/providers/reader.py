@@ -22,6 +22,7 @@ from rlmlog.core.usage import MAX_TOKENS, Terms, Usage
 
 # What some models leave on a tool's name: a namespace, or the marker of a channel.
 _NAME_BLEMISH = re.compile(r"^\s*(functions\.)?|\s*(<\|.*)?$", re.DOTALL)
+_THOUGHT = re.compile(r"\s*<think>(.*?)(?:</think>\s*|\Z)|((?:(?!<think>|```).)*?)\n</think>\n\s*", re.DOTALL)
 # Unlike msgspec, the standard decoder takes the lone surrogates that some servers send.
 _decode = json.JSONDecoder(parse_constant=lambda _: None).decode
 
@@ -46,6 +47,15 @@ def distinct(calls: Iterable[ToolCall]) -> list[ToolCall]:
             kept.append(call)
         earlier.add(call.id)
     return kept
+
+
+def apart_from_its_thought(reply: Reply) -> Reply:
+    """Open models write `<think>` in their text, and some servers leave it there."""
+    if "think>" not in reply.text or not (thought := _THOUGHT.match(reply.text)):
+        return reply
+    thinking = (thought[1] or thought[2] or "").strip()
+    data = {**(reply.data or {}), "thinking": thinking} if thinking else reply.data
+    return replace(reply, text=reply.text[thought.end() :], data=data)
 
 
 class ReplyReader(ABC):

@@ -9,10 +9,11 @@ from typing import Self
 import aiohttp
 from yarl import URL
 
-from rlmlog.adapters.providers.connections import Connections
+from rlmlog.adapters.providers.connections import HttpClients
 from rlmlog.adapters.providers.endpoints import Endpoint
 from rlmlog.adapters.providers.event_stream import EventStream
 from rlmlog.adapters.providers.failures import classify, describe, is_overload, retry_after, usage_of_refusal
+from rlmlog.adapters.providers.reader import apart_from_its_thought
 from rlmlog.adapters.providers.rendering import render
 from rlmlog.adapters.providers.spec import split_model
 from rlmlog.core.errors import BadSettings
@@ -39,7 +40,7 @@ class Router:
 
     async def __aexit__(self, *_: object) -> None:
         for route in self._routes.values():
-            await route.connections.close()
+            await route.clients.close()
 
     def render(self, request: Request) -> bytes:
         return render(request)
@@ -65,7 +66,7 @@ class _Route:
             self.url = URL(f"{self.address}{self.provider.path}").with_query(root.query)
         except ValueError:
             raise BadSettings(f"{self.address} is not a valid URL: check base_url") from None
-        self.connections = Connections(self.url)
+        self.clients = HttpClients(self.url)
         headers = {"content-type": "application/json", "user-agent": "rlmlog"}
         headers |= {"accept": "text/event-stream, application/json", "accept-encoding": "identity"}
         if root.user or root.password:
@@ -99,7 +100,7 @@ class _Attempt:
     async def run(self) -> Reply:
         problem, headers = "ended its reply early", {**self.route.headers, "content-length": str(len(self.body))}
         try:
-            async with self.deadline, self.route.connections.post(self.route.url, self._content(), headers) as response:
+            async with self.deadline, self.route.clients.post(self.route.url, self._content(), headers) as response:
                 await (self._read_reply(response) if response.status < 300 else self._read_refusal(response))
         except (aiohttp.ClientError, OSError) as broken:
             cause = str(broken) or type(broken).__name__
@@ -114,7 +115,7 @@ class _Attempt:
             error = self.reader.failure("transient", problem)
             error.is_overload = self.deadline.expired() and not self.reader.size  # It may never have left a queue.
             raise error
-        return self.reader.reply()
+        return apart_from_its_thought(self.reader.reply())
 
     async def _content(self) -> AsyncIterator[bytes]:
         self.sent = True

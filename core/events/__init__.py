@@ -28,6 +28,7 @@ from rlmlog.core.events.calls import (
     CallEnded,
     CallOutcome,
     CellStarted,
+    LateToolResult,
     McpCalled,
     McpReturned,
     Message,
@@ -40,6 +41,7 @@ from rlmlog.core.events.calls import (
     UsageAttributed,
     UsageCorrected,
 )
+from rlmlog.core.events.effects import HttpReplied, HttpRequested, StepEnded, StepStarted
 from rlmlog.core.events.session import (
     Configured,
     ContextAttached,
@@ -59,11 +61,8 @@ from rlmlog.core.events.session import (
     Unknown,
 )
 
-EVENT_TYPES: dict[str, type[Event]] = {
-    str(kind.__struct_config__.tag): kind
-    for kind in (*Event.__subclasses__(), *Metered.__subclasses__())
-    if kind not in (Metered, Unknown)
-}
+_CLASSES: list[type[Event]] = [*Event.__subclasses__(), *Metered.__subclasses__(), LateToolResult]
+EVENT_TYPES = {str(kind.__struct_config__.tag): kind for kind in _CLASSES if kind not in (Metered, Unknown)}
 
 __all__ = [
     "EVENT_TYPES",
@@ -82,8 +81,11 @@ __all__ = [
     "Event",
     "Forked",
     "Gap",
+    "HttpReplied",
+    "HttpRequested",
     "Hydrated",
     "Imported",
+    "LateToolResult",
     "MailKind",
     "MaxDepthSet",
     "McpCalled",
@@ -113,6 +115,8 @@ __all__ = [
     "Spawned",
     "Status",
     "StatusChanged",
+    "StepEnded",
+    "StepStarted",
     "Tombstone",
     "ToolCall",
     "ToolOutcome",

@@ -33,6 +33,8 @@ class Body(Struct, frozen=True, omit_defaults=True, gc=False):
     """Anything JSON-like."""
     raw_usage: Any = None
     """The usage object as the provider sent it."""
+    binary: tuple[tuple[str | int, ...], ...] = ()
+    """The keys and indexes that lead to each `bytes` in `data`, which the line holds as base64."""
 
 
 NO_BODY = Body()

@@ -106,6 +106,12 @@ class ToolResult(Event, kw_only=True, tag="tool_result"):
     """A pause refused one of the cell's model calls, so its replies are kept as if it had failed."""
 
 
+class LateToolResult(ToolResult, kw_only=True, tag="late_tool_result"):
+    """The result of a call that recovery had answered as unknown. That answer leaves the context."""
+
+    traits = ToolResult.traits
+
+
 class McpCalled(Event, kw_only=True, tag="mcp_called"):
     """A cell calls an MCP tool. `body.name` is the server and tool, and `body.data` the arguments."""
 

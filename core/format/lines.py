@@ -8,14 +8,16 @@ all, and keeps its digest in `erased`, so every hash stands and the old text can
 """
 
 import re
+from base64 import b64decode
 from collections.abc import Callable
 from hashlib import sha256
+from typing import Any
 
 import msgspec
 
 from rlmlog.core.errors import InvalidInput
 from rlmlog.core.events import NO_BODY, Body, Event, ToolCall
-from rlmlog.core.text import map_strings
+from rlmlog.core.text import map_strings, paths_of_bytes
 
 NOT_COVERED = "what is left is not covered by the original hash"
 HASH_MARK = b',"hash":"'
@@ -89,10 +91,25 @@ def decode_body(tail: bytes) -> Body:
     if not found:
         return NO_BODY
     stored = _decode_body(memoryview(rest)[:-1])
-    body = Body(stored.text, stored.name, stored.tool_calls, stored.data, stored.raw_usage)
+    data = _with_bytes(stored.data, stored.binary) if stored.binary else stored.data
+    body = Body(stored.text, stored.name, stored.tool_calls, data, stored.raw_usage, stored.binary)
     if stored.escaped:
         return map_body(body, lambda text: _ESCAPED.sub(lambda found: chr(int(found[1], 16)), text))
     return body
+
+
+def _with_bytes(data: Any, paths: tuple[tuple[str | int, ...], ...]) -> Any:
+    top = [data]
+    for path in paths:
+        holder: Any = top
+        *way, last = (0, *path)
+        try:
+            for key in way:
+                holder = holder[key]
+            holder[last] = b64decode(holder[last])
+        except (LookupError, TypeError) as error:
+            raise ValueError("its body has no bytes where it says") from error
+    return top[0]
 
 
 def erase(line: bytes, remains: Body, salt: Callable[[], str]) -> bytes:
@@ -114,6 +131,7 @@ def map_body(body: Body, change: Callable[[str], str]) -> Body:
         change(body.text),
         change(body.name),
         tuple(ToolCall(change(call.id), change(call.name), change(call.arguments)) for call in body.tool_calls),
-        map_strings(body.data, change),
+        data := map_strings(body.data, change),
         map_strings(body.raw_usage, change),
+        tuple(paths_of_bytes(data)) if body.binary else (),
     )

@@ -34,12 +34,13 @@ def close_cells(state: RuleState) -> Rule:
 
 
 def _interrupted_cells(state: RuleState) -> list[tuple[Agent, str, OpenTool]]:
-    # A cell that rlmlog never started is safe to run. Of a caller's own tool call it cannot know that.
+    # A cell that rlmlog never started is safe to run. Of a caller's own tool call it cannot know that, unless
+    # the caller closed the session in good order and so left the agent waiting.
     return [
         (agent, tool_call, tool)
         for agent in state.agents.values()
         for tool_call, tool in agent.open_tools.items()
-        if tool.started or state.mode == "embedded"
+        if tool.started or (state.mode == "embedded" and agent.status != "waiting")
     ]
 
 

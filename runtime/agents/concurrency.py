@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 USUAL_PLACES, MOST_PLACES = 8, 256
 # A server that only queues further calls answers each more slowly. A stall limit is then never in reach.
-_KEEPS_UP, _FALLS_BEHIND = 1.5, 3
+_KEEPS_UP, _FALLS_BEHIND = 1.5, 2.5
 
 
 class Start(NamedTuple):
@@ -45,7 +45,7 @@ class Concurrency:
             self._places += 1 / self._places
         elif self._recent > _FALLS_BEHIND * usual:
             self._places = max(self._places - 1, self._usual)
-        elif is_in_demand and self._recent <= _KEEPS_UP * usual:
+        elif is_in_demand and max(self._recent, seconds) <= _KEEPS_UP * usual:
             self._places = min(self._places + (1 / self._places if self._is_careful else 1), self._most)
 
     def failed(self, start: Start, is_overload: bool) -> None:

@@ -70,9 +70,10 @@ async def build(
         turns = [clipped(turn, recipe.clip) for turn in context[: recipe.context]]
     if recipe.rendering >= 2:
         turns = [_with_well_formed_calls(turn) if turn.tool_calls else turn for turn in turns]
-    for omission in recipe.omit:
-        role = "tool" if omission == "images" else "assistant"
-        turns = [msgspec.structs.replace(turn, data=None) if turn.role == role else turn for turn in turns]
+    if "reasoning" in recipe.omit:
+        turns = [msgspec.structs.replace(turn, data=None) if turn.role == "assistant" else turn for turn in turns]
+    if "images" in recipe.omit:
+        turns = [_without_images(turn) if turn.role == "tool" and turn.data else turn for turn in turns]
     if state.skills is not None and not recipe.raw:
         system.append((await fetch(state.skills)).text)
     spec = state.settings.models.get(model, ModelSpec())
@@ -98,6 +99,10 @@ async def with_whole_turns(recipe: Recipe, fetch: Fetch) -> Recipe:
         for turn, (role, text) in enumerate(holder.turns)
     )
     return msgspec.structs.replace(recipe, turns=turns, slices=())
+
+
+def _without_images(turn: Turn) -> Turn:
+    return msgspec.structs.replace(turn, text=f"{turn.text}\n[host] You cannot be shown images.", data=None)
 
 
 def _with_well_formed_calls(turn: Turn) -> Turn:
@@ -140,7 +145,10 @@ async def rebuild(
             f"event {seq} is not a model call that rlmlog made: rlmlog replay {session} --type model_called lists them"
         )
     if call.erased:
-        raise RequestRedacted(f"the request of event {call.seq} was redacted: it held text that has since been erased")
+        raise RequestRedacted(
+            f"the request of event {call.seq} was redacted: it held text that has since been erased, "
+            "or a slice of a longer text that has lost some"
+        )
     state = state if call.seq == seq else await replay(store, session, at=call.seq)
     agent, recipe = state.agents[call.agent], msgspec.convert(call.body.data, Recipe)
     if recipe.rendering > RENDERING:

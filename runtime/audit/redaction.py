@@ -5,6 +5,7 @@ from base64 import b64encode
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import aclosing
 from functools import partial
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,19 @@ SHORTEST_TEXT = 4
 _SHORTEST_REPEAT = 16
 # Any large image holds a shorter run of base64 by chance.
 _SHORTEST_BASE64 = 7
-_NAMING_FACTS = ("agent", "key", "model", "models", "tool_call", "tool_calls", "id", "kind", "purpose", "source")
+_NAMING_FACTS = (
+    "agent",
+    "key",
+    "model",
+    "models",
+    "tool_call",
+    "tool_calls",
+    "id",
+    "kind",
+    "purpose",
+    "source",
+    "step",
+)
 
 
 class Redaction(Struct):
@@ -179,6 +192,8 @@ class _Eraser:
         self._numbers = {text for text in texts if re.fullmatch(r"-?[\d.]+", text)}
         self._state = State()
         self._changed: set[int] = set()
+        self._unchanged: dict[int, int] = {}
+        """How much of each changed text's beginning stays."""
         self._requests: set[int] = set()
         self._models_changed = False
 
@@ -196,6 +211,7 @@ class _Eraser:
             self.found.in_data.append(event.seq)
         if held:
             self.found.events.append(event.seq)
+            self._unchanged[event.seq] = len(commonprefix([body.text, event.text]))  # noqa: RUF071
             self.found.agents.add(event.agent)
             if isinstance(event, SessionStarted | Configured):
                 self._models_changed |= body.data.get("models") != event.body.data.get("models")
@@ -222,9 +238,10 @@ class _Eraser:
         return [shape.structure(event, body.data) for shape in self._shapes]
 
     def _hides_it(self, data: Any) -> bool:
+        leaves = (b64encode(leaf).decode() if isinstance(leaf, bytes) else leaf for leaf in _leaves(data))
         return any(
             any(core in leaf for core in self._encoded) if isinstance(leaf, str) else str(leaf) in self._numbers
-            for leaf in _leaves(data)
+            for leaf in leaves
         )
 
     def _was_built_from_erased(self, call: ModelCalled) -> bool:
@@ -232,7 +249,8 @@ class _Eraser:
         if call.erased or call.body.data is None or not self._changed:
             return False
         agent, recipe = self._state.agents[call.agent], msgspec.convert(call.body.data, Recipe)
-        parts = [recipe.turns_in, None if recipe.raw else self._state.skills, *(one.source for one in recipe.slices)]
+        parts = [recipe.turns_in, None if recipe.raw else self._state.skills]
+        parts += [one.source for one in recipe.slices if one.end > self._unchanged.get(one.source, 0)]
         if recipe.context is not None:
             parts += [agent.prompt, *agent.context[: recipe.context]]
         return self._models_changed or not self._changed.isdisjoint(parts)

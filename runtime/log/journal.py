@@ -89,7 +89,7 @@ class Journal(Closing):
         old = self.state.settings
         new = settings.changed(old, given)
         if self.state.seq == 0:
-            yield SessionStarted(agent=ROOT, format=FORMAT, mode=mode, body=Body(data=settings.as_data(new)))
+            yield SessionStarted(agent=ROOT, format=FORMAT, mode=mode, body=Body(data=settings.at_start(new)))
             yield from self._repair
         elif changes := settings.difference(old, new):
             yield Configured(agent=ROOT, body=Body(data=changes))

@@ -1,6 +1,7 @@
 """A few lines on each session, for listing and for spend across sessions."""
 
 import asyncio
+from collections.abc import Mapping
 from operator import attrgetter
 
 from msgspec import Struct
@@ -9,7 +10,7 @@ from rlmlog.core import missing
 from rlmlog.core.errors import InvalidInput, RlmlogError, SessionNotFound
 from rlmlog.core.events import Event
 from rlmlog.core.ports.store import Store, check_store
-from rlmlog.core.text import is_session_id, valid_unicode
+from rlmlog.core.text import check_labels, is_session_id, valid_unicode
 from rlmlog.core.usage import UNKNOWN, Usage, total
 from rlmlog.projections.state import State
 from rlmlog.projections.transcript import REDACTED
@@ -51,9 +52,13 @@ class Summary(Struct, array_like=True, gc=False):
     fingerprint: str | None = None
     spend: list[SpendRow] = []
     forked_at: int = 0
+    labels: dict[str, str] = {}
+
+    def has(self, labels: Mapping[str, str]) -> bool:
+        return labels.items() <= self.labels.items()
 
 
-SUMMARIES = CacheCodec(Summary, version=4)
+SUMMARIES = CacheCodec(Summary, version=5)
 
 
 async def summarise(store: Store, session: str, state: State, first_prompt: Event | None = None) -> Summary:
@@ -77,6 +82,7 @@ async def summarise(store: Store, session: str, state: State, first_prompt: Even
         state.fingerprint,
         spend_rows(state),
         state.forked_at,
+        state.settings.labels,
     )
 
 
@@ -93,8 +99,11 @@ def spend_rows(state: State) -> list[SpendRow]:
     return rows
 
 
-async def sessions(store: Store) -> list[Summary]:
-    """Every session, the most recently written first."""
+async def sessions(store: Store, *, labels: Mapping[str, str] | None = None, limit: int | None = None) -> list[Summary]:
+    """The sessions that have all these labels, the most recently written first."""
+    wanted = check_labels(labels)
+    if limit is not None and (type(limit) is not int or limit < 1):
+        raise InvalidInput(f"limit must be a whole number from 1, not {limit!r:.40}")
     summaries, without_events = [], set()
     for count, (session, cached) in enumerate((await check_store(store).sessions()).items(), 1):
         if not count % _SESSIONS_A_TURN:
@@ -110,7 +119,8 @@ async def sessions(store: Store) -> list[Summary]:
         summaries.append(summary)
     if without_events:  # Those that are no longer listed were removed meanwhile.
         summaries += [Summary(session, "damaged", _NO_EVENTS) for session in without_events & {*await store.sessions()}]
-    return sorted(summaries, key=attrgetter("updated_at", "session"), reverse=True)
+    chosen = [summary for summary in summaries if summary.has(wanted)] if wanted else summaries
+    return sorted(chosen, key=attrgetter("updated_at", "session"), reverse=True)[:limit]
 
 
 async def find_session(store: Store, reference: str | None) -> str:

@@ -178,6 +178,8 @@ def _prices(
     rates: list[Any] = [
         listed.get(key) if mine is None else mine for mine, key in zip((*own, own[3]), _TABLE_KEYS, strict=True)
     ]
+    if rates[1] is None and "embed" in model:
+        rates[1] = FREE
     if rates[0] is None or rates[1] is None:
         return _Prices((), (f"{missing.NO_PRICE}:{fact(model)}",))
     reasons = tuple(f"{missing.UNPRICED_TERM}:{term}" for term in unknown)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from rlmlog.core.errors import InvalidInput
 from rlmlog.core.events import Body, ToolCall
 from rlmlog.core.format.lines import encode_tail
-from rlmlog.core.text import check_label, check_text, plain
+from rlmlog.core.text import check_label, check_text, map_strings, paths_of_bytes, plain
 
 T = TypeVar("T")
 
@@ -22,15 +22,21 @@ def label(value: str, what: str) -> str:
     return check_label(exact(value), what)
 
 
-def body(text: str, data: Any = None, calls: tuple[ToolCall, ...] = ()) -> Body:
-    if data is None and not calls:
+def body(text: str, data: Any = None, calls: tuple[ToolCall, ...] = (), raw_usage: Any = None) -> Body:
+    if data is None and not calls and raw_usage is None:
         return Body(check_text(exact(text), "text"))
-    checked = Body(check_text(exact(text), "text"), "", calls, plain(data))
+    data = plain(data, keep_bytes=True)
+    checked = Body(check_text(exact(text), "text"), "", calls, data, raw_usage, tuple(paths_of_bytes(data)))
     try:
         encode_tail(checked, str)
     except (TypeError, ValueError) as error:
         raise InvalidInput(f"the data cannot be stored: {error}") from None
     return checked
+
+
+def copied(data: Any) -> Any:
+    """As a reader of the log gets it, with lists for tuples."""
+    return map_strings(data, str)
 
 
 def tool_calls(given: Iterable[ToolCall], taken: Collection[str] = ()) -> tuple[ToolCall, ...]:

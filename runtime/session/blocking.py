@@ -1,4 +1,4 @@
-"""Stores and sessions for code that is not async. Each call runs on one shared event loop in a daemon thread."""
+"""Calls for code that is not async. Each call runs on one shared event loop in a daemon thread."""
 
 import asyncio
 import functools
@@ -9,7 +9,6 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from rlmlog.core.errors import InvalidInput
 from rlmlog.core.ports import store as port
-from rlmlog.runtime.session import session
 
 T = TypeVar("T")
 C = TypeVar("C", bound=port.Closing)
@@ -44,10 +43,18 @@ def runs_here(loop: asyncio.AbstractEventLoop) -> bool:
         return False
 
 
+def require_another_thread(loop: asyncio.AbstractEventLoop) -> asyncio.AbstractEventLoop:
+    if runs_here(loop):
+        raise InvalidInput(
+            "a blocking call from rlmlog's own callback or event loop would wait for itself: make it afterwards, "
+            "or in a thread"
+        )
+    return loop
+
+
 def wait(call: Callable[[], Awaitable[T]], loop: asyncio.AbstractEventLoop) -> T:
     """The call's result, from another thread's loop. Ctrl-C cancels it, and waits until it has let go of its locks."""
-    if runs_here(loop):
-        raise InvalidInput("a blocking call from rlmlog's own callback would wait for itself: make it afterwards")
+    require_another_thread(loop)
     at_work = threading.Lock()
 
     async def run() -> T:
@@ -72,7 +79,7 @@ def iterate(items: AsyncGenerator[T, None], loop: asyncio.AbstractEventLoop) -> 
         return
 
 
-class _Facade(Generic[C]):
+class Facade(Generic[C]):
     def __init__(self, wrapped: C) -> None:
         self.wrapped = wrapped
 
@@ -86,8 +93,8 @@ class _Facade(Generic[C]):
         self.close()
 
 
-def _unwrap(facade: _Facade[C] | port.Store) -> C:
-    if not isinstance(facade, _Facade):
+def unwrap(facade: Facade[C] | port.Store) -> C:
+    if not isinstance(facade, Facade):
         raise InvalidInput(f"a blocking call needs a store from rlmlog.blocking.open_store, not {facade!r:.60}")
     return facade.wrapped
 
@@ -95,18 +102,20 @@ def _unwrap(facade: _Facade[C] | port.Store) -> C:
 def _unwrapped(function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], T]:
     """The call with each store that it is given, such as the target of a copy, as the async object behind it."""
 
-    def unwrap(value: Any) -> Any:
-        return _unwrap(value) if isinstance(value, _Facade | port.Store) else value
+    def unwrapped(value: Any) -> Any:
+        return unwrap(value) if isinstance(value, Facade | port.Store) else value
 
-    return functools.partial(function, *map(unwrap, args), **{name: unwrap(value) for name, value in kwargs.items()})
+    return functools.partial(
+        function, *map(unwrapped, args), **{name: unwrapped(value) for name, value in kwargs.items()}
+    )
 
 
-def blocking_call(function: Callable[Concatenate[C, P], Awaitable[T]]) -> Callable[Concatenate[_Facade[C], P], T]:
+def blocking_call(function: Callable[Concatenate[C, P], Awaitable[T]]) -> Callable[Concatenate[Facade[C], P], T]:
     """For a method, or a function whose first argument is its only store. Type checkers see its other parameters."""
 
     @functools.wraps(function)
-    def call(facade: _Facade[C], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return wait(lambda: function(_unwrap(facade), *args, **kwargs), background_loop())
+    def call(facade: Facade[C], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return wait(lambda: function(unwrap(facade), *args, **kwargs), background_loop())
 
     return call
 
@@ -123,7 +132,7 @@ def blocking_function(function: Callable[..., Awaitable[T]]) -> Callable[..., T]
 
 def blocking_iterator(
     function: Callable[Concatenate[C, P], AsyncGenerator[T, None]],
-) -> Callable[Concatenate[_Facade[C], P], Iterator[T]]:
+) -> Callable[Concatenate[Facade[C], P], Iterator[T]]:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Iterator[T]:
         return iterate(_unwrapped(function, args, kwargs)(), background_loop())
@@ -131,45 +140,5 @@ def blocking_iterator(
     return call
 
 
-class Store(_Facade[port.Store]):
+class Store(Facade[port.Store]):
     """A store that belongs to the background loop. Any thread may use it."""
-
-
-_Session = session.Session
-
-
-class Session(_Facade[_Session]):
-    """`rlmlog.Session` without `await`. Calls from several threads share an fsync."""
-
-    @classmethod
-    def open(cls, store: Store, session: str, *, recover: bool = True, **settings: Any) -> Self:
-        return cls(wait(lambda: _Session.open(_unwrap(store), session, recover=recover, **settings), background_loop()))
-
-    @property
-    def id(self) -> str:
-        return self.wrapped.id
-
-    # Named one by one only so that type checkers and editors see each signature.
-    record = blocking_call(_Session.record)
-    tool_result = blocking_call(_Session.tool_result)
-    spend = blocking_call(_Session.spend)
-    correct = blocking_call(_Session.correct)
-    spawn = blocking_call(_Session.spawn)
-    send = blocking_call(_Session.send)
-    receive = blocking_call(_Session.receive)
-    finish = blocking_call(_Session.finish)
-    fail = blocking_call(_Session.fail)
-    cancel = blocking_call(_Session.cancel)
-    delete = blocking_call(_Session.delete)
-    compact = blocking_call(_Session.compact)
-    passivate = blocking_call(_Session.passivate)
-    hydrate = blocking_call(_Session.hydrate)
-    set_max_depth = blocking_call(_Session.set_max_depth)
-    emit = blocking_call(_Session.emit)
-    publish = blocking_call(_Session.publish)
-    tree = blocking_call(_Session.tree)
-    registry = blocking_call(_Session.registry)
-    message = blocking_call(_Session.message)
-    inbox = blocking_call(_Session.inbox)
-    context = blocking_call(_Session.context)
-    events = blocking_iterator(_Session.events)

@@ -1,13 +1,18 @@
 """Recording a call once. Its key stands on the first event of its commit, and a repeat gets that commit back."""
 
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
 
 from rlmlog.core.errors import InvalidInput
-from rlmlog.core.events import Event, MessageSent, Spawned
-from rlmlog.core.text import check_text
+from rlmlog.core.events import Body, Event, Metered, UsageCorrected
+from rlmlog.core.format.lines import map_body
+from rlmlog.core.text import check_text, map_strings, plain
+from rlmlog.core.usage import NOTHING, Usage
+from rlmlog.core.vendor_usage import charges_of
 from rlmlog.runtime.log.journal import Journal
-from rlmlog.runtime.session.arguments import exact, label
+from rlmlog.runtime.session.arguments import copied, exact, label, tool_calls
 
 E = TypeVar("E", bound=Event)
 
@@ -16,17 +21,15 @@ class KeyedCommits:
     def __init__(self, journal: Journal) -> None:
         self._journal, self._state = journal, journal.state
 
-    async def once(
-        self,
-        rule: Iterable[Event],
-        key: str | None,
-        event_type: type[E],
-        agent: str | None = None,
-        text: str | None = None,
-        **facts: object,
-    ) -> E:
+    async def once(self, rule: Iterable[Event], key: str | None, event_type: type[E], **given: Any) -> E:
         """`commit`, and then `pick`."""
-        return self.pick(await self.commit(rule, key), key, event_type, agent, text, facts)
+        return self.pick(await self.commit(rule, key), key, event_type, **given)
+
+    async def if_any(self, rule: Iterable[Event], key: str | None, event_type: type[E], **given: Any) -> list[Event]:
+        """For a rule that may have nothing to do, which leaves its key unused."""
+        if events := await self.commit(rule, key):
+            self.pick(events, key, event_type, **given)
+        return events
 
     async def commit(self, rule: Iterable[Event], key: str | None) -> list[Event]:
         """The rule's events. If the key is on the log, the rule is not run, and these are the first commit's."""
@@ -38,42 +41,45 @@ class KeyedCommits:
             events.append(await journal.fetch(events[-1].seq + 1))
         return events
 
-    def pick(
-        self,
-        events: list[Event],
-        key: str | None,
-        event_type: type[E],
-        agent: str | None,
-        text: str | None,
-        facts: dict[str, object],
-    ) -> E:
-        """The call's own event. With a key it must have this agent, text and facts, or the key was another call's."""
-        for event in events:
-            if isinstance(event, event_type) and (
-                key is None
-                or (
-                    (agent is None or self._is(event.agent, agent))
-                    and (
-                        text is None
-                        or event.erased
-                        or self._journal.secrets.masked(check_text(text, "text")) == event.text
-                    )
-                    and all(getattr(event, name) == value for name, value in facts.items())
-                )
-            ):
+    def pick(self, events: list[Event], key: str | None, event_type: type[E], **given: Any) -> E:
+        """The call's own event. With a key it must agree with what the call was `given`, or the key was another's."""
+        for event in reversed(events):
+            if isinstance(event, event_type) and (key is None or all(self._has(event, *one) for one in given.items())):
                 return event
         raise _reused(key)
 
-    def pick_spawn(self, events: list[Event], key: str | None, parent: str, prompt: str, name: str | None) -> Spawned:
-        self.pick(events, key, MessageSent, None, prompt, {"kind": "task"})
-        spawned = self.pick(events, key, Spawned, None, None, {})
-        same_name = spawned.erased or name is None or spawned.body.name == str(exact(name)).strip()
-        if key is not None and not (same_name and self._is(spawned.parent, parent)):
-            raise _reused(key)
-        return spawned
+    def _has(self, event: Any, name: str, value: Any) -> bool:
+        masked = self._journal.secrets.masked_output if event.traits.is_output else self._journal.secrets.masked
+        if name in ("agent", "sender", "parent") and None not in (value, getattr(event, name)):
+            return self._is(getattr(event, name), value)
+        if name == "usage":
+            return _is_usage(event, value)
+        if name == "data":
+            return bool(event.erased or copied(event.body.data) == map_strings(plain(value, keep_bytes=True), masked))
+        if name == "tool_calls":
+            return bool(
+                event.erased or event.body.tool_calls == map_body(Body(tool_calls=tool_calls(value)), masked).tool_calls
+            )
+        if name == "sender":
+            return bool(event.sender == value)
+        if value is None:  # It was left to its default.
+            return True
+        if name in ("text", "name"):
+            wanted = masked(check_text(exact(value), name))
+            return bool(event.erased or getattr(event.body, name) == (wanted.strip() if name == "name" else wanted))
+        return bool(getattr(event, name) == value)
 
     def _is(self, agent: str, reference: str) -> bool:
         return reference in (agent, self._state.agents[agent].name)
+
+
+def _is_usage(event: Metered | UsageCorrected, given: Usage | None) -> bool:
+    """The event's has been priced since."""
+    recorded = event.usage or NOTHING
+    wanted = NOTHING if given is None else charges_of(given)[0].usage
+    return replace(recorded, cost_usd=None, complete=True) == replace(wanted, cost_usd=None, complete=True) and (
+        given is None or wanted.cost_usd in (None, recorded.cost_usd)
+    )
 
 
 def _reused(key: str | None) -> InvalidInput:

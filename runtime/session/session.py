@@ -1,69 +1,63 @@
 """rlmlog as a storage layer: the caller's own agent does the work, and a `Session` keeps the record."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Generator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import chain
 from types import TracebackType
-from typing import Any, TypeVar, get_args
+from typing import Any, Self, TypeVar, get_args
 
-from rlmlog.core.errors import InvalidInput
+from rlmlog.core.errors import InvalidInput, StoreError
 from rlmlog.core.events import (
     CallEnded,
     Compacted,
     Custom,
     Event,
+    Hydrated,
+    LateToolResult,
     MaxDepthSet,
     Message,
     MessageDelivered,
     MessageSent,
+    Passivated,
     Role,
     Rule,
+    Spawned,
     StatusChanged,
+    Tombstone,
     ToolCall,
+    ToolOutcome,
     ToolResult,
     UsageAttributed,
     UsageCorrected,
 )
 from rlmlog.core.ports.provider import Turn
 from rlmlog.core.ports.store import Closing, Store
-from rlmlog.core.rules import accounting, admission, compaction, endings, lifecycle, messaging, recovery
+from rlmlog.core.rules import accounting, admission, compaction, endings, lifecycle, messaging
 from rlmlog.core.settings import Settings, changed
 from rlmlog.core.state import Agent
 from rlmlog.core.text import check_text
-from rlmlog.core.usage import NOTHING, UNKNOWN, Usage, checked
+from rlmlog.core.usage import NOTHING, UNKNOWN, Usage
+from rlmlog.core.vendor_usage import charges_of
 from rlmlog.projections.state import Child, MessageBill, Node
 from rlmlog.runtime.log import reading
 from rlmlog.runtime.log.clock import SYSTEM_CLOCK, Clock
 from rlmlog.runtime.log.journal import Journal
-from rlmlog.runtime.pricing.costs import price
-from rlmlog.runtime.session import arguments
+from rlmlog.runtime.pricing.costs import meter
+from rlmlog.runtime.session import arguments, opening, steps
 from rlmlog.runtime.session.arguments import exact, label
+from rlmlog.runtime.session.contexts import latest
 from rlmlog.runtime.session.corrections import Bill, corrections
 from rlmlog.runtime.session.idempotency import KeyedCommits
+from rlmlog.runtime.session.model_calls import Call, CallRules
+from rlmlog.runtime.session.opening import Opening
 from rlmlog.runtime.session.projection import kind_of
 
 T = TypeVar("T")
 _ROLES = get_args(Role)
 
 
-class Opening(Awaitable["Session"]):
-    """What `Session.open` returns: use it in `async with`, or await it and close the session yourself."""
-
-    def __init__(self, opener: Callable[[], Coroutine[Any, Any, "Session"]]) -> None:
-        self._opener = opener
-
-    def __await__(self) -> Generator[Any, None, "Session"]:
-        return self._opener().__await__()
-
-    async def __aenter__(self) -> "Session":
-        self._session = await self._opener()
-        return self._session
-
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        await self._session.close()
-
-
-class Session(Closing):
+class BaseSession(Closing):
     """The one writer of a session. An agent is given by its id or its name.
 
     Each call returns once its commit is durable, and any number may be awaited at once. A call with a `key` is
@@ -74,29 +68,67 @@ class Session(Closing):
         self.journal = journal
         self.id = journal.session
         self._state, self._keyed = journal.state, KeyedCommits(journal)
+        self.steps, self._call_rules = steps.Steps(journal), CallRules(journal)
+        self._inherited_tools = opening.open_tools(journal.state)
 
     @classmethod
     def open(
-        cls, store: Store, session: str, *, recover: bool = True, clock: Clock = SYSTEM_CLOCK, **settings: Any
-    ) -> Opening:
-        """Create the session, or recover it. With `recover=False`, tool calls that have no result stay open."""
+        cls,
+        store: Store,
+        session: str,
+        *,
+        labels: Mapping[str, str] | None = None,
+        wait: float = 0,
+        create: bool = True,
+        recover: bool = True,
+        clock: Clock = SYSTEM_CLOCK,
+        **settings: Any,
+    ) -> Opening[Self]:
+        """Create the session, or carry it on. `wait` is the seconds to wait for another writer to close it.
 
-        async def opener() -> Session:
-            changed(Settings(), settings)
-            journal = await Journal.open(store, session, clock=clock)
-            try:
-                await journal.commit(
-                    journal.begin("embedded", settings), recovery.recover(journal.state) if recover else ()
-                )
-            except BaseException:
-                await journal.close()
-                raise
-            return cls(journal)
+        After a crash, tool calls that have no result are answered as unknown, unless `recover` is false.
+        """
+
+        async def opener() -> Self:
+            return cls(await opening.open_journal(store, session, labels, wait, create, recover, clock, settings))
 
         return Opening(opener)
 
-    async def close(self) -> None:
-        await self.journal.close()
+    async def close(self, *, after_error: bool = False) -> None:
+        """Open tool calls wait for the next writer. `after_error`, only those do that already waited for this one."""
+        try:
+            with suppress(StoreError):
+                self.journal.stage(opening.suspend(self._state, self._inherited_tools if after_error else None))
+        finally:
+            await self.journal.close()
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        await self.close(after_error=kind is not None)
+
+    async def step(
+        self,
+        name: str,
+        function: Callable[..., Awaitable[T] | T],
+        /,
+        *args: Any,
+        retry: bool = False,
+        returns: Any = None,
+        agent: str = "root",
+        **kwargs: Any,
+    ) -> T:
+        """Run the function once, and from then on give its recorded result, as its annotation or `returns` types it.
+
+        A step that began and has no result raises `OutcomeUnknown`, unless `retry` says that it may run again.
+        """
+        load, work = steps.loader_for(function, returns), partial(steps.called, function, args, kwargs)
+        result: T = await self.steps.run(agent, label(name, "a step's name"), work, load, retry)
+        return result
+
+    def call(self, agent: str = "root", *, model: str | None = None, purpose: str = "turn") -> Call:
+        """For `async with`, around a model call of your own. Only a turn's reply enters the context."""
+        return Call(self.journal, self._call_rules, agent, model, purpose)
 
     async def record(
         self,
@@ -125,16 +157,20 @@ class Session(Closing):
             message = Message(agent=speaker.id, role=exact(role), body=arguments.body(text, data, calls))
             if calls:
                 message.tool_calls = tuple(call.id for call in calls)
+            others: Iterable[Event] = ()
             if role == "assistant":
-                self._meter(message, speaker, UNKNOWN if usage is None else usage, model)
+                others = self._meter(message, speaker, UNKNOWN if usage is None else usage, model)
             elif usage is not None:
                 raise InvalidInput("only an assistant message has usage: record other spend with spend()")
             if speaker.status != "running" or speaker.passivated:
                 yield from lifecycle.take_turn(self._state, speaker)
+            yield from others
             yield from accounting.charge(speaker, message)
 
         if key is not None:
-            return (await self._keyed.once(rule(), key, Message, agent, text, role=role)).seq
+            given = {"text": text, "usage": usage, "tool_calls": tool_calls or (), "data": data}
+            model = model if role == "assistant" else None
+            return (await self._keyed.once(rule(), key, Message, agent=agent, role=role, model=model, **given)).seq
         # This is the commonest call, so it skips the layers that a key needs.
         last = self.journal.stage(rule())[-1]
         await self.journal.sync()
@@ -145,12 +181,15 @@ class Session(Closing):
     ) -> int:
         def rule() -> Rule:
             caller = self._state.agent(agent)
-            if (call := label(tool_call, "tool_call")) not in caller.open_tools:
+            is_open = (call := label(tool_call, "tool_call")) in caller.open_tools
+            if not is_open and call not in caller.unknown_results:
                 raise InvalidInput(f"{caller.name} has no open tool call {tool_call!r}: record it in a message first")
-            body = arguments.body(text, data)
-            yield ToolResult(agent=caller.id, tool_call=call, outcome="error" if error else "ok", body=body)
+            kind = ToolResult if is_open else LateToolResult
+            yield kind(agent=caller.id, tool_call=call, outcome=outcome, body=arguments.body(text, data))
 
-        return (await self._keyed.once(rule(), key, ToolResult, agent, text, tool_call=tool_call)).seq
+        outcome: ToolOutcome = "error" if error else "ok"
+        given = {"agent": agent, "text": text, "tool_call": tool_call, "outcome": outcome, "data": data}
+        return (await self._keyed.once(rule(), key, ToolResult, **given)).seq
 
     async def spend(
         self, agent: str, usage: Usage, *, model: str | None = None, purpose: str = "call", key: str | None = None
@@ -160,19 +199,24 @@ class Session(Closing):
         def rule() -> Rule:
             spender = self._state.agent(agent)
             call = CallEnded(agent=spender.id, purpose=label(purpose, "purpose"), outcome="ok")
-            self._meter(call, spender, usage, model)
+            yield from self._meter(call, spender, usage, model)
             # Even a free call is attributed, so that a correction finds the message that it is billed to.
             call.usage = call.usage or NOTHING
             yield from accounting.charge(spender, call)
 
-        return (await self._keyed.once(rule(), key, CallEnded, agent, purpose=purpose)).seq
+        return (
+            await self._keyed.once(rule(), key, CallEnded, agent=agent, purpose=purpose, usage=usage, model=model)
+        ).seq
 
     async def correct(self, seq: int, usage: Usage, *, key: str | None = None) -> int:
         """Replace the usage of an earlier assistant message or call."""
         if type(seq) is not int:
             raise InvalidInput(f"{seq!r:.40} is not a model call: give the seq that record or record_usage returned")
-        rule = (await corrections(self.journal, {seq: Bill(checked(usage))}))[seq]
-        return (await self._keyed.once(rule, key, UsageCorrected, of=seq)).seq
+        own, *others = charges_of(usage)
+        if others:
+            raise InvalidInput("this usage has the work of several models, and a correction is for one")
+        rule = (await corrections(self.journal, {seq: Bill(own.usage, own.terms)}))[seq]
+        return (await self._keyed.once(rule, key, UsageCorrected, of=seq, usage=usage)).seq
 
     async def spawn(
         self,
@@ -203,7 +247,8 @@ class Session(Closing):
                 yield from messaging.deliver(state, state.agents[spawner.children[-1]])
 
         events = await self._keyed.commit(rule(), key)
-        spawned = self._keyed.pick_spawn(events, key, parent, prompt, name)
+        self._keyed.pick(events, key, MessageSent, text=prompt, kind="task")
+        spawned = self._keyed.pick(events, key, Spawned, parent=parent, name=name, model=model, tool_call=tool_call)
         return Child(spawned.agent, spawned.body.name, spawned.model, "running", "active")
 
     async def send(
@@ -216,29 +261,31 @@ class Session(Closing):
             cause = self._turn_of(source, caused_by) if source else None
             yield from messaging.send(self._state, source, self._state.agent(receiver), exact(text), cause)
 
-        return (await self._keyed.once(rule(), key, MessageSent, receiver, text, kind="message")).seq
+        return (
+            await self._keyed.once(rule(), key, MessageSent, agent=receiver, sender=sender, text=text, kind="message")
+        ).seq
 
     async def receive(self, agent: str, *, key: str | None = None) -> list[Turn]:
         """Move the agent's unread messages and notices into its context, and return them."""
-        events = await self._keyed.commit(self._rule(messaging.deliver, agent), key)
-        if events:
-            self._keyed.pick(events, key, MessageDelivered, agent, None, {})
+        events = await self._keyed.if_any(self._rule(messaging.deliver, agent), key, MessageDelivered, agent=agent)
         return await self.journal.turns([event.sent for event in events if isinstance(event, MessageDelivered)])
 
     async def finish(self, agent: str, answer: str | None = None, *, key: str | None = None) -> None:
         """End the agent's run and tell its parent. The answer defaults to its latest assistant message."""
         rule = self._rule(endings.finish, agent, exact(answer))
-        await self._keyed.once(rule, key, StatusChanged, agent, answer, status="done")
+        await self._keyed.once(rule, key, StatusChanged, agent=agent, text=answer, status="done")
 
     async def fail(self, agent: str, error: str, *, key: str | None = None) -> None:
         rule = self._rule(endings.fail, agent, exact(error))
-        await self._keyed.once(rule, key, StatusChanged, agent, error, status="failed")
+        await self._keyed.once(rule, key, StatusChanged, agent=agent, text=error, status="failed")
 
-    async def cancel(self, agent: str, reason: str = "cancelled by the operator") -> None:
-        await self.journal.commit(self._rule(endings.cancel, agent, exact(reason)))
+    async def cancel(self, agent: str, reason: str = "cancelled by the operator", *, key: str | None = None) -> None:
+        await self._keyed.if_any(
+            self._rule(endings.cancel, agent, exact(reason)), key, StatusChanged, status="cancelled"
+        )
 
-    async def delete(self, agent: str) -> None:
-        await self.journal.commit(self._rule(endings.delete, agent))
+    async def delete(self, agent: str, *, key: str | None = None) -> None:
+        await self._keyed.if_any(self._rule(endings.delete, agent), key, Tombstone, agent=agent)
 
     async def compact(self, agent: str, summary: str, *, keep: int = 0, key: str | None = None) -> int:
         """Replace all but the last `keep` entries of the context. More are kept if a call would lose its result."""
@@ -253,18 +300,19 @@ class Session(Closing):
                 break
         cut = compaction.safe_cut(turns, len(turns) - keep)
         rule = compaction.compact(self._state, compacted, exact(summary), cut, turns[cut:])
-        return (await self._keyed.once(rule, key, Compacted, agent, summary)).seq
+        return (await self._keyed.once(rule, key, Compacted, agent=agent, text=summary)).seq
 
-    async def passivate(self, agent: str) -> None:
-        await self.journal.commit(self._rule(lifecycle.passivate, agent, "requested"))
+    async def passivate(self, agent: str, *, key: str | None = None) -> None:
+        await self._keyed.if_any(self._rule(lifecycle.passivate, agent, "requested"), key, Passivated, agent=agent)
 
-    async def hydrate(self, agent: str) -> None:
-        await self.journal.commit(self._rule(lifecycle.hydrate, agent))
+    async def hydrate(self, agent: str, *, key: str | None = None) -> None:
+        await self._keyed.if_any(self._rule(lifecycle.hydrate, agent), key, Hydrated)
 
-    async def set_max_depth(self, max_depth: int, agent: str = "root") -> None:
+    async def set_max_depth(self, max_depth: int, agent: str = "root", *, key: str | None = None) -> None:
         """For this agent and the children that it spawns from now on."""
         changed(Settings(), {"max_depth": arguments.count(max_depth, "max_depth")})
-        await self.journal.commit([MaxDepthSet(agent=self._state.agent(agent).id, max_depth=max_depth)])
+        rule = self._rule(lambda _, one: iter([MaxDepthSet(agent=one.id, max_depth=max_depth)]), agent)
+        await self._keyed.once(rule, key, MaxDepthSet, agent=agent, max_depth=max_depth)
 
     async def emit(self, agent: str, kind: str, data: Any = None, *, text: str = "", key: str | None = None) -> int:
         """Record an event of your own. `data` is JSON-like, a dataclass or a msgspec struct."""
@@ -272,7 +320,7 @@ class Session(Closing):
         def rule() -> Rule:
             yield Custom(agent=self._state.agent(agent).id, kind=label(kind, "kind"), body=arguments.body(text, data))
 
-        return (await self._keyed.once(rule(), key, Custom, agent, text, kind=kind)).seq
+        return (await self._keyed.once(rule(), key, Custom, agent=agent, text=text, kind=kind, data=data)).seq
 
     async def publish(self, agent: str, event: object, *, key: str | None = None) -> int:
         """Record a dataclass or a msgspec struct under its type's name, for a `Projection` to read back."""
@@ -293,9 +341,7 @@ class Session(Closing):
 
     async def context(self, agent: str, *, last: int | None = None) -> list[Turn]:
         """What the agent's next request holds, or only its `last` entries."""
-        context = self._state.agent(agent).context
-        first = 0 if last is None else max(len(context) - arguments.count(last, "last"), 0)
-        return await self.journal.turns(context[first:])
+        return await self.journal.turns(latest(self._state.agent(agent), last))
 
     def events(self, *, after: int = 0, limit: int | None = None, follow: bool = False) -> AsyncGenerator[Event, None]:
         return reading.events(self.journal.store, self.id, after=after, limit=limit, follow=follow)
@@ -304,10 +350,20 @@ class Session(Closing):
         await self.journal.sync()
         return answer
 
-    def _meter(self, event: Message | CallEnded, agent: Agent, usage: Usage, model: str | None) -> None:
+    def _meter(self, event: Message | CallEnded, agent: Agent, usage: Usage, model: str | None) -> Iterable[Event]:
+        """Put the usage on the event, and return the events for other models' work in that call."""
         event.model = agent.model if model is None else label(model, "model")
-        priced, event.rates = price(checked(usage), event.model, self.journal.now, self._state.settings)
-        event.usage = None if priced is NOTHING else priced
+        (own, *others), now, settings = charges_of(usage), self.journal.now, self._state.settings
+        meter(event, own, now, settings)
+        if event.usage is NOTHING:
+            event.usage = None
+        calls = [
+            CallEnded(agent=agent.id, model=one.model or event.model, purpose=one.purpose, outcome="ok")
+            for one in others
+        ]
+        for call, work in zip(calls, others, strict=True):
+            meter(call, work, now, settings)
+        return chain.from_iterable(accounting.charge(agent, call) for call in calls) if calls else ()
 
     def _turn_of(self, agent: Agent, seq: int | None) -> int | None:
         if seq is not None and (type(seq) is not int or seq != agent.last_turn):

@@ -21,8 +21,8 @@ NOT_SUMMARISED = {"projections/calls.py", "projections/residency.py"}
 
 # What each version of a cache was filled by. Add a line with the next version; never edit a released one.
 CACHES = {
-    "SNAPSHOTS": (SNAPSHOTS, FOLDS | STATE, {1: "cae47c685946", 2: "437842f69d57"}),
-    "SUMMARIES": (SUMMARIES, (FOLDS - NOT_SUMMARISED) | STATE | SUMMARY, {2: "61898d82c058", 4: "86558294cae6"}),
+    "SNAPSHOTS": (SNAPSHOTS, FOLDS | STATE, {1: "cae47c685946", 3: "2b4c0258c7d9"}),
+    "SUMMARIES": (SUMMARIES, (FOLDS - NOT_SUMMARISED) | STATE | SUMMARY, {2: "61898d82c058", 5: "899426b0e966"}),
 }
 
 

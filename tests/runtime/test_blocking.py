@@ -16,7 +16,9 @@ def store(request, tmp_path):
 
 
 def test_every_call_of_a_session_has_a_blocking_twin():
-    for name in vars(rlmlog.Session).keys() - {"open", "close"}:
+    written_apart = {"open", "close", "step", "call", "http_client"}
+    assert written_apart <= set(dir(blocking.Session))
+    for name in set(dir(rlmlog.Session)) - written_apart - {"recording"}:
         if not name.startswith("_"):
             assert inspect.unwrap(getattr(blocking.Session, name)) is getattr(rlmlog.Session, name)
 

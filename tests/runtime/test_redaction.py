@@ -2,12 +2,11 @@ from base64 import b64encode
 
 import pytest
 
-from rlmlog import redact
+from rlmlog import Session, redact
 from rlmlog.core.errors import InvalidInput
 from rlmlog.core.events import ROOT, Body, Custom, ModelCalled
 from rlmlog.errors import TextRemains
 from rlmlog.runtime.log.journal import Journal
-from rlmlog.runtime.session.session import Session
 from rlmlog.stores.memory import MemoryStore
 
 pytestmark = pytest.mark.anyio

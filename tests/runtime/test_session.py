@@ -54,11 +54,13 @@ async def test_a_tool_call_gets_exactly_one_result(session):
     assert not (await session.tree()).total.complete
 
 
-async def test_reopening_closes_open_tool_calls_unless_told_not_to(store):
-    async with Session.open(store, "s") as session:
-        await session.record("root", "assistant", "", tool_calls=[CALL])
-    async with Session.open(store, "s", recover=False) as session:
-        assert len(await session.context("root")) == 1
+async def test_reopening_after_a_crash_closes_open_tool_calls_unless_told_not_to(store):
+    session = await Session.open(store, "s")
+    await session.record("root", "assistant", "", tool_calls=[CALL])
+    await session.journal.close()  # As a crash leaves it.
+    session = await Session.open(store, "s", recover=False)
+    assert len(await session.context("root")) == 1
+    await session.journal.close()
     async with Session.open(store, "s") as session:
         assert (await texts(session.context("root", last=1)))[0].startswith("outcome unknown")
 

@@ -131,7 +131,7 @@ def a_lost_notice(patch):
     patch.setattr(messaging, "notify", lambda *args, **more: iter(()))
 
 
-@breaks("mail")
+@breaks("mail", "requests")
 def a_message_delivered_twice(patch):
     folds = fold._FOLDS[events.MessageDelivered]
     patch.setitem(fold._FOLDS, events.MessageDelivered, (*folds, folds[-1]))

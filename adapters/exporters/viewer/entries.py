@@ -35,7 +35,7 @@ _DATA_HEADINGS = {
     "prompt_set": "Tool",
     "compacted": "Children",
 }
-_SHOWN_ELSEWHERE = (events.UsageAttributed, events.CellStarted)
+_SHOWN_ELSEWHERE = (events.UsageAttributed, events.CellStarted, events.HttpRequested, events.HttpReplied)
 
 
 class Entry(Struct, omit_defaults=True):

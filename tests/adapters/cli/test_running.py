@@ -144,7 +144,7 @@ def test_resume_never_takes_an_address_from_the_log_nor_changes_it_unasked(tmp_p
         (["--model", MODEL, "--max-depth", "deep"], "max_depth"),
         (["--model", MODEL, "--skills", "nowhere"], "SKILL.md"),
         (["--model", MODEL, "--config", "nowhere.toml"], "nowhere.toml"),
-        (["--model", MODEL, "--context", "."], "context file"),
+        (["--model", MODEL, "--context", "absent.txt"], "context file"),
     ],
 )
 def test_a_bad_start_is_one_line_and_writes_nothing(tmp_path, arguments, named):

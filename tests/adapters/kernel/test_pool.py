@@ -37,7 +37,7 @@ async def main(mode, family):
         cell = asyncio.create_task(kernel.execute("await asyncio.sleep(0.3); child.poll()", 60))
         await asyncio.sleep(0.1)
         os.killpg(0, signal.SIGINT)
-        assert await cell == type(await cell)("ok", "")
+        assert ((await cell).outcome, (await cell).text) == ("ok", "")
         twin = mode == "forked host" and (os.fork() or time.sleep(60) or os._exit(0))
         print([os.getpid(), twin, *eval(pids)], flush=True)
         await kernel.execute("sum(range(10**15))", 600)

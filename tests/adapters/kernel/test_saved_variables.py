@@ -154,7 +154,8 @@ async def test_context_is_saved_only_once_rebound(bench, run):
     assert (saved, await run(woken, "context")) == (Variables(), "'new'")
     await run(woken, "context = context.upper()")
     _, _, woken = await hydrate(bench, woken, context="new")
-    assert await run(woken, "context") == "'NEW'"
+    value, note = (await run(woken, "context")).splitlines()
+    assert value == "'NEW'" and note.startswith("[host] `context` has a new value")
 
 
 async def test_directory_environment_and_import_path_come_back(bench, kernel, run):

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 
 import rlmlog
+from rlmlog.adapters.config.context_files import read_context
 from rlmlog.adapters.providers.scripted import Answer
 from rlmlog.core.errors import RunFailed
 from support.commands import rlmlog as command
@@ -184,3 +185,32 @@ def test_each_recipe_in_the_docs_runs_a_task(tmp_path, name):
     expected = {name.lower(): value for name, value in spec.get("headers", {}).items()}
     assert expected.items() <= seen.headers.items()
     assert seen.headers.get("authorization") == ("Bearer a-made-up-key" if keys else None)
+
+
+async def test_modules_that_import_from_an_edited_one_are_reloaded(tmp_path):
+    (tmp_path / "rates.py").write_text("VAT = 2.0")
+    (tmp_path / "cart.py").write_text("from rates import VAT\ndef total(): return 10 * VAT")
+    edit = "from cart import total; from rates import VAT; open('rates.py', 'w').write('VAT = 0.25')"
+    with staged({"main": [cell(edit), cell("total()"), "over"]}, tmp_path) as stage:
+        await stage.run()
+    note, *_, value = (await stage.results())[1].splitlines()
+    assert (note, value) == ("[host] rates was reloaded. Import these from it again: VAT", "2.5")
+
+
+async def test_a_folder_as_context_leaves_out_sessions(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with staged(
+        {"main": [cell("import os; open(os.environ['RLM_SESSION_DIR'] + '/x', 'w').write('its')"), "over"]}, tmp_path
+    ) as stage:
+        await stage.run()
+    assert read_context([str(tmp_path)], len) == f"==> {tmp_path}/notes.txt <==\nmine"
+
+
+async def test_erasing_part_of_the_context_spares_requests_for_slices_before_it(tmp_path):
+    code = "await llm_query(context[:2000]); await llm_query(context[-2000:])"
+    with staged({"main": [cell(code), "over"]}, tmp_path) as stage:
+        await stage.run(context="".join(f"line {n}\n" for n in range(900)) + "a secret")
+    before, over = (call.seq for call in await stage.events("model_called") if call.purpose == "llm_query")
+    async with rlmlog.open_store(stage.store) as store:
+        assert (await rlmlog.redact(store, "s", text="secret")).requests == [over]
+        assert await rlmlog.request(store, "s", before) == stage.model.requests[1].raw

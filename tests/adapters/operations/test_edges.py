@@ -52,8 +52,9 @@ async def test_a_pause_that_holds_up_no_agent_does_not_withhold_the_answer(tmp_p
         asked.set()
         return Answer("over", delay=0.2)
 
+    aside = "import threading; threading.Thread(target=asyncio.run, args=[llm_query('aside')], daemon=True).start()"
     parts = {
-        "main": [cell("task = asyncio.ensure_future(llm_query('aside'))"), last_turn],
+        "main": [cell(aside), last_turn],
         "aside": lambda _: asked.wait(60) and QUOTA,
     }
     with staged(parts, tmp_path) as stage:
@@ -65,7 +66,7 @@ async def test_a_pause_that_holds_up_no_agent_does_not_withhold_the_answer(tmp_p
 async def test_results_that_overflow_the_window_are_listed_as_unread_and_kept_in_history(tmp_path):
     steps = [
         cell(
-            "for name in ('small', 'big'):\n    await rlm(name, name=name)\n"
+            "for name in ('small', *'abcdefg'):\n    await rlm(name if name == 'small' else 'big', name=name)\n"
             "    while (await rlm.list_subagents())[-1].status != 'done': await asyncio.sleep(0.01)"
         ),
         cell("[len(e.text.partition('\\n\\n')[2]) for e in await history() if e.text.startswith('[notice')]"),
@@ -78,15 +79,15 @@ async def test_results_that_overflow_the_window_are_listed_as_unread_and_kept_in
             return Answer(status=400, error="maximum context length")
         if is_summary(seen):
             return Answer("main")
-        return steps.pop(0) if task_of(seen) == "main" else Answer("z" * {"small": 9, "big": 100_000}[task_of(seen)])
+        return steps.pop(0) if task_of(seen) == "main" else Answer("z" * {"small": 9, "big": 9000}[task_of(seen)])
 
     with staged(script, tmp_path) as stage:
         await stage.run()
     *_, first, second = (event.body.data for event in await stage.events("compacted"))
-    assert first.count("done, with an unread result") == 2
+    assert first.count("done, with an unread result") == 8
     assert "history()" in first
     assert "unread" not in second
-    assert (await stage.results())[1].strip() == "[9, 100000]"
+    assert (await stage.results())[1].strip() == str([9, *[9000] * 7])
 
 
 async def test_a_cell_that_prints_the_same_again_is_asked_for_words(tmp_path):

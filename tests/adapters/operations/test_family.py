@@ -66,7 +66,7 @@ async def assert_each_thing_happened_once(stage):
     for text in (
         "news from the replier",
         "notice: completed, child replier",
-        "notice: completed_without_reply, child silent",
+        "notice: completed, child silent",
         "answer of silent",
         "notice: failed, child failer",
         "this request is refused",

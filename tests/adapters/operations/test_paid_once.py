@@ -156,3 +156,18 @@ async def test_a_long_task_with_every_mishap_costs_little_more_than_one_pass(tmp
     call = (await stage.events("model_called"))[-1]
     async with rlmlog.open_store(stage.store) as store:
         assert await rlmlog.request(store, "s", call.seq) in {seen.raw for seen in stage.model.requests}
+
+
+@pytest.mark.parametrize("limit", ["asyncio.Semaphore(4)", "contextlib.nullcontext()"])
+async def test_a_cell_that_fails_starts_no_more_calls(tmp_path, limit):
+    code = (
+        f"import contextlib; limit = {limit}\n"
+        "async def ask(n):\n    async with limit:\n        return READ(await llm_query(f'p{n}'))\n"
+        "print(len(await asyncio.gather(*map(ask, range(40)))))"
+    )
+    steps = cells(code.replace("READ", "int"), "1", code.replace("READ", "str"), reply=lambda _: Answer("x", delay=0.1))
+    with staged(steps, tmp_path) as stage:
+        await stage.run(max_concurrent_calls=4)
+    rerun = (await stage.events("cell_started"))[-1].seq
+    assert sum(call.purpose == "llm_query" and call.seq < rerun for call in await stage.events("model_called")) <= 12
+    assert ((await stage.results())[-1], set(sub_calls(stage).values())) == ("40\n", {1})

@@ -69,10 +69,10 @@ async def test_each_tier_gets_one_append_and_only_unset_falls_back(tmp_path, giv
 
 async def test_context_is_a_variable_of_the_root_recorded_once_and_bound_in_every_new_kernel(tmp_path):
     steps = [cell("len(context)"), cell("import os; os._exit(1)"), cell("await rlm('kid'); context[:6]"), "over"]
-    with staged({"main": steps, "kid": [cell("'context' in dir()"), "over"]}, tmp_path) as stage:
+    with staged({"main": steps, "kid": [cell("context"), "over"]}, tmp_path) as stage:
         await stage.run(context="needle" + "hay" * 100_000)
     results = [result.split()[-1] for result in await stage.results()]
-    assert (results[0], sorted(results[2:])) == ("300006", ["'needle'", "False"])
+    assert (results[0], sorted(results[2:])) == ("300006", ["'kid'", "'needle'"])
     assert not any(b"hayhay" in seen.raw for seen in stage.model.requests)
     assert (tmp_path / "store/s/events.jsonl").read_text().count("needlehay") == 1
 

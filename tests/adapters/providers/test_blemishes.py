@@ -149,3 +149,9 @@ def test_events_are_read_however_they_are_cut(end, size):
     sent = "\ufeffdata: é\u2028\n\n: ping\n\nevent: x\ndata:a\ndata: b\n\ndata: cut".encode().replace(b"\n", end)
     stream = EventStream()
     assert [one for at in range(0, len(sent), size) for one in stream.feed(sent[at : at + size])] == ["é\u2028", "a\nb"]
+
+
+async def test_a_thought_in_the_text_is_no_part_of_the_reply_on_any_api(chat):
+    reply = await chat.ask(Answer("<think>hm</think>7"))
+    assert (reply.text, reply.data["thinking"]) == ("7", "hm")
+    assert (await chat.ask(turns=[*chat.after(reply), Turn("user", "More.")])).text == "Done."

@@ -1,0 +1,100 @@
+"""Which requests are model calls, and how the reply to each is read."""
+
+import json
+import re
+from contextlib import suppress
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+import httpx2
+
+from rlmlog.adapters.providers.anthropic import MessagesReader
+from rlmlog.adapters.providers.openai import ChatReader
+from rlmlog.adapters.providers.reader import ReplyReader
+from rlmlog.adapters.providers.request_repair import Json, encode
+from rlmlog.adapters.providers.responses import ResponsesReader
+from rlmlog.adapters.recording.readers import GeminiReader, UsageReader
+from rlmlog.core.metering import fact
+from rlmlog.core.usage import Terms
+from rlmlog.runtime.pricing.costs import HOST
+
+_READERS: dict[str, tuple[str, type[ReplyReader]]] = {
+    "/chat/completions$": ("openai", ChatReader),
+    "/responses$": ("openai", ResponsesReader),
+    "(?<!/threads)/[^/]+/messages$|^/messages$|/anthropic/models/.*[rR]awPredict$": ("anthropic", MessagesReader),
+    ":(streamG|g)enerateContent$": ("google", GeminiReader),
+}
+_FREE = re.compile(
+    r"/(count[-_]tokens(:rawPredict)?|input_tokens|moderations|tokenize|assistants)$|:(count|compute)Tokens$"
+)
+# These are paid for, and need name no model, or not in JSON.
+_PAID = re.compile(r"/(batches|runs|submit_tool_outputs|interactions|videos|images/\w+|audio/\w+|batchPredictionJobs)$")
+_MODEL_IN_PATH = re.compile(r"/(?:models|tunedModels|endpoints)/([^/:]+):\w+$|/(?:model|deployments)/([^/]+)/")
+_MODEL_IN_FORM = re.compile(rb'name="model"\r\n\r\n([^\r]{1,200})')
+_OWN_HOSTS = ("api.openai.com", "api.anthropic.com")
+_ANY_CALL_ID = re.compile("[!-~]{1,256}")
+
+
+class ModelRequest(NamedTuple):
+    path: str
+    body: bytes
+    payload: Json
+    model: str
+    terms: Terms
+    reader_type: type[ReplyReader]
+    hides_usage: bool = False
+    """The usage in the reply is one that the caller did not ask for."""
+
+    @property
+    def is_a_turn(self) -> bool:
+        return self.reader_type is not UsageReader
+
+    def reader(self) -> ReplyReader:
+        # Without the request, as a reader would rename a tool call whose id is in it.
+        return self.reader_type(encode(_settings(self.payload, self.body)), _ANY_CALL_ID)
+
+
+def _settings(payload: Json, body: bytes) -> Json:
+    """What a reader needs of a request: the terms that it asked for."""
+    asked: Json = {name: payload[name] for name in ("service_tier", "speed") if name in payload}
+    is_hourly = bool(re.search(rb'"ttl": ?"1h"', body))
+    return {**asked, "messages": [], **({"cache_control": {"ttl": "1h"}} if is_hourly else {})}
+
+
+async def model_request(request: httpx2.Request) -> ModelRequest | None:
+    """None for a request that costs nothing. It is not recorded, as it may be an upload or a login."""
+    url, is_json = request.url, "json" in request.headers.get("content-type", "")
+    path, is_paid = url.path.rstrip("/"), bool(_PAID.search(url.path))
+    if request.method != "POST" or _FREE.search(path) or not (is_json or is_paid):
+        return None
+    body, payload = await request.aread(), {}
+    with suppress(ValueError, RecursionError):
+        payload = found if isinstance(found := json.loads(body), dict) else {}
+    name = _model_name(path, payload, body)
+    if not (name or is_paid or path.endswith(("/responses", "/chat/completions"))):
+        return None
+    known = (entry for pattern, entry in _READERS.items() if re.search(pattern, path))
+    maker, reader = next(known, ("google" if ":" in path and "/models/" in path else "openai", UsageReader))
+    origin = f"{url.scheme}://{url.netloc.decode()}"
+    terms: Terms = {} if url.host in _OWN_HOSTS else {HOST: origin}
+    return ModelRequest(path, body, payload, f"{maker}/{fact(name or 'unknown')}", terms, reader)
+
+
+def _model_name(path: str, payload: Json, body: bytes) -> Any:
+    if isinstance(payload.get("model"), str):
+        return payload["model"].removeprefix("models/")
+    if found := _MODEL_IN_PATH.search(path):
+        return unquote(found[1] or found[2])
+    return (named := _MODEL_IN_FORM.search(body)) and named[1].decode(errors="replace")
+
+
+def asking_for_usage(call: ModelRequest, request: httpx2.Request) -> ModelRequest | None:
+    """A Chat Completions stream has no usage unless it is asked for. None if this request needs no change."""
+    options = call.payload.get("stream_options") or {}
+    if call.reader_type is not ChatReader or not call.payload.get("stream") or not isinstance(options, dict):
+        return None
+    if options.get("include_usage") or request.headers.get("authorization", "").startswith("AWS4"):  # That signs it.
+        return None
+    return call._replace(
+        body=encode(call.payload | {"stream_options": options | {"include_usage": True}}), hides_usage=True
+    )

@@ -1,0 +1,175 @@
+"""A session's calls at the wire: writing each down, and finding the recorded reply to a request that comes again."""
+
+import asyncio
+import re
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from contextlib import aclosing, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from rlmlog.adapters.recording.apis import ModelRequest
+from rlmlog.adapters.recording.conversations import Transcript, turns_in
+from rlmlog.core.errors import StoreError
+from rlmlog.core.events import Body, CallOutcome, Event, HttpReplied, HttpRequested, ModelCalled, Rule
+from rlmlog.core.masking import Secrets, is_guessable
+from rlmlog.core.ports.provider import Reply, Turn
+from rlmlog.core.state import Agent
+from rlmlog.core.text import check_text
+from rlmlog.core.usage import NOTHING, Charge
+from rlmlog.runtime.log import reading
+from rlmlog.runtime.log.journal import Journal
+from rlmlog.runtime.session import arguments
+from rlmlog.runtime.session.http_log import Piece, RequestIndex, digest_of, pieces_of
+from rlmlog.runtime.session.model_calls import CallRules
+
+# The keys of MCP servers and connectors travel in the body.
+_KEY_IN_BODY = re.compile(rb'(?i)"(?:authorization(?:_token)?|(?:x-)?api[-_]?key)": ?"(?:bearer )?([^"\\]{8,4096})"')
+
+
+class Served(NamedTuple):
+    """A whole reply. `body` is text, bytes, or a packed stream."""
+
+    status: int
+    content_type: str
+    body: Any
+
+
+class Recording:
+    def __init__(self, journal: Journal, rules: CallRules) -> None:
+        self._journal, self._state, self._rules = journal, journal.state, rules
+        self._requests = RequestIndex()
+        self._transcripts: defaultdict[str, Transcript] = defaultdict(Transcript)
+        self._identities: dict[int, bytes] = {}
+        """By seq, the requests that have no reply yet."""
+        self._unanswered: set[bytes] = set()
+        self._replies: defaultdict[tuple[bytes, bool], deque[tuple[int, int]]] = defaultdict(deque)
+        """The seqs of earlier runs' requests and replies that are still unused, by identity and whether they are ok."""
+        self._loading, self._is_loaded = asyncio.Lock(), False
+
+    async def load(self) -> None:
+        journal = self._journal
+        async with self._loading:
+            if self._is_loaded:
+                return
+            seq = 0
+            while seq < journal.durable:
+                async with aclosing(
+                    reading.events(journal.store, journal.session, after=seq, limit=journal.durable - seq)
+                ) as events:
+                    async for event in events:
+                        self._take_earlier(event)
+                        seq = event.seq
+            journal.listeners.append(self._take_turns)
+            self._is_loaded = True
+
+    def _take_turns(self, events: Iterable[Event]) -> None:
+        for event in events:
+            self._transcripts[event.agent].take(event)
+
+    def _take_earlier(self, event: Event) -> None:
+        self._take_turns([event])
+        if isinstance(event, HttpRequested):
+            self._take_request(event)
+        elif isinstance(event, HttpReplied):
+            identity = self._take_reply(event)
+            if not event.erased:
+                self._replies[identity, event.status < 300].append((event.request, event.seq))
+
+    def _take_request(self, event: HttpRequested) -> None:
+        self._identities[event.seq] = identity = _identity(event.agent, event.body.name, self._requests.add(event))
+        self._unanswered.add(identity)
+
+    def _take_reply(self, event: HttpReplied) -> bytes:
+        identity = self._identities.pop(event.request)
+        if event.status < 300:
+            self._unanswered.discard(identity)
+        return identity
+
+    def keep_out(self, keys: Iterable[str], body: bytes) -> None:
+        """These are masked in all that the session records from now on."""
+        found = {*keys, *(key.decode(errors="replace") for key in _KEY_IN_BODY.findall(body))}
+        if new := {key for key in found - self._journal.secrets.values if not is_guessable(key)}:
+            self._journal.secrets = Secrets(self._journal.secrets.values | new)
+
+    async def earlier_reply(self, agent: str, call: ModelRequest, *, is_ok: bool = True) -> Served | None:
+        """Each is given once, in the order of the log."""
+        identity = _identity(self._state.agent(agent).id, call.path, map(digest_of, self._pieces(call)))
+        if not (replies := self._replies.get((identity, is_ok))):
+            return None
+        event = await self._journal.fetch(replies.popleft()[1])
+        assert isinstance(event, HttpReplied)
+        return Served(event.status, event.body.name, event.body.data)
+
+    def next_unused(self) -> int | None:
+        """The first request of an earlier run whose good reply has not been given again."""
+        return min((replies[0][0] for (_, is_ok), replies in self._replies.items() if is_ok and replies), default=None)
+
+    def tell(self, agent: Agent, turns: list[Turn]) -> Rule:
+        """Adds those of a request's turns that the transcript does not have yet."""
+        transcript = self._transcripts[agent.id]
+        news = (
+            [replace(turn, text=self._journal.secrets.masked(turn.text)) for turn in turns]
+            if self._journal.secrets.values
+            else turns
+        )
+        for turn in (news := transcript.news(news)):
+            check_text(turn.text, "a message")
+        return transcript.tell(agent, news, partial(self._journal.clock.random_hex, 8))
+
+    async def begin(self, name: str, call: ModelRequest) -> ModelCalled:
+        """Returns once the call's start and its request are durable."""
+        agent, pieces = self._state.agent(name), self._pieces(call)
+        digests = list(map(digest_of, pieces))
+        is_a_retry = _identity(agent.id, call.path, digests) in self._unanswered
+        told = self.tell(agent, self._turns(call) if call.is_a_turn and not is_a_retry else [])
+        base, stored = self._requests.shortened(pieces, digests)
+        purpose = "turn" if call.is_a_turn else re.split("[/:]", call.path)[-1][:64] or "call"
+        called = ModelCalled(agent=agent.id, model=call.model, purpose=purpose, estimate=len(call.body) // 4)
+        requested = HttpRequested(agent=agent.id, base=base, body=replace(arguments.body("", stored), name=call.path))
+        self._journal.stage(self._rules.admit(agent, call.model, call.terms), told, [called, requested])
+        self._take_request(requested)
+        try:
+            await self._journal.sync()
+        except BaseException:
+            self.failed(called, "cancelled", Charge(NOTHING))
+            raise
+        return called
+
+    def replied(self, called: ModelCalled, reply: Reply, served: Served, *, is_a_turn: bool) -> None:
+        self._end(self._rules.replied(called, reply, in_context=is_a_turn), called, served)
+
+    def failed(
+        self, called: ModelCalled, outcome: CallOutcome, spent: Charge, error: str = "", served: Served | None = None
+    ) -> None:
+        """The caller has an error of its own to raise."""
+        with suppress(StoreError):
+            self._end(self._rules.failed(called, outcome, spent, error), called, served)
+
+    async def sync(self) -> None:
+        await self._journal.sync()
+
+    def _end(self, ending: Rule, called: ModelCalled, served: Served | None) -> None:
+        if served is None:
+            self._journal.stage(ending)
+            return
+        body = Body(name=served.content_type, data=served.body, binary=((),) * isinstance(served.body, bytes))
+        replied = HttpReplied(agent=called.agent, request=called.seq + 1, status=served.status, body=body)
+        self._journal.stage(ending, [replied])
+        self._take_reply(replied)
+
+    def _pieces(self, call: ModelRequest) -> list[Piece]:
+        pieces, secrets = pieces_of(call.body), self._journal.secrets
+        return [secrets.masked(one) if isinstance(one, str) else one for one in pieces] if secrets.values else pieces
+
+    def _turns(self, call: ModelRequest) -> list[Turn]:
+        try:
+            return turns_in(call.payload)
+        except (AttributeError, TypeError, RecursionError):  # The server will say what is wrong with it.
+            return []
+
+
+def _identity(agent: str, path: str, digests: Iterable[bytes | None]) -> bytes:
+    return digest_of(b"".join([f"{agent} {path} ".encode(), *(digest or b"erased" for digest in digests)]))

@@ -1,0 +1,109 @@
+"""`Usage.of`: the usage of a call, from the object that a vendor's SDK gives."""
+
+import re
+from typing import Any
+
+from msgspec.structs import asdict
+
+from rlmlog.core import missing
+from rlmlog.core.errors import InvalidInput
+from rlmlog.core.metering import disjoint_usage, fact, inclusive_usage
+from rlmlog.core.usage import UNKNOWN, Charge, Usage, checked
+
+_HOLDERS = ("usage", "usage_metadata", "usageMetadata")
+_GOOGLE_TIERS = {"ON_DEMAND_PRIORITY": "priority", "ON_DEMAND_FLEX": "flex"}
+_GOOGLE_ORDINARY = (None, "ON_DEMAND", "TRAFFIC_TYPE_UNSPECIFIED", "unspecified")
+_GOOGLE_MODALITIES = ("prompt", "cache", "candidates", "tool_use_prompt")
+
+
+class VendorUsage(Usage, frozen=True):
+    """Has what the price depends on besides the counts, such as a tier, a fee or another model's work."""
+
+    charges: tuple[Charge, ...] = ()
+
+    def __add__(self, other: Usage) -> Usage:
+        raise InvalidInput("this usage has a tier or a fee that a sum would lose: record each call by itself")
+
+    __radd__ = __add__
+
+
+def charges_of(usage: Usage) -> tuple[Charge, ...]:
+    """A caller's usage, checked. The first charge is the call's own."""
+    return usage.charges if isinstance(usage, VendorUsage) else (Charge(checked(usage)),)
+
+
+def usage_of(given: object) -> Usage:
+    own, *others = charges = tuple(read_charges(given))
+    return VendorUsage(**asdict(own.usage), charges=charges) if own.terms or others else own.usage
+
+
+def read_charges(given: object) -> list[Charge]:
+    """From a usage object, or from the whole reply, which may also say at which tier it was served."""
+    whole = _as_dict(given)
+    raw = next((_as_dict(whole[name]) for name in _HOLDERS if name in whole), whole)
+    if raw is not whole and whole.get("tool_usage"):
+        raw = raw | {"tool_usage": whole["tool_usage"]}
+    names = {_snake_case(name): value for name, value in raw.items()}
+    if "prompt_token_count" in names or "total_token_count" in names:
+        return [google_usage(raw, whole.get("candidates"))]
+    if "inputTokens" in raw:  # Bedrock's Converse API.
+        written = names.pop("cache_write_input_tokens", 0)
+        names = {name: value for name, value in names.items() if not name.endswith("_token_count")}
+        return disjoint_usage(names | {"cache_creation_input_tokens": written})
+    if "total_tokens" not in raw and "input_tokens" in raw and "input_tokens_details" not in raw:
+        return disjoint_usage(raw)
+    if whole.get("object") == "list" and "prompt_tokens" in raw:  # Embeddings have no output.
+        raw = {"completion_tokens": 0} | raw
+    return [inclusive_usage(raw, service_tier=whole.get("service_tier"))]
+
+
+def google_usage(raw: dict[str, Any], candidates: Any = None) -> Charge:
+    """Gemini's `usageMetadata`, which leaves out a count of zero. Thoughts are output, and tools' results are input."""
+    fields = {_snake_case(name): value for name, value in raw.items() if value is not None}
+    if not fields:
+        return Charge(UNKNOWN)
+
+    def count(*names: str) -> int:
+        return sum(fields.pop(name) for name in names if type(fields.get(name)) is int)
+
+    reasons, audio = [], {}
+    for part in _GOOGLE_MODALITIES:
+        for detail in fields.pop(f"{part}_tokens_details", ()):
+            modality = detail.get("modality")
+            if modality == "AUDIO" and part in ("prompt", "candidates"):
+                audio[part] = detail.get("tokenCount") or detail.get("token_count")
+            elif modality == "AUDIO" or (part == "candidates" and modality not in ("TEXT", None)):
+                reasons.append(f"{missing.UNKNOWN_FIELD}:{part}_tokens_details.{fact(modality)}")
+    if any(_was_grounded(candidate) for candidate in candidates or ()):
+        reasons.append(f"{missing.UNKNOWN_FIELD}:grounding")
+    tiers = [fields.pop(name, None) for name in ("traffic_type", "service_tier")]
+    tier = next((_GOOGLE_TIERS.get(one, one) for one in tiers if one not in _GOOGLE_ORDINARY), None)
+    counts = {
+        "prompt_tokens": count("prompt_token_count", "tool_use_prompt_token_count"),
+        "output_tokens": count("candidates_token_count", "thoughts_token_count"),
+        "total_tokens": count("total_token_count"),
+        "prompt_tokens_details": {
+            "cached_tokens": count("cached_content_token_count"),
+            "audio_tokens": audio.get("prompt"),
+        },
+        "completion_tokens_details": {"audio_tokens": audio.get("candidates")},
+    }
+    charge = inclusive_usage(fields | counts, service_tier=tier)
+    return charge._replace(usage=charge.usage.lacking(*reasons))
+
+
+def _was_grounded(candidate: dict[str, Any]) -> bool:
+    """Searches have a fee, by the query for some models and by the prompt for others."""
+    return any((candidate.get("groundingMetadata") or candidate.get("grounding_metadata") or {}).values())
+
+
+def _snake_case(name: str) -> str:
+    return re.sub("[A-Z]", lambda capital: f"_{capital[0].lower()}", name)
+
+
+def _as_dict(given: Any) -> dict[str, Any]:
+    if hasattr(type(given), "model_dump"):
+        given = given.model_dump(mode="json", exclude_none=True, warnings=False)
+    if given is not None and not isinstance(given, dict):
+        raise InvalidInput(f"Usage.of takes a reply or its usage, as an SDK's object or a dict, not {given!r:.60}")
+    return given or {}

@@ -1,0 +1,165 @@
+"""Model calls that the caller's own code makes: each has its start on the log, and then its end and its bill."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from types import TracebackType
+from typing import Any, Self
+
+from msgspec.structs import replace
+
+from rlmlog.core import missing
+from rlmlog.core.errors import InvalidInput, LimitReached, NotAllowed, StoreError
+from rlmlog.core.events import (
+    NO_BODY,
+    Body,
+    CallEnded,
+    CallOutcome,
+    Event,
+    Message,
+    ModelCalled,
+    Rule,
+    ToolCall,
+    ToolResult,
+)
+from rlmlog.core.ports.provider import Reply
+from rlmlog.core.rules import budgets, lifecycle
+from rlmlog.core.rules.accounting import charge
+from rlmlog.core.state import Agent
+from rlmlog.core.text import error_text
+from rlmlog.core.usage import CUT_OFF, NOTHING, UNKNOWN, Charge, Terms, Usage
+from rlmlog.core.vendor_usage import charges_of
+from rlmlog.runtime.agents.call_bills import CallBills
+from rlmlog.runtime.log.journal import Journal
+from rlmlog.runtime.pricing.costs import price
+from rlmlog.runtime.session import arguments
+
+_LONGEST_ERROR = 2000
+
+
+class CallRules:
+    def __init__(self, journal: Journal) -> None:
+        self._journal, self._state, self._bills = journal, journal.state, CallBills(journal)
+
+    def admit(self, agent: Agent, model: str, terms: Terms | None = None) -> Rule:
+        """Raises before it yields, if the call must not be made."""
+        state = self._state
+        if agent.gone or agent.status in ("failed", "cancelled"):
+            raise NotAllowed(f"{agent.name} was stopped ({agent.status}), so it cannot call a model")
+        if spent := budgets.exhausted(state):
+            raise LimitReached(f"the call was not made, as {spent}: open the session with a higher limit")
+        if state.settings.max_cost_usd is not None:
+            probe, _ = price(Usage(1), model, self._journal.now, state.settings, terms)
+            if any(one.code == missing.NO_PRICE for one in probe.missing):
+                raise LimitReached(
+                    f"{model} has no known price, so max_cost_usd cannot hold: open the session with "
+                    f'models={{"{model}": {{"input_price": ..., "output_price": ...}}}}'
+                )
+        yield from lifecycle.put_to_work(state, agent)
+
+    def replied(self, called: ModelCalled, reply: Reply, *, in_context: bool) -> Rule:
+        """Other models' work in the call, and then its own end."""
+        agent = self._state.agents[called.agent]
+        *others, own = self._bills.replied(called, "ok", reply)
+        for other in others:
+            yield from charge(agent, other)
+        if not in_context:
+            yield from charge(agent, own)
+            return
+        calls = {call.id: call for call in reply.tool_calls}
+        for reused in calls.keys() & agent.open_tools.keys():  # Some servers give every call the same id.
+            yield ToolResult(agent=agent.id, tool_call=reused, outcome="unknown")
+        body = arguments.body(reply.text, reply.data, tuple(calls.values()), reply.raw_usage)
+        message = Message(agent=agent.id, role="assistant", tool_calls=tuple(calls), call=called.seq, body=body)
+        message.model, message.usage, message.rates = own.model, own.usage, own.rates
+        message.terms, message.guess = own.terms, own.guess
+        yield from charge(agent, message)
+
+    def failed(self, called: ModelCalled, outcome: CallOutcome, spent: Charge, error: str = "") -> Rule:
+        body = Body(error[:_LONGEST_ERROR]) if error else NO_BODY
+        yield from charge(self._state.agents[called.agent], self._bills.ended(called, outcome, spent, body, 0))
+
+
+class Call:
+    """One model call, as `Session.call` gives it. Its start is durable on entry, and its end on exit."""
+
+    def __init__(self, journal: Journal, rules: CallRules, agent: str, model: str | None, purpose: str) -> None:
+        self._journal, self._rules, self._agent, self._model, self._purpose = journal, rules, agent, model, purpose
+        self._called: ModelCalled | None = None
+        self.replied: Reply | None = None
+        self.served_by: str | None = None
+        self.is_billed_at_the_wire = False
+
+    def reply(
+        self, text: str = "", *, usage: Usage | None = None, tool_calls: Sequence[ToolCall] = (), data: Any = None
+    ) -> None:
+        """Say what came back. It is recorded when the block ends, and a later `reply` replaces an earlier one."""
+        own, *others = charges_of(UNKNOWN if usage is None else usage)
+        body = arguments.body(text, data, arguments.tool_calls(tool_calls))
+        self.replied = Reply(
+            text=body.text,
+            tool_calls=body.tool_calls,
+            data=body.data,
+            usage=own.usage,
+            terms=own.terms,
+            other_work=tuple(others),
+        )
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        self._outer = current_call.get()
+        current_call.set(self)
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        current_call.set(self._outer)
+        await self._journal.commit(self.ending(error))
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        token = current_call.set(self)
+        try:
+            yield
+        finally:
+            current_call.reset(token)
+
+    async def start(self, news: Callable[[Agent], Iterable[Event]] = lambda _: ()) -> None:
+        """`news` gives the turns that lead to the call."""
+        agent = self._journal.state.agent(self._agent)
+        if (model := self._model or agent.model) is None:
+            raise InvalidInput('a call needs its model, such as model="openai/gpt-6.2-sol"')
+        model, purpose = arguments.label(model, "model"), arguments.label(self._purpose, "purpose")
+        called = ModelCalled(agent=agent.id, model=model, purpose=purpose)
+        self._journal.stage(self._rules.admit(agent, model), news(agent), [called])
+        try:
+            await self._journal.sync()
+        except BaseException:
+            with suppress(StoreError):
+                self._journal.stage(self._rules.failed(called, "cancelled", Charge(NOTHING)))
+            raise
+        self._called = called
+
+    def ending(self, error: BaseException | None) -> Rule:
+        if (called := self._called) is None:
+            return
+        if self.is_billed_at_the_wire:
+            yield CallEnded(
+                agent=called.agent, call=called.seq, model=called.model, purpose=called.purpose, outcome="ok"
+            )
+        elif self.replied is not None:
+            served = replace(called, model=self.served_by or called.model)
+            yield from self._rules.replied(served, self.replied, in_context=self._purpose == "turn")
+        elif error is None:
+            yield from self._rules.replied(called, Reply(text=""), in_context=False)
+        else:
+            yield from self._rules.failed(called, outcome_of(error), Charge(CUT_OFF), error_text(error))
+
+
+current_call: ContextVar[Call | None] = ContextVar("rlmlog call", default=None)
+"""The call under way in this task. If its request goes through a recording client, only that bills it."""
+
+
+def outcome_of(error: BaseException) -> CallOutcome:
+    return "failed" if isinstance(error, Exception) else "cancelled"

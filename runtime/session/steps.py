@@ -1,0 +1,196 @@
+"""Durable steps: a function runs once, and its recorded result stands for it ever after."""
+
+import asyncio
+import contextvars
+import functools
+import inspect
+import typing
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import aclosing, suppress
+from typing import Any
+
+import msgspec
+
+from rlmlog.core.errors import InvalidInput, StoreError
+from rlmlog.core.events import Body, Event, StepEnded, StepStarted
+from rlmlog.core.ports.kernels import OutcomeUnknown
+from rlmlog.core.text import error_text
+from rlmlog.runtime.log.journal import Journal
+from rlmlog.runtime.log.reading import Scan
+from rlmlog.runtime.session import arguments
+from rlmlog.stores.threads import until_done
+
+Loader = Callable[[Any], Any]
+Ending = Callable[[BaseException | None], Iterable[Event]]
+_enclosing: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("rlmlog steps", default=())
+
+
+class Steps:
+    def __init__(self, journal: Journal) -> None:
+        self._journal, self._state = journal, journal.state
+        self._running: dict[str, asyncio.Event] = {}
+        self._read_ahead: dict[int, Event] = {}
+
+    async def run(
+        self,
+        agent: str,
+        name: str,
+        work: Callable[[], Awaitable[Any]],
+        load: Loader,
+        retry: bool,
+        also: Ending = lambda _: (),
+    ) -> Any:
+        """The result as the log has it, also the first time, so that every run of a program sees the same value.
+
+        `also` gives further events for the commit that ends the work.
+        """
+        while running := self._running.get(name):
+            if running in _enclosing.get():
+                raise InvalidInput(f"step {name!r} would wait for itself: give the step inside it another name")
+            await running.wait()
+        running = self._running[name] = asyncio.Event()
+        enclosing = _enclosing.set((*_enclosing.get(), running))
+        try:
+            last = await self._fetch(self._state.steps[name]) if name in self._state.steps else None
+            if not (isinstance(last, StepEnded) and last.outcome == "ok"):
+                if last and not retry:
+                    raise _unknown(name, last)
+                last = await self._attempt(self._state.agent(agent).id, name, work, retry, also)
+        finally:
+            _enclosing.reset(enclosing)
+            self._running.pop(name).set()
+        if last.erased and last.body.data is None:
+            raise InvalidInput(f"step {name!r} has run, but its result was erased")
+        try:
+            return load(arguments.copied(last.body.data))
+        except (ValueError, msgspec.ValidationError) as error:
+            raise InvalidInput(
+                f"the result of step {name!r} is recorded, but does not fit its annotation: {error}\n"
+                "Mend the annotation, or give returns=. The step will not run again"
+            ) from None
+
+    async def _attempt(
+        self, agent: str, name: str, work: Callable[[], Awaitable[Any]], retry: bool, also: Ending
+    ) -> StepEnded:
+        journal = self._journal
+        # Work that may be repeated needs no record of its start, and so only one fsync.
+        await journal.commit(() if retry else [StepStarted(agent=agent, step=name)])
+        try:
+            body = _result(name, await work())
+        except _Finished as late:
+            journal.stage([StepEnded(agent=agent, step=name, outcome="ok", body=_result(name, late.result))])
+            raise asyncio.CancelledError from None
+        except Exception as error:
+            await journal.commit(
+                also(error), [StepEnded(agent=agent, step=name, outcome="error", body=Body(error_text(error)))]
+            )
+            raise
+        except BaseException as error:
+            with suppress(StoreError):
+                journal.stage(also(error))
+            raise
+        await journal.commit(also(None), [ended := StepEnded(agent=agent, step=name, outcome="ok", body=body)])
+        return ended
+
+    async def _fetch(self, seq: int) -> Event:
+        """A program that runs again asks for its steps in about the order of the log."""
+        if seq not in self._read_ahead:
+            await self._journal.sync()
+            async with aclosing(Scan(self._journal.store, self._journal.session, seq - 1).batches()) as scanned:
+                async for events, _ in scanned:
+                    self._read_ahead = {event.seq: event for event in events}
+                    break
+        return self._read_ahead[seq]
+
+
+def _result(name: str, value: Any) -> Body:
+    try:
+        return arguments.body("", value)
+    except InvalidInput as error:
+        raise InvalidInput(f"step {name!r} ran and returned {value!r:.2000}, which cannot be kept: {error}") from None
+
+
+def _unknown(name: str, last: Event) -> OutcomeUnknown:
+    ending = f"raised {last.text}" if isinstance(last, StepEnded) else "was cut off"
+    return OutcomeUnknown(
+        f"step {name!r} began and {ending}, so it may have had effects. "
+        "Find out, and call it with retry=True and a function that is safe to run now"
+    )
+
+
+class _Finished(BaseException):
+    """The caller was cancelled, but a thread cannot be, and it has come to this result."""
+
+    def __init__(self, result: Any) -> None:
+        self.result = result
+
+
+async def called(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A function that is not async runs in a thread."""
+    if inspect.iscoroutinefunction(function):
+        return await function(*args, **kwargs)
+    work = functools.partial(contextvars.copy_context().run, function, *args, **kwargs)
+    running = asyncio.get_running_loop().run_in_executor(None, work)
+    result = await _outlasting_cancellation(running)
+    return await result if inspect.isawaitable(result) else result
+
+
+async def _outlasting_cancellation(running: asyncio.Future[Any]) -> Any:
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        try:
+            await until_done(running)
+        finally:
+            if not running.cancelled() and not running.exception() and not inspect.isawaitable(running.result()):
+                raise _Finished(running.result()) from None
+        raise
+
+
+def loader_for(function: Callable[..., Any], returns: Any) -> Loader:
+    """Turns recorded data into the function's return type. It refuses a type now, before the function has effects."""
+    if not callable(function):
+        raise InvalidInput(f"a step needs a function and its arguments, as in step(name, f, x), not {function!r:.60}")
+    annotation = _return_type(function) if returns is None else returns
+    return _loader(annotation) if isinstance(annotation, typing.Hashable) else _loader.__wrapped__(annotation)
+
+
+def _return_type(function: Any) -> Any:
+    while isinstance(function, functools.partial):
+        function = function.func
+    if isinstance(function, type):
+        return function
+    function = inspect.unwrap(function if inspect.isroutine(function) else function.__call__)
+    annotation = getattr(function, "__annotations__", {}).get("return", Any)
+    if isinstance(annotation, type):
+        return annotation
+    try:
+        return _resolved(annotation, getattr(function, "__func__", function))
+    except (NameError, SyntaxError, TypeError) as error:
+        raise InvalidInput(f"cannot find the return type of {function.__name__} ({error}): give returns=") from None
+
+
+@functools.lru_cache(maxsize=1024)
+def _resolved(annotation: Any, function: Any) -> Any:
+    """Only the return type: a parameter's may be imported for type checkers alone."""
+    only_return = type("Returns", (), {"__annotations__": {"return": annotation}})
+    kind = typing.get_type_hints(only_return, getattr(function, "__globals__", {}), include_extras=True)["return"]
+    is_promise = typing.get_origin(kind) in (Awaitable, typing.get_origin(typing.Coroutine[Any, Any, Any]))
+    return typing.get_args(kind)[-1] if is_promise else kind
+
+
+@functools.lru_cache(maxsize=1024)
+def _loader(kind: Any) -> Loader:
+    if kind is Any:
+        return lambda data: data
+    from pydantic import PydanticUserError, TypeAdapter  # A tenth of a second, so only where it is needed.
+
+    try:
+        return TypeAdapter(kind).validate_python
+    except PydanticUserError:
+        if "CustomType" in repr(msgspec.inspect.type_info(kind)):
+            raise InvalidInput(
+                f"a step cannot return {kind!r:.80}, as nothing is pickled: "
+                "return JSON-like data, a dataclass, a pydantic model or a msgspec struct"
+            ) from None
+    return functools.partial(msgspec.convert, type=kind, str_keys=True)
