@@ -26,7 +26,7 @@ def _reply(request, path):
     return {"role": "assistant", "content": code if len(request["messages"]) > 1 else "a label"}
 
 
-def _serve(port, delay, path):
+def serve(port, delay, path):
     """As little work as a server can do, so that it is the clients that are timed."""
 
     async def connection(reader, writer):
@@ -62,7 +62,7 @@ def _compare(label, count, delay, target, rounds):
     with scratch() as directory:
         (path := directory / "prompts.json").write_text(json.dumps(texts(2000, count)))
         ours, theirs = multiprocessing.Pipe()
-        (server := multiprocessing.Process(target=_serve, args=(theirs, delay, str(path)), daemon=True)).start()
+        (server := multiprocessing.Process(target=serve, args=(theirs, delay, str(path)), daemon=True)).start()
         url = f"http://127.0.0.1:{ours.recv()}/v1"
         settings = {
             "store": directory / "store",

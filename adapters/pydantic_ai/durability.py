@@ -110,7 +110,7 @@ class _Backend(JournalCallableOperationBackend[None]):
                 is_a_turn = isinstance(operation_id, ModelRequestId) and not scope.is_nested
                 purpose = "turn" if is_a_turn else as_label(self._agent_name if scope.is_nested else "compaction")
                 call.append(session.call(scope.agent, model=_model_name(context), purpose=purpose))
-                return await _ask(session, call[0], body, cache_key if is_a_turn else ())
+                return await _ask(session, step, call[0], body, cache_key if is_a_turn else ())
             finally:
                 _scope.reset(token)
 
@@ -122,11 +122,13 @@ class _Backend(JournalCallableOperationBackend[None]):
         return result
 
 
-async def _ask(session: Session, call: Call, body: Callable[[], Awaitable[object]], request: tuple[Any, ...]) -> object:
+async def _ask(
+    session: Session, step: str, call: Call, body: Callable[[], Awaitable[object]], request: tuple[Any, ...]
+) -> object:
     """`request` is the model's id, the messages and the settings. The call's end is committed with the step's."""
     recording = session.recording()
     await recording.load()
-    await call.start(lambda agent: recording.tell(agent, turns_of(request[1])) if request else ())
+    await call.start(lambda agent: recording.tell(agent, turns_of(request[1])) if request else (), step)
     with call.current():
         payload = await body()
     call.replied, call.served_by = reply_of(payload, request[2] if request else None)

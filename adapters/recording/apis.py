@@ -31,7 +31,6 @@ _FREE = re.compile(
 _PAID = re.compile(r"/(batches|runs|submit_tool_outputs|interactions|videos|images/\w+|audio/\w+|batchPredictionJobs)$")
 _MODEL_IN_PATH = re.compile(r"/(?:models|tunedModels|endpoints)/([^/:]+):\w+$|/(?:model|deployments)/([^/]+)/")
 _MODEL_IN_FORM = re.compile(rb'name="model"\r\n\r\n([^\r]{1,200})')
-_OWN_HOSTS = ("api.openai.com", "api.anthropic.com")
 _ANY_CALL_ID = re.compile("[!-~]{1,256}")
 
 
@@ -42,12 +41,15 @@ class ModelRequest(NamedTuple):
     model: str
     terms: Terms
     reader_type: type[ReplyReader]
+    purpose: str
+    is_told: bool = False
+    """Its turns are in the transcript already."""
     hides_usage: bool = False
     """The usage in the reply is one that the caller did not ask for."""
 
     @property
     def is_a_turn(self) -> bool:
-        return self.reader_type is not UsageReader
+        return self.purpose == "turn"
 
     def reader(self) -> ReplyReader:
         # Without the request, as a reader would rename a tool call whose id is in it.
@@ -75,9 +77,9 @@ async def model_request(request: httpx2.Request) -> ModelRequest | None:
         return None
     known = (entry for pattern, entry in _READERS.items() if re.search(pattern, path))
     maker, reader = next(known, ("google" if ":" in path and "/models/" in path else "openai", UsageReader))
-    origin = f"{url.scheme}://{url.netloc.decode()}"
-    terms: Terms = {} if url.host in _OWN_HOSTS else {HOST: origin}
-    return ModelRequest(path, body, payload, f"{maker}/{fact(name or 'unknown')}", terms, reader)
+    purpose = fact(re.split("[/:]", path)[-1] or "call") if reader is UsageReader else "turn"
+    terms: Terms = {HOST: f"{url.scheme}://{url.netloc.decode()}"}
+    return ModelRequest(path, body, payload, f"{maker}/{fact(name or 'unknown')}", terms, reader, purpose)
 
 
 def _model_name(path: str, payload: Json, body: bytes) -> Any:

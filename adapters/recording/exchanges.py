@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from rlmlog.adapters.providers.event_stream import EventStream
 from rlmlog.adapters.providers.failures import describe, usage_of_refusal
 from rlmlog.adapters.recording.apis import ModelRequest
+from rlmlog.adapters.recording.readers import UsageReader
 from rlmlog.adapters.recording.recording import Recording, Served
 from rlmlog.adapters.recording.streams import EventSplitter, packed
 from rlmlog.core import missing
@@ -126,7 +127,7 @@ class Exchange(httpx2.AsyncByteStream):
 
     async def _end(self, served: Served, *, is_whole: bool) -> None:
         self._has_ended = True
-        if is_whole and (self._problem is None or not self._call.is_a_turn):
+        if is_whole and (self._problem is None or isinstance(self._reader, UsageReader)):
             self._recording.replied(self._called, self._reply(), served, is_a_turn=self._call.is_a_turn)
         else:
             problem = self._problem or self._reader.failure("transient", "the stream ended early")

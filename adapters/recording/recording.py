@@ -124,10 +124,9 @@ class Recording:
         agent, pieces = self._state.agent(name), self._pieces(call)
         digests = list(map(digest_of, pieces))
         is_a_retry = _identity(agent.id, call.path, digests) in self._unanswered
-        told = self.tell(agent, self._turns(call) if call.is_a_turn and not is_a_retry else [])
+        told = self.tell(agent, self._turns(call) if call.is_a_turn and not (is_a_retry or call.is_told) else [])
         base, stored = self._requests.shortened(pieces, digests)
-        purpose = "turn" if call.is_a_turn else re.split("[/:]", call.path)[-1][:64] or "call"
-        called = ModelCalled(agent=agent.id, model=call.model, purpose=purpose, estimate=len(call.body) // 4)
+        called = ModelCalled(agent=agent.id, model=call.model, purpose=call.purpose, estimate=len(call.body) // 4)
         requested = HttpRequested(agent=agent.id, base=base, body=replace(arguments.body("", stored), name=call.path))
         self._journal.stage(self._rules.admit(agent, call.model, call.terms), told, [called, requested])
         self._take_request(requested)

@@ -57,6 +57,9 @@ class RecordingTransport(httpx2.AsyncBaseTransport):
         recording, keys = self._recording, _keys(request)
         if enclosing := current_call.get():
             enclosing.is_billed_at_the_wire = True
+            call = (
+                call._replace(purpose=enclosing.purpose, is_told=enclosing.tells_its_turns) if call.is_a_turn else call
+            )
         await recording.load()
         recording.keep_out(keys, call.body)
         attempts = list(filter(None, (asking_for_usage(call, request), call)))

@@ -84,11 +84,11 @@ class Call:
     """One model call, as `Session.call` gives it. Its start is durable on entry, and its end on exit."""
 
     def __init__(self, journal: Journal, rules: CallRules, agent: str, model: str | None, purpose: str) -> None:
-        self._journal, self._rules, self._agent, self._model, self._purpose = journal, rules, agent, model, purpose
+        self._journal, self._rules, self._agent, self._model, self.purpose = journal, rules, agent, model, purpose
         self._called: ModelCalled | None = None
         self.replied: Reply | None = None
         self.served_by: str | None = None
-        self.is_billed_at_the_wire = False
+        self.is_billed_at_the_wire = self.tells_its_turns = False
 
     def reply(
         self, text: str = "", *, usage: Usage | None = None, tool_calls: Sequence[ToolCall] = (), data: Any = None
@@ -125,14 +125,16 @@ class Call:
         finally:
             current_call.reset(token)
 
-    async def start(self, news: Callable[[Agent], Iterable[Event]] = lambda _: ()) -> None:
-        """`news` gives the turns that lead to the call."""
+    async def start(self, news: Callable[[Agent], Iterable[Event]] | None = None, key: str | None = None) -> None:
+        """`news` gives the turns that lead to the call. A later attempt with the same `key` leaves them out."""
         agent = self._journal.state.agent(self._agent)
         if (model := self._model or agent.model) is None:
             raise InvalidInput('a call needs its model, such as model="openai/gpt-6.2-sol"')
-        model, purpose = arguments.label(model, "model"), arguments.label(self._purpose, "purpose")
+        model, purpose = arguments.label(model, "model"), arguments.label(self.purpose, "purpose")
         called = ModelCalled(agent=agent.id, model=model, purpose=purpose)
-        self._journal.stage(self._rules.admit(agent, model), news(agent), [called])
+        is_first, self.tells_its_turns = key not in self._journal.state.keys, news is not None
+        told = news(agent) if news and is_first else ()
+        self._journal.stage(self._rules.admit(agent, model), told, [called], key=key if is_first else None)
         try:
             await self._journal.sync()
         except BaseException:
@@ -150,7 +152,7 @@ class Call:
             )
         elif self.replied is not None:
             served = replace(called, model=self.served_by or called.model)
-            yield from self._rules.replied(served, self.replied, in_context=self._purpose == "turn")
+            yield from self._rules.replied(served, self.replied, in_context=self.purpose == "turn")
         elif error is None:
             yield from self._rules.replied(called, Reply(text=""), in_context=False)
         else:
