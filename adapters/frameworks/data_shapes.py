@@ -28,4 +28,5 @@ class _GraphData(FrameworkData):
 
 LANGGRAPH = _GraphData("langgraph")
 OPENAI_AGENTS = FrameworkData("openai-agents")
-ALL = (LANGGRAPH, OPENAI_AGENTS)
+CLAUDE_AGENT_SDK = FrameworkData("claude-agent-sdk")
+ALL = (LANGGRAPH, OPENAI_AGENTS, CLAUDE_AGENT_SDK)

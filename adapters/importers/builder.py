@@ -1,12 +1,20 @@
 """Turns any importer's steps into a session. Each step is a commit, and a step that the log holds is skipped."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rlmlog.adapters.importers import steps
 from rlmlog.adapters.importers.discovery import REVISION
-from rlmlog.adapters.importers.import_index import MISSING, ImportedReply, ImportIndex, gap_key, read_index, reply_key
+from rlmlog.adapters.importers.import_index import (
+    MISSING,
+    UNSETTLED,
+    ImportedReply,
+    ImportIndex,
+    gap_key,
+    read_index,
+    reply_key,
+)
 from rlmlog.adapters.importers.ordering import Entry, in_order
 from rlmlog.adapters.importers.reconciling import Reconciler
 from rlmlog.core import missing
@@ -37,7 +45,9 @@ from rlmlog.runtime.pricing.costs import price
 from rlmlog.runtime.session.corrections import Bill, corrections
 
 _STEPS_A_SYNC, _STEPS_A_TURN = 2000, 500
-_UNSETTLED = gap_key(ROOT, missing.UNSETTLED)
+
+Commit = tuple[Iterable[Event], str | None, str]
+"""Events, with their key and their time. Each commit must be folded before the next is asked for."""
 
 
 async def build(
@@ -52,30 +62,39 @@ async def build(
         raise InvalidInput("the store has a session with this id that was not imported: use another --store")
     index = await read_index(journal.store, journal.session) if state.seq else ImportIndex()
     reconciler = Reconciler(index, transcript.agents, not (state.fingerprint or "").startswith(REVISION))
-    builder = _Builder(journal, index, reconciler, prices, may_repeat)
+    builder = Builder(journal, index, reconciler, prices, may_repeat)
     entries = in_order(transcript.agents, undated)
+
+    def stage(commits: Iterable[Commit]) -> None:
+        for events, key, at in commits:
+            journal.stage(events, key=key, at=at)
+
     # Corrections come first, so that a call which is split in two is never counted twice, even after a kill.
-    known = await builder.correct(transcript.agents, entries) if index.replies else {}
-    for count, (at, agent, step) in enumerate(entries, 1):
-        if step is None:
-            builder.start(agent, at)
-        elif step.key in known and isinstance(step, steps.ReplyStep):
-            builder.extend(step, known[step.key], at)
-        elif step.key not in state.keys:
-            builder.add(state.agents[agent.id], step, step.at or at)
+    if bills := builder.compare(transcript.agents, entries):
+        stage(builder.correct(await corrections(journal, bills)))
+    for count, entry in enumerate(entries, 1):
+        stage(builder.take(*entry))
         if not count % _STEPS_A_SYNC:
             await journal.sync()
         elif not count % _STEPS_A_TURN:
             await asyncio.sleep(0)
-    gaps = builder.finish(transcript.agents, max(at, state.updated_at))
+    at = max(entries[-1][0], state.updated_at)
+    stage(builder.update_gaps(transcript.agents, at))
+    stage(builder.stop_agents(at))
     await journal.sync()
-    return gaps
+    return builder.gaps
 
 
-class _Builder:
+class Builder:
+    """Decides the commits, which its caller stages. `gaps` ends up with every gap that the source has, by key."""
+
     def __init__(
         self, journal: Journal, index: ImportIndex, reconciler: Reconciler, prices: Prices, may_repeat: bool
     ) -> None:
+        self.gaps: dict[str, str] = {}
+        self._known: dict[str, ImportedReply] = {}
+        self._correction_keys: dict[int, str] = {}
+        self._now = ""
         self._journal, self._state, self._index = journal, journal.state, index
         self._reconciler, self._prices = reconciler, prices
         self._must_warn = may_repeat and missing.UNSETTLED not in self._state.gap_reasons.values()
@@ -89,95 +108,112 @@ class _Builder:
             steps.NoteStep: self._note,
         }
 
-    def start(self, agent: steps.SourceAgent, at: str) -> None:
+    def compare(self, agents: list[steps.SourceAgent], entries: list[Entry]) -> dict[int, Bill]:
+        """Find the replies that are on the log already. Returns, by seq, the bills of those that need correcting."""
+        bills: dict[int, Bill] = {}
+        if not self._index.replies:
+            return bills
+        keys = self._correction_keys
+        for _, agent, step in entries:
+            if isinstance(step, steps.ReplyStep) and (known := self._reconciler.match(agent.id, step)):
+                self._known[step.key], now = known, self._priced(step, known.at)
+                if self._reconciler.needs_correction(known, now, step.call):
+                    bills[known.seq], keys[known.seq] = now, reply_key(known.key, known.parts, step.call)
+        for known in self._reconciler.inherited(agents, self._state.agents):
+            bills[known.seq], keys[known.seq] = Bill(None), reply_key(known.key, known.parts, "")
+        return bills
+
+    def correct(self, rules: Mapping[int, Rule]) -> Iterator[Commit]:
+        at = self._state.updated_at
+        if self._must_warn:
+            yield self._warn(at)
+        for seq, rule in rules.items():
+            yield rule, self._correction_keys[seq], at
+
+    def take(self, at: str, agent: steps.SourceAgent, step: steps.SourceStep | None) -> Iterable[Commit]:
+        if step is None:
+            return self._start(agent, at)
+        if step.key in self._known and isinstance(step, steps.ReplyStep):
+            return self._extend(step, self._known[step.key], at)
+        return () if step.key in self._state.keys else self._add(self._state.agents[agent.id], step, step.at or at)
+
+    def _start(self, agent: steps.SourceAgent, at: str) -> Iterator[Commit]:
         state = self._state
         if not state.seq:
-            self._journal.stage(self._journal.begin("imported", {"model": agent.model, "models": self._prices}), at=at)
+            yield self._journal.begin("imported", {"model": agent.model, "models": self._prices}), None, at
         elif agent.id not in state.agents:
             parent = state.agents.get(agent.parent or ROOT, state.root)
             name = recording.free_name(parent, agent.name or agent.id)
             cause = self._index.tool_calls.get((parent.id, agent.tool_call or ""))
-            self._journal.stage([recording.spawn(parent, agent.id, name, agent.model, cause, agent.tool_call)], at=at)
+            yield [recording.spawn(parent, agent.id, name, agent.model, cause, agent.tool_call)], None, at
         # Before any of its steps, or an import that was killed would take those for its transcript.
         if agent.missing and agent.id not in self._index.heard_from:
             key, has_calls = gap_key(agent.id, MISSING), any(type(step) is steps.ReplyStep for step in agent.steps)
             if has_calls or key not in self._index.filled:  # Otherwise another session has it.
-                self._open(agent.id, key, missing.AGENT, agent.missing, at)
+                yield from self._open(agent.id, key, missing.AGENT, agent.missing, at)
 
-    def add(self, agent: Agent, step: steps.SourceStep, at: str) -> None:
-        kind, key = type(step), step.key
+    def _add(self, agent: Agent, step: steps.SourceStep, at: str) -> Iterator[Commit]:
+        kind, key, self._now = type(step), step.key, at
         if isinstance(step, steps.ReplyStep):
             if step.usage is None and not step.parts:
                 return
-            key = reply_key(key, len(step.parts), step.call)
+            key = reply_key(key, len(step.parts), step.call, step.is_forked)
             if self._must_warn:
-                self._warn(at)
+                yield self._warn(at)
         if agent.status != "running" and kind in (steps.MessageStep, steps.ReplyStep) and not _is_bill(step):
-            self._journal.stage(self._run(agent, "operator" if kind is steps.MessageStep else None), at=at)
-        self._journal.stage(self._rules[kind](agent, step), key=key, at=at)
+            yield self._run(agent, "operator" if kind is steps.MessageStep else None), None, at
+        yield self._rules[kind](agent, step), key, at
 
-    async def correct(self, agents: list[steps.SourceAgent], entries: list[Entry]) -> dict[str, ImportedReply]:
-        """Bring the usage of the replies that are on the log up to date. Returns them by their steps' keys."""
-        found, bills, keys = {}, {}, {}
-        for _, agent, step in entries:
-            if isinstance(step, steps.ReplyStep) and (known := self._reconciler.match(agent.id, step)):
-                found[step.key], now = known, self._priced(step, known.at)
-                if self._reconciler.needs_correction(known, now, step.call):
-                    bills[known.seq], keys[known.seq] = now, reply_key(known.key, known.parts, step.call)
-        parents = {agent.id: agent.parent for agent in self._state.agents.values()}
-        for known in self._reconciler.inherited(agents, parents):
-            bills[known.seq], keys[known.seq] = Bill(None), reply_key(known.key, known.parts, "")
-        at = self._state.updated_at
-        if bills and self._must_warn:
-            self._warn(at)
-        for seq, rule in (await corrections(self._journal, bills)).items():
-            self._journal.stage(rule, key=keys[seq], at=at)
-        return found
-
-    def extend(self, reply: steps.ReplyStep, known: ImportedReply, at: str) -> None:
+    def _extend(self, reply: steps.ReplyStep, known: ImportedReply, at: str) -> Iterator[Commit]:
         """A reply that was still being written has more parts now."""
         if len(reply.parts) > known.parts:
             agent, key = self._state.agents[known.agent], reply_key(known.key, len(reply.parts), reply.call)
             rest = steps.ReplyStep(known.key, at, reply.parts[known.parts :], reply.model, usage=None)
-            self._journal.stage(self._run(agent), self._reply(agent, rest, key), at=at)
+            was_done = agent.status == "done"
+            yield self._run(agent), None, at
+            yield self._reply(agent, rest), key, at
+            if was_done:  # An earlier part had the stop reason, so the step that ends the run is on the log.
+                yield self._ending(agent, steps.EndStep(key, at, "done")), None, at
 
-    def _warn(self, at: str) -> None:
+    def _warn(self, at: str) -> Commit:
         self._must_warn = False
-        text = "This session may repeat calls of another. It is left out of the store's totals until they are found."
-        self._journal.stage((Gap(agent=ROOT, reason=missing.UNSETTLED, body=Body(text)),), key=_UNSETTLED, at=at)
+        return self.warning(at)
 
-    def finish(self, agents: list[steps.SourceAgent], at: str) -> dict[str, str]:
+    @staticmethod
+    def warning(at: str) -> Commit:
+        text = "This session may repeat calls of another. It is left out of the store's totals until they are found."
+        return (Gap(agent=ROOT, reason=missing.UNSETTLED, body=Body(text)),), UNSETTLED, at
+
+    def update_gaps(self, agents: list[steps.SourceAgent], at: str) -> Iterator[Commit]:
         index, shrunk = self._index, self._reconciler.shrunk_agents()
-        messages: dict[str, str] = {}
         for agent in agents:
             for own_key, text in agent.gaps.items():
                 key, reason = gap_key(agent.id, own_key), agent.reasons.get(own_key, missing.UNSTATED)
                 # A child's repeats were told from its own calls when its parent's file was there.
                 was_settled = self._reconciler.has_lost_files and agent.id in index.heard_from and key not in index.gaps
                 if not (reason == missing.FORK and agent.parent and was_settled):
-                    self._open(agent.id, key, reason, text, at)
-                    messages[key] = text
+                    yield from self._open(agent.id, key, reason, text, at)
+                    self.gaps[key] = text
             if agent.missing and gap_key(agent.id, MISSING) in index.gaps:
-                self._open(agent.id, gap_key(agent.id, MISSING), missing.AGENT, agent.missing, at)
-                messages[gap_key(agent.id, MISSING)] = agent.missing
+                yield from self._open(agent.id, gap_key(agent.id, MISSING), missing.AGENT, agent.missing, at)
+                self.gaps[gap_key(agent.id, MISSING)] = agent.missing
         whole = {agent.id for agent in agents if not agent.missing} - shrunk
         for key, gap in list(index.gaps.items()):
-            if gap.agent in whole and key not in messages and key != _UNSETTLED:
-                self._close(key, at)
-        at_work = [agent.id for agent in reversed(self._state.agents.values()) if agent.working]
-        self._journal.stage((StatusChanged(agent=id, status="unknown") for id in at_work), at=at)
-        return messages
+            if gap.agent in whole and key not in self.gaps and key != UNSETTLED:
+                del index.gaps[key]
+                yield (Gap(agent=gap.agent, closes=gap.seq),), key, at
 
-    def _open(self, agent: str, key: str, reason: str, text: str, at: str) -> None:
+    def stop_agents(self, at: str) -> Iterator[Commit]:
+        """The source does not say how the runs that are still going ended."""
+        at_work = [agent.id for agent in reversed(self._state.agents.values()) if agent.working]
+        yield (StatusChanged(agent=id, status="unknown") for id in at_work), None, at
+
+    def _open(self, agent: str, key: str, reason: str, text: str, at: str) -> Iterator[Commit]:
         gaps = self._index.gaps
         if (was := gaps.get(key)) is None or (was.reason or missing.UNSTATED) != reason:
             gaps[key] = Gap(agent=agent, reason=reason, body=Body(text))
             # The key goes to the first event of a commit.
-            self._journal.stage([gaps[key], *([Gap(agent=agent, closes=was.seq)] if was else [])], key=key, at=at)
-
-    def _close(self, key: str, at: str) -> None:
-        gap = self._index.gaps.pop(key)
-        self._journal.stage((Gap(agent=gap.agent, closes=gap.seq),), key=key, at=at)
+            yield [gaps[key], *([Gap(agent=agent, closes=was.seq)] if was else [])], key, at
 
     def _run(self, agent: Agent, origin: Origin | None = None, cause: int | None = None) -> Rule:
         """Without an origin, a resting agent carries on with its last run, on the same bill."""
@@ -193,18 +229,18 @@ class _Builder:
     def _message(self, agent: Agent, message: steps.MessageStep) -> Iterable[Event]:
         return (Message(agent=agent.id, role=message.role, body=_body(message.content)),)
 
-    def _reply(self, agent: Agent, reply: steps.ReplyStep, key: str | None = None) -> Rule:
+    def _reply(self, agent: Agent, reply: steps.ReplyStep) -> Rule:
         event: Metered
         if reply.parts:
             body = _body(_joined(reply.parts))
             calls = tuple([call.id for call in body.tool_calls])
-            event = Message(agent=agent.id, key=key, role="assistant", tool_calls=calls, body=body)
+            event = Message(agent=agent.id, role="assistant", tool_calls=calls, body=body)
             for call in calls:
                 self._index.tool_calls[agent.id, call] = self._state.seq + 1
         else:
             event = CallEnded(agent=agent.id, purpose="imported", outcome="ok")
         event.model = reply.model
-        event.usage, event.terms, event.rates = self._priced(reply, self._journal.now)
+        event.usage, event.terms, event.rates = self._priced(reply, self._now)
         yield from accounting.charge(agent, event)
 
     def _result(self, agent: Agent, result: steps.ResultStep) -> Iterable[Event]:

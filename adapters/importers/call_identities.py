@@ -1,6 +1,7 @@
 """Which calls of related sessions are the same call. Each gets an identity that only a copy of it shares."""
 
 import re
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 
 from msgspec import Struct
@@ -38,10 +39,11 @@ def identities(held: Held, session_links: SessionLinks) -> dict[str, _Identified
     weak = {reply.call for index in held.values() for reply in index.replies.values() if reply.call.endswith(WEAK)}
     found: dict[str, _Identified] = {}
     by_id: _ById = {}
+    times = _original_times(held)
     for session in sorted(held, key=lambda session: len(session_links.ancestors(session))):
         replies = [reply for reply in held[session].replies.values() if reply.own.usage not in (None, NOTHING)]
         if session_links.links[session].startswith(CALL_LINK):
-            found[session] = [(_by_counts(reply, weak), reply) for reply in replies]
+            found[session] = [(_by_counts(reply, weak, times.get((session, reply.seq))), reply) for reply in replies]
         else:
             found[session] = list(_by_descent(session, replies, held, session_links, by_id))
             by_id[session] = {_bare(reply): (identity, reply.at) for identity, reply in reversed(found[session])}
@@ -62,10 +64,28 @@ def _bare(reply: ImportedReply) -> str:
     return reply.call if reply.call == reply.key else reply.call.removeprefix(f"{reply.agent}/")
 
 
-def _by_counts(reply: ImportedReply, weak: set[str]) -> Hashable:
+def _by_counts(reply: ImportedReply, weak: set[str], original_time: str | None) -> Hashable:
     """For copies that do not name their original. They keep its ids, counts and times."""
     call = reply.call.removesuffix(WEAK)
-    return call, prompt_counts(reply.own.usage), call + WEAK in weak and reply.at
+    return call, prompt_counts(reply.own.usage), call + WEAK in weak and (original_time or reply.at)
+
+
+def _original_times(held: Held) -> dict[tuple[str, int], str]:
+    """By session and seq, when a forked call was made. The Claude Agent SDK gives a fork's last line a new time."""
+    if not any(reply.is_forked for index in held.values() for reply in index.replies.values()):
+        return {}
+    alike = defaultdict(list)
+    for session, index in held.items():
+        for reply in index.replies.values():
+            alike[reply.call.removesuffix(WEAK), prompt_counts(reply.own.usage)].append((session, reply))
+    times = {}
+    for group in alike.values():
+        made = {reply.at for _, reply in group if not reply.is_forked}
+        for session, reply in group:
+            if reply.is_forked and reply.at not in made:
+                taken = {other.at for holder, other in group if holder == session and other is not reply}
+                times[session, reply.seq] = min(made - taken or {other.at for _, other in group} - taken or {reply.at})
+    return times
 
 
 def _by_descent(

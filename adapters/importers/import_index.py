@@ -2,13 +2,15 @@
 
 It is read from the events' keys, which are facts: it is right after a killed import, and erasure cannot touch it.
 A key is a step's key. For a reply it goes on with the number of parts so far, and the call's id if it has its own.
+A last word says if the source marks the reply as forked.
 """
 
 from contextlib import aclosing
 
 from msgspec import Struct
 
-from rlmlog.core.events import Compacted, Event, Gap, Message, Metered, ToolResult, UsageCorrected
+from rlmlog.core import missing
+from rlmlog.core.events import ROOT, Compacted, Event, Gap, Message, Metered, ToolResult, UsageCorrected
 from rlmlog.core.ports.store import Store
 from rlmlog.core.usage import Usage
 from rlmlog.runtime.log.reading import Scan
@@ -33,10 +35,12 @@ class ImportedReply(Struct, gc=False):
     usage: Usage | None
     parts: int = 0
     copy: bool = False
+    is_forked: bool = False
 
 
 class ImportIndex(Struct):
     replies: dict[str, ImportedReply] = {}
+    by_seq: dict[int, ImportedReply] = {}
     tool_calls: dict[tuple[str, str], int] = {}
     gaps: dict[str, Gap] = {}
     """Those that are still open."""
@@ -49,21 +53,24 @@ def gap_key(agent: str, key: str) -> str:
     return f"gap/{agent}/{key}"
 
 
-def reply_key(key: str, parts: int, call: str) -> str:
-    return f"{key} {parts} {call}" if call else f"{key} {parts}"
+UNSETTLED = gap_key(ROOT, missing.UNSETTLED)
+
+
+def reply_key(key: str, parts: int, call: str, is_forked: bool = False) -> str:
+    return f"{key} {parts} {call}{' forked' * is_forked}" if call else f"{key} {parts}"
 
 
 async def read_index(store: Store, session: str) -> ImportIndex:
     index = ImportIndex()
-    by_seq: dict[int, ImportedReply] = {}
     async with aclosing(Scan(store, session, bodies=False).batches()) as scanned:
         async for events, _ in scanned:
             for event in events:
-                _take(index, by_seq, event)
+                add_to_index(index, event)
     return index
 
 
-def _take(index: ImportIndex, by_seq: dict[int, ImportedReply], event: Event) -> None:
+def add_to_index(index: ImportIndex, event: Event) -> None:
+    by_seq = index.by_seq
     key, *rest = (event.key or "").split(" ")
     if isinstance(event, Gap):
         if event.closes is None:
@@ -79,6 +86,7 @@ def _take(index: ImportIndex, by_seq: dict[int, ImportedReply], event: Event) ->
     elif isinstance(event, Metered) and rest:
         own = Bill(event.usage, event.terms, event.rates)
         first = ImportedReply(key, event.agent, event.seq, event.at, rest[1] if rest[1:] else key, own, event.usage)
+        first.is_forked = len(rest) > 2
         reply = by_seq[event.seq] = index.replies.setdefault(key, first)
         reply.parts = int(rest[0])
     index.started_at = index.started_at or event.at

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from rlmlog.adapters.importers.import_index import MISSING, ImportedReply, ImportIndex, gap_key
 from rlmlog.adapters.importers.steps import WEAK, ReplyStep, SourceAgent
 from rlmlog.core import missing
+from rlmlog.core.state import Agent
 from rlmlog.core.usage import NOTHING, Usage
 from rlmlog.runtime.session.corrections import Bill
 
@@ -46,7 +47,7 @@ class Reconciler:
             self._unmatched.pop(known.key, None)
         return known
 
-    def inherited(self, agents: list[SourceAgent], parents: Mapping[str, str | None]) -> list[ImportedReply]:
+    def inherited(self, agents: list[SourceAgent], logged: Mapping[str, Agent]) -> list[ImportedReply]:
         """The calls of children whose files are gone that turn out to be their parents'. Ask after matching."""
         calls = {
             (agent.id, step.call.removeprefix(f"{agent.id}/"))
@@ -55,7 +56,7 @@ class Reconciler:
             if type(step) is ReplyStep and step.call and not step.call.endswith(WEAK)
         }
         unmatched = (reply for reply in self._unmatched.values() if reply.own.usage not in (None, NOTHING))
-        return [one for one in unmatched if (parents[one.agent], one.call.removeprefix(f"{one.agent}/")) in calls]
+        return [one for one in unmatched if (logged[one.agent].parent, one.call.removeprefix(f"{one.agent}/")) in calls]
 
     def shrunk_agents(self) -> set[str]:
         """Those with calls on the log that the source no longer has. Ask after every reply has been matched."""

@@ -10,7 +10,7 @@ from rlmlog.adapters.importers import source_files
 from rlmlog.adapters.importers.builder import build
 from rlmlog.adapters.importers.checking import check
 from rlmlog.adapters.importers.discovery import REVISION
-from rlmlog.adapters.importers.import_index import gap_key
+from rlmlog.adapters.importers.import_index import UNSETTLED
 from rlmlog.adapters.importers.importer import IMPORTERS
 from rlmlog.adapters.importers.session_links import SPAN, SessionLinks, openings, span
 from rlmlog.adapters.importers.steps import FORK_GAP, Source, Transcript
@@ -135,7 +135,7 @@ async def conclude(journal: Journal, source: Source, stamp: str, outcome: Sessio
         journal.stage(
             [Gap(agent=ROOT, closes=seq) for seq in unsettled],
             [Imported(agent=ROOT, source_format=source.format, fingerprint=fingerprint, body=body)],
-            key=gap_key(ROOT, missing.UNSETTLED) if unsettled else None,
+            key=UNSETTLED if unsettled else None,
             at=at,
         )
         await journal.sync()

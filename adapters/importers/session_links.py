@@ -11,6 +11,8 @@ from rlmlog.runtime.log.summaries import Summary
 
 SPAN = "@"
 """In a fingerprint, it stands before the times of the first and the last call. Events may have come in any order."""
+LIVE = "live:"
+"""Starts the fingerprint of a session that its agent appends to as it runs, with no files in between."""
 
 
 class SessionLinks(Struct):
@@ -20,21 +22,25 @@ class SessionLinks(Struct):
     counts the sessions with each link. `spans` has, by day, the start and end time of earlier imports that are linked
     by a first call. `wholes` is for a child that was also imported as a session of its own: it maps that session to
     the imports that contain the child. It also maps each of `openings` to the sessions that have it.
+    `live` has the sessions that are marked `LIVE`.
     """
 
     links: dict[str, str]
     uses: Counter[str]
     spans: dict[int, list[tuple[str, str, str]]]
     wholes: dict[str, set[str]]
+    live: set[str] = set()
 
     @classmethod
     def of(cls, stored: Iterable[Summary], sources: list[Source]) -> "SessionLinks":
-        links, wholes, spans = {}, defaultdict(set), defaultdict(list)
+        links, wholes, spans, live = {}, defaultdict(set), defaultdict(list), set()
         coming = {source.session: source.link for source in sources}
         for one in stored:
             if one.mode != "imported" or one.forked_from:
                 continue
             links[one.session], *parts = (one.fingerprint or "").partition(" ")[2].split(" ")
+            if (one.fingerprint or "").startswith(LIVE):
+                live.add(one.session)
             times = [one.started_at, one.updated_at]
             for part in parts:
                 if part.startswith(SPAN):
@@ -49,7 +55,7 @@ class SessionLinks(Struct):
                 if file.parent:
                     wholes[CALL_LINK + file.id].add(source.session)
         links |= coming
-        return cls(links, Counter(filter(None, links.values())), dict(spans), dict(wholes))
+        return cls(links, Counter(filter(None, links.values())), dict(spans), dict(wholes), live)
 
     def ties(self, source: Source, transcript: Transcript) -> set[str]:
         """The sessions and links through which this session may share calls. Empty if it stands alone."""

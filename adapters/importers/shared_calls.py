@@ -15,6 +15,7 @@ from rlmlog.adapters.importers.import_index import (
     COPY,
     FROM_COPY,
     MISSING,
+    UNSETTLED,
     ImportedReply,
     ImportIndex,
     gap_key,
@@ -44,14 +45,20 @@ class Settlement(Struct):
 async def settle(store: Store, family: set[str], session_links: SessionLinks) -> dict[str, Settlement]:
     """Take each shared call off all bills but one. Returns what changed in each session."""
     held = {session: await read_index(store, session) for session in sorted(family)}
+    settled = plan(held, session_links)
+    for session, settlement in settled.items():
+        await record(store, session, held[session], settlement)
+    return settled
+
+
+def plan(held: Held, session_links: SessionLinks) -> dict[str, Settlement]:
+    """What must change in each session, in the order in which to record it."""
     settled: defaultdict[str, Settlement] = defaultdict(Settlement)
     _match_parts(held, session_links, settled)
     _match_calls(held, session_links, settled)
     _close_gaps(held, session_links, settled)
     # Those that only give up calls go first, so that a kill leaves no total too high.
-    for session in sorted(settled, key=lambda session: bool(settled[session].taken)):
-        await _record(store, session, held[session], settled[session])
-    return settled
+    return dict(sorted(settled.items(), key=lambda item: bool(item[1].taken)))
 
 
 def _close_gaps(held: Held, session_links: SessionLinks, settled: Mapping[str, Settlement]) -> None:
@@ -82,6 +89,8 @@ def _match_calls(held: Held, session_links: SessionLinks, settled: Mapping[str, 
     calls = identities(held, session_links)
     holders = Counter(identity for replies in calls.values() for identity in {identity for identity, _ in replies})
 
+    has_live = not session_links.live.isdisjoint(held)
+
     def precedence(session: str) -> tuple[bool, int, str, str]:
         """The first to sort pays: a whole, a fork's source, the first to start, the first to diverge."""
         start = min((reply.at for _, reply in calls[session]), default="")
@@ -89,8 +98,16 @@ def _match_calls(held: Held, session_links: SessionLinks, settled: Mapping[str, 
         generation = len(session_links.ancestors(session)) + bool(session_links.links[session])
         return session in session_links.wholes, generation, start, parting
 
+    def arrival(session: str) -> tuple[bool, str]:
+        """Beside a live session, whichever had a call first keeps it: the other's writer may hold its lock for long.
+
+        Two that settle at once must agree, or both would give the call up. So those go by their ids.
+        """
+        is_new = has_live and UNSETTLED in held[session].gaps
+        return is_new, session if is_new and session in session_links.live else ""
+
     payers: dict[Hashable, tuple[str, ImportedReply]] = {}
-    for session in sorted(held, key=precedence):
+    for session in sorted(held, key=lambda session: (arrival(session), precedence(session))):
         may_repeat = session_links.links[session] or session in session_links.wholes
         for identity, reply in calls[session]:
             if reply.copy and isinstance(identity, MadeIn) and identity.session == session:
@@ -138,7 +155,7 @@ def _counts(reply: ImportedReply) -> tuple[int, int] | None:
     return (usage.total_tokens, usage.output) if usage and usage.total_tokens else None
 
 
-async def _record(store: Store, session: str, held: ImportIndex, settlement: Settlement) -> None:
+async def record(store: Store, session: str, held: ImportIndex, settlement: Settlement) -> None:
     async with await Journal.open(store, session) as journal:
         at, copies = journal.state.updated_at, settlement.copies
         rules = await corrections(journal, dict.fromkeys(sorted(copies), Bill(NOTHING)) | settlement.taken)

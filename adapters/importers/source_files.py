@@ -7,7 +7,7 @@ import re
 import sys
 import zlib
 from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice, zip_longest
 from pathlib import Path
@@ -129,38 +129,48 @@ def read_lines(
     path: str, typed: "msgspec.json.Decoder[T]", agent: SourceAgent, take: Callable[[T, int, bytes], None]
 ) -> None:
     """Give `take` each record, with its line's number and bytes. Each run of unreadable lines is a gap of `agent`."""
-    first_bad, last_bad, number, why = 0, -1, 0, ""
+    try:
+        with opened(path) as file:
+            take_lines(_lines(file), path, typed, agent, take)
+    except OSError as error:
+        agent.missing = f"{path} cannot be read: {cause(error)}"
+
+
+def take_lines(
+    lines: Iterable[bytes],
+    path: str,
+    typed: "msgspec.json.Decoder[T]",
+    agent: SourceAgent,
+    take: Callable[[T, int, bytes], None],
+    after: int = 0,
+) -> None:
+    """The same for the lines that follow line `after`, wherever they come from."""
+    first_bad, last_bad, number, why = 0, -1, after, ""
 
     def gap(line: int, problem: str) -> None:
         agent.gap(f"line/{line}", missing.UNREADABLE, f"{path}:{line}: {problem}")
 
     try:
-        with opened(path) as file:
-            for number, line in enumerate(_lines(file), 1):
-                if len(line) == MAX_LINE:
-                    gap(
-                        number,
-                        f"this line is over the limit of {MAX_LINE >> 20} MiB, so the file is read only up to it",
-                    )
-                    break
+        for number, line in enumerate(lines, after + 1):
+            if len(line) == MAX_LINE:
+                gap(number, f"this line is over the limit of {MAX_LINE >> 20} MiB, so the file is read only up to it")
+                break
+            try:
                 try:
-                    try:
-                        take(decode(line, typed), number, line)
-                    except json.JSONDecodeError as error:
-                        for piece in _objects(line, error):
-                            take(decode(piece, typed), number, piece)
-                except UNREADABLE as error:
-                    if not line.removeprefix(BOM_UTF8).strip(b" \t\r\n\x1a"):
-                        continue
-                    if number > last_bad + 1:
-                        first_bad, why = number, cause(error, line)
-                    last_bad = number
-                    lines = "this line" if first_bad == number else f"this line and all up to {number}"
-                    gap(first_bad, f"{lines} cannot be read: {why}")
+                    take(decode(line, typed), number, line)
+                except json.JSONDecodeError as error:
+                    for piece in _objects(line, error):
+                        take(decode(piece, typed), number, piece)
+            except UNREADABLE as error:
+                if not line.removeprefix(BOM_UTF8).strip(b" \t\r\n\x1a"):
+                    continue
+                if number > last_bad + 1:
+                    first_bad, why = number, cause(error, line)
+                last_bad = number
+                which = "this line" if first_bad == number else f"this line and all up to {number}"
+                gap(first_bad, f"{which} cannot be read: {why}")
     except CANNOT_UNPACK as error:
         gap(number + 1, f"the rest cannot be read: {cause(error)}")
-    except OSError as error:
-        agent.missing = f"{path} cannot be read: {cause(error)}"
 
 
 def _objects(line: bytes, error: json.JSONDecodeError) -> Iterator[bytes]:

@@ -42,7 +42,8 @@ class ReplyStep(SourceStep):
     """A model's reply, in the parts that the source wrote one by one. With no parts it is spend alone.
 
     `usage` is None where the reply is paid for elsewhere. `call` is what a copy of this call in another session has in
-    common with it, if that is not the key. `terms` are what else its price depends on.
+    common with it, if that is not the key. `terms` are what else its price depends on. `is_forked` says that
+    the source marks it as a copy, which may have been given a new time.
     """
 
     parts: list[Content]
@@ -51,6 +52,7 @@ class ReplyStep(SourceStep):
     cache_write_1h: int = 0
     call: str = ""
     terms: Terms | None = None
+    is_forked: bool = False
 
 
 class ResultStep(SourceStep):

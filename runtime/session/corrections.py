@@ -34,11 +34,12 @@ async def corrections(journal: Journal, bills: Mapping[int, Bill]) -> dict[int, 
             raise InvalidInput(f"event {seq!r} is not a model call: give the seq that record or record_usage returned")
         if seq < state.forked_at:
             raise InvalidInput(f"event {seq} was paid for in session {state.forked_from}: correct it there")
-        rules[seq] = _correction(state, call, events.get(seq + 1) if call.more else None, bill)
+        rules[seq] = correction(state, call, events.get(seq + 1) if call.more else None, bill)
     return rules
 
 
-def _correction(state: State, call: Metered, following: Event | None, bill: Bill) -> Rule:
+def correction(state: State, call: Metered, following: Event | None, bill: Bill) -> Rule:
+    """`following` is the next event of the call's commit."""
     billed = following if isinstance(following, UsageAttributed) else state.turns.get(call.seq)
     priced, rates = price(bill.usage or NOTHING, call.model, call.at, state.settings, bill.terms)
     yield UsageCorrected(

@@ -1,15 +1,17 @@
 """Imports Claude Code's sessions."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct, field
 from msgspec.structs import astuple
 
 from rlmlog.adapters.importers import source_files
-from rlmlog.adapters.importers.formats.claude_code_calls import LAST_WORDS, ApiCalls, ApiMessage, Line
+from rlmlog.adapters.importers.formats.claude_code_calls import LAST_WORDS, ApiCall, ApiCalls, ApiMessage, Line
 from rlmlog.adapters.importers.formats.claude_code_children import Children
-from rlmlog.adapters.importers.stated_totals import dollars_beyond, paid_replies
+from rlmlog.adapters.importers.stated_totals import RunningTotal
 from rlmlog.adapters.importers.steps import (
     CompactionStep,
     EndStep,
@@ -23,7 +25,6 @@ from rlmlog.adapters.importers.steps import (
 from rlmlog.adapters.importers.values import Count, Dollars, content, label, moment
 from rlmlog.core import missing
 from rlmlog.core.events import ROOT, Status
-from rlmlog.core.usage import total
 
 
 class _ProgressData(Struct, rename="camel", gc=False):
@@ -58,7 +59,7 @@ _COST_STATE = source_files.decoder(_CostState)
 
 
 def read(source: Source) -> Transcript:
-    reader = _Reader()
+    reader = Reader()
     if source.files[0].parent:
         reader.root.missing = f"{source.files[0].path}: the transcript of its session was not found"
     for file in source.files:
@@ -66,41 +67,71 @@ def read(source: Source) -> Transcript:
     return reader.finish()
 
 
-class _Reader:
+class Reader:
+    """Reads the session's own file, and then its children's. It can also take more lines of any after `finish`."""
+
     def __init__(self) -> None:
         self._calls = ApiCalls()
         self._children = Children(self._calls)
         self.root = self._holder = self._inline = self._children.agents[ROOT]
         self._path = ""
         self._owners: dict[str, SourceAgent] = {}
-        self._compactions: list[tuple[SourceAgent, CompactionStep, str]] = []
+        self._compactions: list[tuple[SourceAgent, str, str]] = []
         self._progress: list[tuple[_Progress, str, int]] = []
         self._stated: list[tuple[_CostState, str]] = []
+        self._paid = RunningTotal()
+        self._from_progress: set[str] = set()
+        self.changed_calls: list[ApiCall] = []
+        """Those that the last `finish` billed."""
+        self.is_out_of_order = False
+        """Whether a line came that would have been read otherwise, had the files been read whole and in order."""
 
     def read(self, file: SourceFile) -> None:
-        self._path = file.path
-        is_new = file.id not in self._children.agents
-        self._holder = self._children.get(file.id) if file.parent else self.root
+        self._turn_to(file)
         if file.parent:
-            self._children.in_workflows += is_new and "workflows" in Path(file.path).parts[-4:-1]
             # The .meta.json file is optional: most versions write none, and the parent's lines give the same link.
             with suppress(ValueError):
                 beside = source_files.unpacked_name(file.path).removesuffix(".jsonl") + ".meta.json"
-                call = source_files.read_document(beside, source_files.OBJECT).get("toolUseId")
-                self._holder.tool_call = label(call) if isinstance(call, str) else None
+                self._describe(source_files.read_document(beside, source_files.OBJECT))
         source_files.read_lines(file.path, _LINE, self._holder, self._take)
+
+    def add(self, file: SourceFile, lines: Iterable[bytes], after: int, metadata: dict[str, Any]) -> SourceAgent:
+        """Take the lines that follow line `after` of a file that is not on disk. Returns the file's agent."""
+        self._turn_to(file)
+        self._holder.missing = ""
+        self.is_out_of_order |= self._holder.id in self._from_progress
+        self._describe(metadata)
+        source_files.take_lines(lines, file.path, _LINE, self._holder, self._take, after)
+        return self._holder
+
+    def _turn_to(self, file: SourceFile) -> None:
+        self._path, self._holder = file.path, self._children.get(file.id) if file.parent else self.root
+        if file.parent:
+            self._children.changed.add(file.id)
+            if "workflows" in Path(file.path).parts[-4:-1]:
+                self._children.in_workflows.add(file.id)
+
+    def _describe(self, metadata: dict[str, Any]) -> None:
+        if isinstance(call := metadata.get("toolUseId"), str):
+            self._children.started_by[self._holder.id] = label(call)
+            self._holder.tool_call = self._holder.tool_call or label(call)
 
     def _take(self, line: Line, number: int, raw: bytes) -> None:
         kind, agent = line.type, self._holder
-        if line.uuid in self._owners:
+        if owner := self._owners.get(line.uuid or ""):
+            self.is_out_of_order |= owner is not agent and owner is not self.root
             return
         if kind == "progress":
             # Most are copies of what a tool writes elsewhere. A child's are all there is, if its file is missing.
             if b'"agent_progress"' in raw or b'"usage"' in raw:
                 self._progress.append((source_files.decode(raw, _PROGRESS), self._path, number))
+                self.is_out_of_order = True
             return
         if line.is_sidechain and agent is self.root:
             agent = self._inline = self._sidechain(line)
+            agent.missing = ""
+            self._children.changed.add(agent.id)
+            self.is_out_of_order |= agent.id in self._from_progress
         if line.uuid:
             self._owners[line.uuid] = agent
         if not self._said(agent, line, number):
@@ -139,6 +170,7 @@ class _Reader:
         part, at = content(message.content), moment(line.timestamp)
         call = self._calls.of(agent, line, message, at, self._path, number)
         if call.agent is not agent:
+            self.is_out_of_order |= call.agent is not self.root
             return
         call.reply.parts.append(part)
         for tool_call in part.calls:
@@ -167,8 +199,8 @@ class _Reader:
                 return
         said, prompts = content(rest), self._children.prompts
         if line.is_compact_summary:
-            agent.steps.append(compaction := CompactionStep(key, at, said.text))
-            self._compactions.append((agent, compaction, f"{self._path}:{number}"))
+            agent.steps.append(CompactionStep(key, at, said.text))
+            self._compactions.append((agent, key, f"{self._path}:{number}"))
         elif agent.parent and agent.id not in prompts and not said.blocks:
             prompts[agent.id] = said.text
             agent.steps.append(agent.task(at, said.text))
@@ -182,20 +214,25 @@ class _Reader:
     def finish(self) -> Transcript:
         self._read_progress()
         self._children.finish()
-        self._calls.finish()
+        self.changed_calls = self._calls.finish()
+        self._paid.update(reply for call in self.changed_calls for reply in (call.reply, *call.others))
         agents = self._children.agents
-        recorded = sum(id.startswith("acompact-") for id in agents)
-        for agent, compaction, place in self._compactions[recorded:]:
-            problem = f"{place}: the call that wrote this summary has no usage on record"
-            agent.gap(compaction.key, missing.COMPACTION, problem)
+        recorded = sum(id.startswith("acompact-") for id in agents) if self._compactions else 0
+        for number, (agent, key, place) in enumerate(self._compactions):
+            if number < recorded:
+                agent.gaps.pop(key, None)
+            else:
+                agent.gap(key, missing.COMPACTION, f"{place}: the call that wrote this summary has no usage on record")
         if self._stated:
-            self._compare(list(agents.values()))
+            self._compare()
+        self.is_out_of_order = False
         return Transcript(list(agents.values()))
 
     def _read_progress(self) -> None:
         """They repeat a child's tool calls and their results, but not its other replies."""
-        with_lines = set(self._children.agents)
-        for progress, path, number in self._progress:
+        unread, self._progress = self._progress, []
+        with_lines = set(self._children.agents if unread else ())
+        for progress, path, number in unread:
             self._path, data = path, progress.data
             line = data and data.message
             if data is None or not isinstance(line, Line) or not isinstance(line.message, ApiMessage):
@@ -205,6 +242,7 @@ class _Reader:
             if not is_new_call and (id in with_lines or not (data.agent_id or id in self._children.agents)):
                 continue
             child = self._children.get(id)
+            self._from_progress.add(id)
             self._children.started(label(progress.call or ""), id)
             child.missing = f"{path}:{number}: this child's transcript was not found, only copies of some lines"
             if line.uuid not in self._owners:
@@ -212,16 +250,19 @@ class _Reader:
                 with suppress(*source_files.UNREADABLE):  # The child is marked as missing in any case.
                     self._said(child, line, number)
 
-    def _compare(self, agents: list[SourceAgent]) -> None:
+    def _compare(self) -> None:
         """Claude Code's own total has calls that get no line. It starts again when a session is resumed."""
-        replies = paid_replies(agents)
-        known = total(reply.usage for reply in replies if reply.usage).total_tokens
-        tokens, place = max((stated.tokens, place) for stated, place in self._stated)
-        if tokens > known:
-            excess = f"{tokens - known:,} tokens"
+        self.root.gaps.pop("stated", None)
+        self._stated = [
+            max(self._stated, key=lambda one: (one[0].tokens, one[1])),
+            max(self._stated, key=lambda one: (one[0].total_usd or 0, one[1])),
+        ]
+        stated, place = self._stated[0]
+        if stated.tokens > (known := self._paid.tokens()):
+            excess = f"{stated.tokens - known:,} tokens"
         else:
-            cost, place = max((stated.total_usd or 0, place) for stated, place in self._stated)
-            if (beyond := dollars_beyond(cost, replies)) is None:
+            stated, place = self._stated[1]
+            if (beyond := self._paid.dollars_beyond(stated.total_usd)) is None:
                 return
             excess = f"${beyond:,.4f}"
         problem = f"{place}: Claude Code's own total is higher by {excess}, which no line accounts for"

@@ -3,14 +3,14 @@
 from collections import defaultdict
 from typing import Any
 
-from msgspec import Struct, field
+from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
 from rlmlog.adapters.importers.steps import WEAK, ReplyStep, SourceAgent
 from rlmlog.adapters.importers.values import Dollars, Moment, label, model_name
 from rlmlog.core import missing
 from rlmlog.core.metering import disjoint_usage, money
-from rlmlog.core.usage import FREE, NOTHING
+from rlmlog.core.usage import FREE, NOTHING, Charge
 
 LAST_WORDS = ("end_turn", "stop_sequence", "refusal")
 _PROMPT = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
@@ -48,13 +48,18 @@ class Line(Struct, rename="camel", gc=False):
     is_compact_summary: bool | None = False
     is_api_error_message: bool | None = False
     cost_usd: Dollars = field(default=None, name="costUSD")
+    forked_from: Raw = Raw()
     message: ApiMessage | str | None = None
     tool_use_result: ToolOutcome | list[Any] | str | float | bool | None = None
 
 
 class ApiCall(Struct, gc=False):
-    """`turn` is how many user lines its agent had before its last line."""
+    """`turn` is how many user lines its agent had before its last line.
 
+    `reported` has, by tool call, the usage that a parent's result states for it. `others` are the calls made inside it.
+    """
+
+    id: str
     agent: SourceAgent
     reply: ReplyStep
     place: str
@@ -65,6 +70,8 @@ class ApiCall(Struct, gc=False):
     usage: _RawUsage = {}
     stop: str | None = None
     cost: float | None = None
+    reported: dict[str, _RawUsage] = {}
+    others: list[ReplyStep] = []
 
     def has_prompt_of(self, usage: _RawUsage) -> bool:
         return _prompt(self.usage) == _prompt(usage)
@@ -91,27 +98,38 @@ class ApiCalls:
     def __init__(self) -> None:
         self._by_id: defaultdict[str, list[ApiCall]] = defaultdict(list)
         self._by_moment: dict[tuple[str, Moment], ApiCall] = {}
-        self.last: dict[str, ApiCall] = {}
-        """By agent."""
+        self._changed: dict[int, ApiCall] = {}
+        self._shortfalls: defaultdict[str, dict[int, str]] = defaultdict(dict)
+        self.by_agent: defaultdict[str, list[ApiCall]] = defaultdict(list)
         self.turns: defaultdict[str, int] = defaultdict(int)
 
     def of(self, agent: SourceAgent, line: Line, message: ApiMessage, at: str, path: str, number: int) -> ApiCall:
         """The call that this line is part of. It may be another agent's: a side question repeats the main history."""
-        id = message.id or line.uuid or agent.key("reply")
-        earlier = self._by_id[id]
-        call = self._continued(earlier, agent, line, message, id) if earlier else None
+        name = message.id or line.uuid or agent.key("reply")
+        earlier = self._by_id[name]
+        call = self._continued(earlier, agent, line, message, name) if earlier else None
         if call is None:
-            reply = ReplyStep(label(id), at, [], model_name(message.model))
+            reply = ReplyStep(label(name), at, [], model_name(message.model), is_forked=bool(line.forked_from))
             first_line = label(line.uuid or at)
             end_key = f"{reply.key}/{first_line}/end" if earlier else f"{reply.key}/end"
-            call = self.last[agent.id] = ApiCall(agent, reply, f"{path}:{number}", line.request_id, first_line, end_key)
+            call = ApiCall(name, agent, reply, f"{path}:{number}", line.request_id, first_line, end_key)
+            if len(earlier) == 1:  # Its id is no longer enough for a key.
+                self.mark_changed(earlier[0])
             earlier.append(call)
+            self.by_agent[agent.id].append(call)
             agent.steps.append(reply)
         if call.agent is agent:
             call.turn = self.turns[agent.id]
             call.update(message.usage, message.stop_reason, line.cost_usd)
-            self._by_moment[id, line.timestamp] = call
+            self._by_moment[name, line.timestamp] = self._changed[id(call)] = call
         return call
+
+    def mark_changed(self, call: ApiCall) -> None:
+        self._changed[id(call)] = call
+
+    def last(self, agent: str) -> ApiCall | None:
+        calls = self.by_agent.get(agent)
+        return calls[-1] if calls else None
 
     def _continued(
         self, earlier: list[ApiCall], agent: SourceAgent, line: Line, message: ApiMessage, id: str
@@ -123,8 +141,8 @@ class ApiCalls:
             return first
         if (copied := self._by_moment.get((id, line.timestamp))) and copied.has_prompt_of(usage):
             return copied
-        call = self.last.get(agent.id)
-        if call is None or call.reply.key != first.reply.key:
+        call = self.last(agent.id)
+        if call is None or call.id != id:
             return first if is_generated and first.has_prompt_of(usage) else None
         if call.turn == self.turns[agent.id]:
             return call
@@ -137,44 +155,52 @@ class ApiCalls:
     def has(self, id: str | None) -> bool:
         return id in self._by_id
 
-    def all(self) -> list[ApiCall]:
-        return [call for calls in self._by_id.values() for call in calls]
+    def finish(self) -> list[ApiCall]:
+        """Bill the calls that have changed since it was last asked, and return them."""
+        changed, self._changed = list(self._changed.values()), {}
+        for call in changed:
+            reply, key, is_shared = call.reply, label(call.id), len(self._by_id[call.id]) > 1
+            if is_shared or not call.request:
+                reply.call = key + WEAK
+            if is_shared and reply.key == key:
+                reply.key = call.agent.key(label(f"{key}/{call.first_line}"))
+            _bill(call)
+            self._note_shortfall(call)
+        return changed
 
-    def finish(self) -> None:
-        for calls in self._by_id.values():
-            for call in calls:
-                reply = call.reply
-                if len(calls) > 1 or not call.request:
-                    reply.call = reply.key + WEAK
-                if len(calls) > 1:
-                    reply.key = call.agent.key(label(f"{reply.key}/{call.first_line}"))
-                _bill(call)
+    def _note_shortfall(self, call: ApiCall) -> None:
+        agent, usage, shortfalls = call.agent, call.reply.usage or NOTHING, self._shortfalls[call.agent.id]
+        if usage.complete:
+            shortfalls.pop(id(call), None)
+        else:
+            problem = "the usage falls short here, and perhaps later too"
+            shortfalls[id(call)] = f"{call.place}: {problem}. Missing: {'; '.join(map(str, usage.reasons))}"
+        if shortfalls:
+            agent.gap("provisional", missing.IN_USAGE, next(iter(shortfalls.values())))
+        else:
+            agent.gaps.pop("provisional", None)
 
 
 def _bill(call: ApiCall) -> None:
     agent, reply = call.agent, call.reply
-    if reply.model == "<synthetic>":
+    if reply.model == "<synthetic>" or (reply.model is None and reply.usage is NOTHING):
         reply.model, reply.usage, reply.call = None, NOTHING, ""
         return
+    if call.reported:
+        call = replace(call)  # A later line may show that the report is of another call.
+        for reported in call.reported.values():
+            call.update(reported, "end_turn")
     (usage, reply.terms, *_), *others = disjoint_usage(call.usage)
     if call.cost:
         usage = replace(usage, cost_usd=money(call.cost))
     if call.stop is None and usage.total_tokens:
         usage = usage.lacking(missing.PROVISIONAL)
     reply.usage, agent.model = usage, agent.model or reply.model
-    if not usage.complete and "provisional" not in agent.gaps:
-        problem = f"the usage falls short here, and perhaps later too. Missing: {'; '.join(map(str, usage.reasons))}"
-        agent.gap("provisional", missing.IN_USAGE, f"{call.place}: {problem}")
-    if others:
-        agent.steps += [
-            ReplyStep(
-                f"{reply.key}/{number}",
-                reply.at,
-                [],
-                other.model or reply.model,
-                replace(other.usage, cost_usd=FREE) if call.cost else other.usage,
-                call=reply.call and f"{reply.call.removesuffix(WEAK)}/{number}{WEAK}",
-                terms=other.terms,
-            )
-            for number, other in enumerate(others, 1)
-        ]
+    while len(call.others) < len(others):
+        call.others.append(ReplyStep("", reply.at, [], is_forked=reply.is_forked))
+        agent.steps.append(call.others[-1])
+    for number, step in enumerate(call.others, 1):
+        other = others[number - 1] if number <= len(others) else Charge(NOTHING)
+        step.key, step.model, step.terms = f"{reply.key}/{number}", other.model or reply.model, other.terms
+        step.usage = replace(other.usage, cost_usd=FREE) if call.cost else other.usage
+        step.call = reply.call and f"{reply.call.removesuffix(WEAK)}/{number}{WEAK}"

@@ -24,6 +24,7 @@ _OUTCOMES: dict[str, Status] = {"completed": "done", "failed": "failed", "killed
 class _Spawn(Struct):
     """A call of the spawning tool, and what its result said of the child."""
 
+    number: int
     caller: SourceAgent
     at: str
     place: str
@@ -33,17 +34,26 @@ class _Spawn(Struct):
     failed: bool = False
     last_usage: dict[str, Any] | None = None
     ending: EndStep | None = None
+    linked: str | None = None
+    reported_for: ApiCall | None = None
 
 
 class Children:
     def __init__(self, calls: ApiCalls) -> None:
         self.agents = {ROOT: SourceAgent()}
         self.prompts: dict[str, str] = {}
-        self.in_workflows = 0
-        """How many children have a file in a workflow's folder."""
+        self.in_workflows: set[str] = set()
+        """The children that have a file in a workflow's folder."""
+        self.started_by: dict[str, str] = {}
+        """By child, the tool call that its own metadata names."""
+        self.changed: set[str] = set()
+        """The children that have got lines since `finish`."""
         self._calls = calls
         self._spawns: dict[str, _Spawn] = {}
-        self._by_child: defaultdict[str, list[_Spawn]] = defaultdict(list)
+        self._unnamed: dict[str, _Spawn] = {}
+        """The spawns whose child no result names. They are matched anew each time."""
+        self._to_link: set[str] = set()
+        self._by_child: defaultdict[str, list[str]] = defaultdict(list)
         self._tools: dict[str, str] = {}
         self._workflows: dict[str, tuple[str, str]] = {}
         self._workflow_sizes: dict[str, int] = {}
@@ -57,14 +67,18 @@ class Children:
         if call.name in _SPAWNING_TOOLS:
             given = source_files.decode(call.arguments.encode(), source_files.OBJECT)
             prompt, name = str(given.get("prompt") or ""), str(given.get("name") or given.get("description") or "")
-            self._spawns[call.id] = _Spawn(agent, at, place, prompt, name)
+            self._add(call.id, _Spawn(len(self._spawns), agent, at, place, prompt, name))
         elif call.name in (*_UNRECORDED_TOOLS, "Workflow"):
             self._tools[call.id] = call.name
 
+    def _add(self, call: str, spawn: _Spawn) -> None:
+        self._spawns[call] = self._unnamed[call] = spawn
+
     def started(self, call: str, child: str) -> None:
-        if (spawn := self._spawns.get(call)) and spawn.child is None:
+        if spawn := self._unnamed.pop(call, None):
             spawn.child = child
-            self._by_child[child].append(spawn)
+            self._by_child[child].append(call)
+            self._to_link.add(call)
 
     def returned(self, agent: SourceAgent, result: ResultStep, outcome: object, path: str, number: int) -> None:
         call, outcome = result.tool_call, outcome if isinstance(outcome, ToolOutcome) else None
@@ -79,9 +93,10 @@ class Children:
             if outcome is None or not (isinstance(outcome.usage, dict) and outcome.usage):
                 return
             # Some other tool that ran a model.
-            self._spawns[call] = _Spawn(agent, result.at, f"{path}:{number}")
+            self._add(call, _Spawn(len(self._spawns), agent, result.at, f"{path}:{number}"))
         spawn = self._spawns[call]
         spawn.failed = result.failed
+        self._to_link.add(call)
         if outcome is not None:
             if isinstance(outcome.agent_id, str):
                 self.started(call, label(outcome.agent_id))
@@ -93,18 +108,22 @@ class Children:
         """Background shell commands notify too, so only the id of a known child counts."""
         for notification in text.split("<task-notification>")[1:]:
             for task, status in _NOTIFICATION.findall(notification)[:1]:
-                for spawn in self._by_child.get(task, ()) if status in _OUTCOMES else ():
-                    spawn.ending = EndStep(f"{key}/{task}/end", at, _OUTCOMES[status])
+                for call in self._by_child.get(task, ()) if status in _OUTCOMES else ():
+                    self._spawns[call].ending = EndStep(f"{key}/{task}/end", at, _OUTCOMES[status])
+                    self._to_link.add(call)
                 if sizes := _AGENT_COUNT.findall(notification):
                     self._workflow_sizes[task] = int(sizes[-1])
 
     def finish(self) -> None:
+        """It may be called again after more lines, and then links only the spawns that those bear on."""
         self._match()
-        calls = defaultdict(list)
-        for call in self._calls.all():
-            calls[call.agent.id].append(call)
-        for id, spawn in self._spawns.items():
-            self._link(id, spawn, calls[spawn.child or ""])
+        due = self._to_link.union(self._unnamed, *(self._by_child.get(child, ()) for child in self.changed))
+        self._to_link, self.changed = set(), set()
+        in_order = sorted(due, key=lambda call: self._spawns[call].number)
+        for call in in_order:
+            self._unlink(call, self._spawns[call])
+        for call in in_order:
+            self._link(call, self._spawns[call])
         self._count_workflows()
 
     def _match(self) -> None:
@@ -112,22 +131,37 @@ class Children:
 
         Among children with equal prompts, pick the one whose last model call has the usage that the parent reports.
         """
+        if not self._unnamed:
+            return
+        for spawn in self._unnamed.values():
+            spawn.child = None
         waiting = defaultdict(list)
         for id, child in self.agents.items():
-            if id not in self._by_child and child.tool_call in self._spawns:
-                self._spawns[child.tool_call].child = id
+            if id not in self._by_child and self.started_by.get(id) in self._unnamed:
+                self._unnamed[self.started_by[id]].child = id
             elif id not in self._by_child and id in self.prompts:
                 waiting[self.prompts[id]].append(child)
-        for spawn in sorted(self._spawns.values(), key=lambda spawn: (spawn.last_usage is None, spawn.failed)):
+        for spawn in sorted(self._unnamed.values(), key=lambda spawn: (spawn.last_usage is None, spawn.failed)):
             if spawn.child is None and (candidates := waiting.get(spawn.prompt)):
-                last = ((one, self._calls.last.get(one.id)) for one in candidates if spawn.last_usage)
+                last = ((one, self._calls.last(one.id)) for one in candidates if spawn.last_usage)
                 child = next(
                     (one for one, call in last if call and call.has_prompt_of(spawn.last_usage or {})), candidates[0]
                 )
                 spawn.child = child.id
                 waiting[spawn.prompt] = [one for one in candidates if one is not child]
 
-    def _link(self, call: str, spawn: _Spawn, calls: list[ApiCall]) -> None:
+    def _unlink(self, call: str, spawn: _Spawn) -> None:
+        """Take back what was concluded from fewer lines."""
+        spawn.caller.gaps.pop(call, None)
+        if spawn.linked:
+            for key in (f"last/{call}", "empty"):
+                self.agents[spawn.linked].gaps.pop(key, None)
+        if spawn.reported_for:
+            del spawn.reported_for.reported[call]
+            self._calls.mark_changed(spawn.reported_for)
+        spawn.linked = spawn.reported_for = None
+
+    def _link(self, call: str, spawn: _Spawn) -> None:
         lost = f"{spawn.place}: the transcript of the child that this call started was not found"
         if spawn.child is None:
             if not spawn.failed:
@@ -137,13 +171,14 @@ class Children:
             child = self.get(spawn.child)
             child.missing = lost
             child.steps.append(child.task(spawn.at, spawn.prompt))
-        child = self.agents[spawn.child]
+        child, calls, spawn.linked = self.agents[spawn.child], self._calls.by_agent[spawn.child], spawn.child
         # Only the first call that names a child spawned it. Later ones resume it.
         if not child.name and child is not spawn.caller:
             child.parent, child.tool_call, child.name = spawn.caller.id, call, spawn.name
         if spawn.last_usage:
             if last := next((one for one in reversed(calls) if one.has_prompt_of(spawn.last_usage)), None):
-                last.update(spawn.last_usage, "end_turn")
+                last.reported[call], spawn.reported_for = spawn.last_usage, last
+                self._calls.mark_changed(last)
             elif not child.missing:
                 problem = "the result of this call states a last call of the child that its transcript lacks"
                 child.gap(f"last/{call}", missing.STATED_TOTAL, f"{spawn.place}: {problem}")
@@ -154,11 +189,12 @@ class Children:
 
     def _count_workflows(self) -> None:
         """A workflow that is run again counts the agents of its earlier run too. One that has not reported has some."""
+        self.agents[ROOT].gaps.pop("workflows", None)
         sizes: dict[str, int] = {}
         for task in self._workflows.keys() | self._workflow_sizes.keys():
             run = self._workflows.get(task, (task,))[0]
             sizes[run] = max(sizes.get(run, 0), self._workflow_sizes.get(task, 0 if self._workflow_sizes else 1))
-        if (due := sum(sizes.values())) > self.in_workflows:
+        if (due := sum(sizes.values())) > (found := len(self.in_workflows)):
             place = next((place for _, place in self._workflows.values()), "a notification")
-            problem = f"its workflows ran at least {due:,} agents, and {self.in_workflows:,} transcripts were found"
+            problem = f"its workflows ran at least {due:,} agents, and {found:,} transcripts were found"
             self.agents[ROOT].gap("workflows", missing.AGENT, f"{place}: {problem}")

@@ -132,8 +132,8 @@ async def test_an_import_that_stops_anywhere_leaves_a_lower_bound(auditor, tmp_p
     files, spent = world(dice)
     for name, lines in files.items():
         write(tmp_path / name, *lines)
-    holder, name = dice.choice(((builder._Builder, "add"), (shared_calls, "_record"), (importing, "conclude")))
-    real, left = getattr(holder, name), iter(range(dice.randrange(8 if name == "add" else 2)))
+    holder, name = dice.choice(((builder.Builder, "_add"), (shared_calls, "record"), (importing, "conclude")))
+    real, left = getattr(holder, name), iter(range(dice.randrange(8 if name == "_add" else 2)))
 
     def stopping(*arguments):
         if next(left, None) is None:
