@@ -1,4 +1,4 @@
-"""The commits of a conversation. A batch and its translation are one commit, so a kill leaves both or neither."""
+"""The commits of a conversation. Entries and their translation are one commit, so a kill leaves both or neither."""
 
 import time
 from collections.abc import Iterable, Iterator, Mapping

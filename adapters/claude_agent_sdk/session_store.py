@@ -28,6 +28,8 @@ from rlmlog.runtime.log.replay import replay
 from rlmlog.runtime.log.summaries import SUMMARIES
 
 T = TypeVar("T")
+# Reading one event back reads the rest of its commit, and a fork's whole history comes as one batch.
+_ENTRIES_A_COMMIT = 100
 
 
 class SessionStore(Pooled[Conversation], sdk.SessionStore):
@@ -122,7 +124,11 @@ class SessionStore(Pooled[Conversation], sdk.SessionStore):
             if not view.seq:  # The pool would begin it as an embedded session.
                 journal.stage(recording.begin(view, journal, session_id, events))
             unseen = view.unseen(subpath, events)
-            return recording.append(view, journal, subpath, unseen, found) if unseen else ()
+            for start in range(0, len(unseen), _ENTRIES_A_COMMIT):
+                journal.stage(
+                    recording.append(view, journal, subpath, unseen[start : start + _ENTRIES_A_COMMIT], found)
+                )
+            return ()
 
         if earlier := self._appended.get(session):
             await earlier.relatives.catch_up(store)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from rlmlog.adapters.claude_agent_sdk.entries import MAIN, Entry, as_in_a_file
 from rlmlog.adapters.importers.formats.claude_code import Reader
 from rlmlog.adapters.importers.source_files import UNREADABLE
-from rlmlog.adapters.importers.steps import EndStep, ReplyStep, SourceAgent, SourceFile, SourceStep
+from rlmlog.adapters.importers.steps import EndStep, NoteStep, ReplyStep, SourceAgent, SourceFile, SourceStep
 from rlmlog.adapters.importers.values import label, model_name
 from rlmlog.core.events import ROOT
 
@@ -104,7 +104,7 @@ class Translation:
         return reader, True
 
     def _part(self, agent: SourceAgent, changed: list[SourceStep]) -> SourceAgent:
-        new = self._new_steps(agent)
+        new = [step for step in self._new_steps(agent) if type(step) is not NoteStep]  # A note only copies its entry.
         among_new = set(map(id, new))
         steps = [*(step for step in changed if id(step) not in among_new), *new]
         return replace(agent, steps=steps, model=agent.model or self._models.get(agent.id))

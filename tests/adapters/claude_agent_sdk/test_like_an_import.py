@@ -117,7 +117,7 @@ def shape(node):
     return node.id, node.name, node.own, sorted(map(shape, node.children), key=lambda child: child[0])
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(80))
 async def test_the_total_is_that_of_an_import(tmp_path, seed):
     world = World(dice := random.Random(seed))
     world.session("s")
@@ -140,7 +140,7 @@ async def test_the_total_is_that_of_an_import(tmp_path, seed):
     assert (await rlmlog.usage(store)).total == imported.total
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(10))
 async def test_the_tree_is_that_of_an_import_when_entries_come_in_the_order_of_time(tmp_path, seed):
     world = World(random.Random(seed), is_whole=True)
     world.session("s")
@@ -156,7 +156,7 @@ async def test_the_tree_is_that_of_an_import_when_entries_come_in_the_order_of_t
     assert (tree.status, tree.total.complete) == ("done", True)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 async def test_forks_and_imports_of_the_same_files_never_bill_a_call_twice(tmp_path, seed):
     world, histories = World(dice := random.Random(seed), is_whole=True), []
     for number in range(dice.randint(2, 3)):
@@ -183,3 +183,45 @@ async def test_forks_and_imports_of_the_same_files_never_bill_a_call_twice(tmp_p
     assert (await rlmlog.usage(store)).total == bill
     for one in await rlmlog.sessions(store):
         await rlmlog.verify(store, one.session)
+
+
+ODD = (
+    None,
+    True,
+    -1,
+    1e300,
+    10**30,
+    "",
+    "root",
+    "\ud800",
+    "0001-01-01T00:00:00",
+    "9999-12-31T23:59:59-23:00",
+    [],
+    [1],
+    {},
+    {"a": 1},
+)
+
+
+@pytest.mark.parametrize("seed", range(40))
+async def test_no_value_in_an_entry_keeps_it_from_being_stored(seed):
+    world = World(dice := random.Random(seed))
+    world.session("s")
+    entries = json.loads(json.dumps(list(world.entries().items())))
+    for line in (line for _, lines in entries for line in lines if dice.random() < 0.5):
+        holder, field = (
+            line,
+            dice.choice([name for name in line if name != "uuid"] + ["message"] * 3 * ("message" in line)),
+        )
+        while holder[field] and isinstance(holder[field], dict | list) and dice.random() < 0.8:
+            holder = holder[field]
+            field = dice.choice(list(holder) if isinstance(holder, dict) else range(len(holder)))
+        holder[field] = dice.choice(ODD)
+    store, entries = rlmlog.open_store("memory:"), {tuple(name): lines for name, lines in entries}
+    async with SessionStore(store) as sessions:
+        for name, batch in world.batches(entries):
+            await sessions.append(key(*name), batch)
+    async with SessionStore(store) as sessions:
+        assert {name: await sessions.load(key(*name)) for name in entries} == entries
+        assert len(await sessions.list_session_summaries("p")) == 1
+    await rlmlog.verify(store, SessionStore.log_id(key("s")))

@@ -79,6 +79,7 @@ async def test_the_commands_work_on_a_conversation(tmp_path):
     assert run("replay", "s1").count("swordfish") == 2
     run("redact", ID, "--text", "swordfish")
     run("verify", "s1")
+    run("export", "s1", "--format", "html", "-o", tmp_path / "s1.html")
     assert b"swordfish" not in b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
 
 
@@ -289,10 +290,9 @@ class CountingStore(MemoryStore):
 
 async def test_appending_and_listing_do_not_go_through_the_session(monkeypatch):
     store, title = CountingStore(), {"type": "custom-title", "customTitle": "A title"}
-    history = [title, *(line for n in range(200) for line in turn(n))]
+    history = [title, *(line for n in range(400) for line in turn(n))]
     async with SessionStore(store) as sessions:
-        for start in range(0, len(history), 10):
-            await sessions.append(KEY, history[start : start + 10])
+        await sessions.append(KEY, history)
         taken, take = [], claude_code.Reader._take
         monkeypatch.setattr(claude_code.Reader, "_take", lambda *given: taken.append(take(*given)))
         store.lines_read = 0
@@ -302,8 +302,21 @@ async def test_appending_and_listing_do_not_go_through_the_session(monkeypatch):
     async with SessionStore(store) as sessions:
         (summary,) = await sessions.list_session_summaries(KEY["project_key"])
     assert summary["data"] == sdk.fold_session_summary(None, KEY, history)["data"]
-    assert store.lines_read < 100
+    assert store.lines_read < len(history)
     store.lines_read = 0
     async with SessionStore(store) as sessions:
         assert await sessions.list_sessions(KEY["project_key"]) == [{"session_id": "s1", "mtime": summary["mtime"]}]
     assert store.lines_read == 0
+
+
+async def test_long_forks_that_are_appended_at_once_are_billed_once(tmp_path):
+    history = [line for n in range(120) for line in turn(n)]
+
+    async def fill(sessions, name):
+        for batch in (history[:10], history[10:], turn(200 + name)):
+            await sessions.append({**KEY, "session_id": str(name)}, batch)
+
+    async with rlmlog.open_store(f"sqlite:{tmp_path}/a.db") as store, SessionStore(store) as sessions:
+        await asyncio.gather(*(fill(sessions, name) for name in range(3)))
+        bill = (await rlmlog.usage(store)).total
+    assert (bill.input, bill.complete) == (12_300, True)
