@@ -4,9 +4,9 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
-from rlmlog.adapters.claude_agent_sdk.conversation import Conversation
 from rlmlog.adapters.claude_agent_sdk.entries import MAIN, entry_of
 from rlmlog.adapters.claude_agent_sdk.fingerprints import Stamp
+from rlmlog.adapters.claude_agent_sdk.mirror import Mirror
 from rlmlog.adapters.claude_agent_sdk.relatives import Mark, call_id, marks
 from rlmlog.adapters.claude_agent_sdk.translation import Changes
 from rlmlog.adapters.importers.builder import Builder, Commit
@@ -30,7 +30,7 @@ _UNTRANSLATED = gap_key(ROOT, "untranslated")
 class _LiveReconciler(Reconciler):
     """Unlike files, the entries never shrink. So the latest reading stands, up or down, unless text has been erased."""
 
-    def __init__(self, view: Conversation, changes: Changes) -> None:
+    def __init__(self, view: Mirror, changes: Changes) -> None:
         replies = view.index.replies
         if not changes.is_whole:
             steps = (step for agent in changes.agents for step in agent.steps if isinstance(step, ReplyStep))
@@ -53,14 +53,14 @@ class _LiveReconciler(Reconciler):
         return set()
 
 
-def begin(view: Conversation, journal: Journal, session_id: str, entries: list[Custom]) -> Rule:
+def begin(view: Mirror, journal: Journal, session_id: str, entries: list[Custom]) -> Rule:
     """The mode is that of an import, as the steps are another program's and keep their own times."""
     opened = view.event("opened", {"session_id": session_id}, journal.session)
     at = next(filter(None, map(_time_of, entries)), "")
     return view.applying(_joined([(journal.begin("imported", {}), None, at), ([opened], None, at)]))
 
 
-def append(view: Conversation, journal: Journal, subpath: str, entries: list[Custom], found: set[Mark]) -> Rule:
+def append(view: Mirror, journal: Journal, subpath: str, entries: list[Custom], found: set[Mark]) -> Rule:
     """Record new entries. `found` gets the marks of all that another session may have too."""
     state = journal.state
     at = state.updated_at
@@ -86,7 +86,7 @@ def append(view: Conversation, journal: Journal, subpath: str, entries: list[Cus
     yield from view.applying([Imported(agent=ROOT, at=at, source_format="claude-code", fingerprint=fingerprint)])
 
 
-def _translate(view: Conversation, journal: Journal, entries: list[Custom], at: str) -> Iterator[Commit]:
+def _translate(view: Mirror, journal: Journal, entries: list[Custom], at: str) -> Iterator[Commit]:
     state, gaps = journal.state, view.index.gaps
     try:
         changes = view.translation.changes(state.agents, {gap.agent for gap in gaps.values()})
@@ -111,7 +111,7 @@ def _translate(view: Conversation, journal: Journal, entries: list[Custom], at: 
         yield from builder.stop_agents(at)
 
 
-def settle(view: Conversation, journal: Journal, settlement: Settlement, *, concludes: bool) -> Iterator[Commit]:
+def settle(view: Mirror, journal: Journal, settlement: Settlement, *, concludes: bool) -> Iterator[Commit]:
     """The settlement was worked out without the lock, so what has changed since is left as it is."""
     state, index = journal.state, view.index
     at = state.updated_at

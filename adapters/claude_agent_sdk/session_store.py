@@ -11,9 +11,9 @@ from weakref import WeakValueDictionary
 import claude_agent_sdk as sdk
 
 from rlmlog.adapters.claude_agent_sdk import ids, recording
-from rlmlog.adapters.claude_agent_sdk.conversation import Conversation, summary_data
 from rlmlog.adapters.claude_agent_sdk.entries import MAIN, entry_of, to_event
 from rlmlog.adapters.claude_agent_sdk.fingerprints import Stamp
+from rlmlog.adapters.claude_agent_sdk.mirror import Mirror, summary_data
 from rlmlog.adapters.claude_agent_sdk.relatives import Mark, Search, own_marks
 from rlmlog.adapters.frameworks.pool import Pool, Pooled, StoreLike
 from rlmlog.adapters.importers import shared_calls, values
@@ -32,15 +32,15 @@ T = TypeVar("T")
 _ENTRIES_A_COMMIT = 100
 
 
-class SessionStore(Pooled[Conversation], sdk.SessionStore):
+class SessionStore(Pooled[Mirror], sdk.SessionStore):
     """The SDK's sessions in `store`: a store, which stays open, or a location such as `sqlite:agents.db`."""
 
     def __init__(self, store: StoreLike) -> None:
-        self._pool = Pool(store, Conversation)
+        self._pool = Pool(store, Mirror)
         self._is_closed = False
         self._search, self._settling = Search(), asyncio.Lock()
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._appended: WeakValueDictionary[str, Conversation] = WeakValueDictionary()
+        self._appended: WeakValueDictionary[str, Mirror] = WeakValueDictionary()
         """The views that the pool still has of the sessions that were appended to here."""
 
     @staticmethod
@@ -117,9 +117,9 @@ class SessionStore(Pooled[Conversation], sdk.SessionStore):
         The relatives are read before, to know that, and again after, as another writer may have been as quick.
         """
         store, found = self._pool.store, set[Mark]()
-        written: list[Conversation] = []
+        written: list[Mirror] = []
 
-        def decide(view: Conversation, journal: Journal) -> Iterable[Event]:
+        def decide(view: Mirror, journal: Journal) -> Iterable[Event]:
             written.append(view)
             if not view.seq:  # The pool would begin it as an embedded session.
                 journal.stage(recording.begin(view, journal, session_id, events))
@@ -166,7 +166,7 @@ class SessionStore(Pooled[Conversation], sdk.SessionStore):
                 await shared_calls.record(store, one, held[one], settlement)
 
     async def _record(self, session: str, settlement: shared_calls.Settlement, *, concludes: bool) -> None:
-        def decide(view: Conversation, journal: Journal) -> Iterable[Event]:
+        def decide(view: Mirror, journal: Journal) -> Iterable[Event]:
             if not view.seq:
                 raise SessionNotFound(f"session {session} was removed")
             for events, key, at in recording.settle(view, journal, settlement, concludes=concludes):

@@ -1,4 +1,4 @@
-"""One of the SDK's sessions, with all its subpaths, as folded from the log."""
+"""The copy of one of the SDK's sessions, with all its subpaths, as folded from the log."""
 
 import json
 from collections.abc import Iterable
@@ -22,7 +22,7 @@ from rlmlog.runtime.session.corrections import Bill, correction
 _LARGEST_SIZE = 24 * 2**20
 
 
-class Conversation(View):
+class Mirror(View):
     FRAMEWORK = CLAUDE_AGENT_SDK
 
     def __init__(self) -> None:
