@@ -1,26 +1,24 @@
 """Many conversations on one store, within bounded descriptors and memory.
 
-A write takes the session's lock, which is given up after a short rest, so that processes can take turns. A read takes
-none: it brings the cached view up to date with the log.
+A write takes the session's lock, which is kept for the next write until it has rested or another process asks for it.
+A read takes none: it brings the cached view up to date with the log.
 """
 
 import asyncio
 import os
 import resource
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import aclosing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Generic, Self, TypeVar
 
+from rlmlog.adapters.frameworks.cached_log import CachedLog
+from rlmlog.adapters.frameworks.doorbell import Doorbell, store_identity
 from rlmlog.adapters.frameworks.view import View, session_id
-from rlmlog.core.errors import InvalidInput, SessionClosed, SessionLocked, StoreError
-from rlmlog.core.events import Event, Redacted, Rule
-from rlmlog.core.format.lines import split
+from rlmlog.core.errors import InvalidInput, RlmlogError, SessionClosed, SessionLocked, StoreError
+from rlmlog.core.events import Event, Rule
 from rlmlog.core.ports.store import Store
-from rlmlog.projections.state import State
 from rlmlog.runtime.log import reading
-from rlmlog.runtime.log.clock import SYSTEM_CLOCK
 from rlmlog.runtime.log.journal import Journal
-from rlmlog.runtime.log.snapshots import SnapshotSchedule
 from rlmlog.runtime.session import blocking
 from rlmlog.stores import open_store
 
@@ -30,19 +28,23 @@ StoreLike = Store | blocking.Store | str | os.PathLike[str]
 
 REST_SECONDS = 0.5
 PATIENCE_SECONDS = 10.0
+_BRIEF_REST_SECONDS, _BRIEF_FOR_SECONDS = 0.002, 10.0
+"""Where another writer cannot ring, as from another host, the lock is given up this soon, for this long."""
+_RING_SECONDS, _MOST_RINGS = 0.001, 20
+_GIVE_WAY_SECONDS = 0.003
+"""After a ring, the lock is left alone for long enough that the process that rang can take it."""
 _MOST_LOCKS = 256
 _CACHED_VIEWS, _CACHED_BYTES = 1024, 64 * 2**20
 
 
-class _Entry(Generic[V]):
-    def __init__(self, session: str, view: V) -> None:
-        self.session, self.view = session, view
-        self.journal: Journal | None = None
-        self.parked: tuple[State, SnapshotSchedule] | None = None
-        """What the last journal left. Unless another has written since, the next needs no replay or new snapshot."""
+class _Entry(CachedLog[V]):
+    def __init__(self, store: Store, session: str, view: type[V], bell: Doorbell) -> None:
+        super().__init__(store, session, view)
+        self.bell = bell
         self.opening, self.folding = asyncio.Lock(), asyncio.Lock()
         self.users = self.queued = 0
-        self.used_at = 0.0
+        self.used_at = self.brief_until = self.give_way_until = 0.0
+        self.timer: asyncio.TimerHandle | None = None
 
 
 class Pool(Generic[V]):
@@ -58,9 +60,11 @@ class Pool(Generic[V]):
         self._entries: dict[str, _Entry[V]] = {}
         self._held: dict[_Entry[V], None] = {}
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self._room = asyncio.Semaphore(min(_MOST_LOCKS, descriptors // 4) if descriptors > 0 else _MOST_LOCKS)
+        # A lock takes up to three descriptors, and half of them are left to the program.
+        self._room = asyncio.Semaphore(min(_MOST_LOCKS, descriptors // 6) if descriptors > 0 else _MOST_LOCKS)
         self._waiting_for_room = 0
-        self._sweeper: asyncio.Task[None] | None = None
+        self._identity = store_identity(self.store)
+        self._releases: set[asyncio.Task[None]] = set()
         self._closed = False
 
     @property
@@ -143,7 +147,7 @@ class Pool(Generic[V]):
     def _using(self, session: str) -> Iterator[_Entry[V]]:
         if (entry := self._entries.pop(session, None)) is None:
             self._forget_old_views()
-            entry = _Entry(session, self._view())
+            entry = _Entry(self.store, session, self._view, Doorbell(self._identity, session))
         self._entries[session] = entry
         entry.users += 1
         try:
@@ -153,7 +157,8 @@ class Pool(Generic[V]):
 
     def _forget_old_views(self) -> None:
         size = sum(entry.view.size for entry in self._entries.values())
-        for entry in list(self._entries.values()):
+        # The latest stays whatever its size, or each turn of a huge conversation would read its whole log.
+        for entry in list(self._entries.values())[:-1]:
             if len(self._entries) < _CACHED_VIEWS and size <= _CACHED_BYTES:
                 break
             if not entry.users and entry not in self._held:
@@ -166,7 +171,7 @@ class Pool(Generic[V]):
             if entry.journal is None:
                 async with entry.folding:
                     if entry.journal is None:
-                        await self._catch_up(entry)
+                        await entry.catch_up()
             result = answer(entry.view)
             if entry.journal is not None:
                 await entry.journal.sync()
@@ -199,45 +204,63 @@ class Pool(Generic[V]):
     async def _locked(self, entry: _Entry[V]) -> Journal:
         if entry.journal and entry.journal.failure:
             await self._let_go(entry)
-        deadline, pause = self.loop.time() + PATIENCE_SECONDS, 0.002
+        if entry.journal is None and (early := entry.give_way_until - self.loop.time()) > 0:
+            await asyncio.sleep(early)
+        deadline, pause, answered = self.loop.time() + PATIENCE_SECONDS, 0.001, False
         while entry.journal is None:
+            for _ in range(_MOST_RINGS):
+                if not entry.bell.ring():
+                    break
+                answered = True
+                await asyncio.sleep(_RING_SECONDS)
             try:
                 await self._take_lock(entry)
             except SessionLocked:
                 if self.loop.time() > deadline:
                     raise
-                await asyncio.sleep(pause := min(pause * 2, 0.05))
+                entry.has_other_writer = True
+                await asyncio.sleep(pause := min(pause * 1.5, 0.05))
+            else:
+                self._hold(entry, answered=answered)
         return entry.journal
 
     async def _take_lock(self, entry: _Entry[V]) -> None:
         await self._make_room()
-        journal = None
         try:
             if self._closed:
                 raise _closed()
             async with entry.folding:
-                parked, entry.parked = entry.parked, None
-                if parked is not None:
-                    state, snapshots = parked
-                    journal = Journal(
-                        self.store, entry.session, await self.store.writer(entry.session), state, SYSTEM_CLOCK
-                    )
-                    journal.snapshots = snapshots
-                    if await self._catch_up(entry) or entry.view.head != state.head:
-                        await journal.writer.close()
-                        journal = None
-                if journal is None:
-                    journal = await Journal.open(self.store, entry.session)
-                    if journal.state.head != entry.view.head and (journal.state.seq or entry.view.seq):
-                        await self._catch_up(entry)
-                entry.journal, entry.used_at, self._held[entry] = journal, self.loop.time(), None
+                await entry.lock()
         except BaseException:
             self._room.release()
-            if journal is not None:
-                await journal.writer.close()
             raise
-        if self._sweeper is None:
-            self._sweeper = asyncio.create_task(self._sweep())
+
+    def _hold(self, entry: _Entry[V], *, answered: bool) -> None:
+        """`answered` says that the last holder heard the bell, so that it can also ring it."""
+        entry.used_at, self._held[entry] = self.loop.time(), None
+        listens = entry.bell.listen(lambda: self._release_soon(entry, rung=True))
+        if not listens or (entry.has_other_writer and not answered):
+            entry.brief_until = entry.used_at + _BRIEF_FOR_SECONDS
+        elif answered:
+            entry.brief_until = 0.0
+        self._release_when_rested(entry)
+
+    def _release_when_rested(self, entry: _Entry[V]) -> None:
+        now = self.loop.time()
+        rest = _BRIEF_REST_SECONDS if now < entry.brief_until else REST_SECONDS
+        if (left := rest if entry.users else entry.used_at + rest - now) > 0:
+            entry.timer = self.loop.call_later(left, self._release_when_rested, entry)
+        else:
+            self._release_soon(entry)
+
+    def _release_soon(self, entry: _Entry[V], *, rung: bool = False) -> None:
+        async def release() -> None:
+            await self._release(entry, rung=rung)
+            if not rung:
+                self._forget_old_views()
+
+        self._releases.add(task := self.loop.create_task(release()))
+        task.add_done_callback(self._releases.discard)
 
     async def _make_room(self) -> None:
         if self._room.locked() and (idle := next((entry for entry in self._held if not entry.users), None)):
@@ -249,64 +272,26 @@ class Pool(Generic[V]):
         finally:
             self._waiting_for_room -= 1
 
-    async def _release(self, entry: _Entry[V]) -> None:
+    async def _release(self, entry: _Entry[V], *, rung: bool = False) -> None:
         async with entry.opening:
             # The commits are durable or were refused already, so a failure here is not the caller's.
             with suppress(StoreError):
                 await self._let_go(entry)
+            if rung:
+                entry.give_way_until = self.loop.time() + _GIVE_WAY_SECONDS
 
     async def _let_go(self, entry: _Entry[V], *, remove: bool = False) -> None:
         async with entry.folding:
-            journal, entry.journal = entry.journal, None
-            if journal is None:
+            if entry.journal is None:
                 return
-            view, entry.view = entry.view, self._view()
+            if entry.timer is not None:
+                entry.timer.cancel()
             try:
-                if remove:
-                    await journal.remove()
-                else:
-                    await journal.close()
-                    if not journal.failure and view.seq:
-                        view.head, entry.view = journal.state.head, view
-                        entry.parked = journal.state, journal.snapshots
+                await entry.unlock(remove=remove, last=self._closed)
             finally:
+                entry.bell.close()
                 del self._held[entry]
                 self._room.release()
-                await journal.writer.close()
-
-    async def _sweep(self) -> None:
-        try:
-            while self._held:
-                await asyncio.sleep(REST_SECONDS / 2)
-                for entry in list(self._held):
-                    if not entry.users and self.loop.time() - entry.used_at >= REST_SECONDS:
-                        await asyncio.shield(self._release(entry))
-                self._forget_old_views()
-        finally:
-            self._sweeper = None
-
-    async def _catch_up(self, entry: _Entry[V]) -> bool:
-        """Returns whether the log ends in an unfinished commit."""
-        if entry.view.seq:
-            heads: list[bytes] = []
-            async with aclosing(self.store.read(entry.session, entry.view.seq)) as stored:
-                while len(heads) < 2 and (lines := await anext(stored, None)):
-                    heads += [split(line)[1] for line in lines[:2]]
-            if heads[:1] != [entry.view.head.encode()]:  # The session was removed, and may have been begun again.
-                entry.view = self._view()
-            elif len(heads) == 1:
-                return False
-        view = entry.view
-        known, scan = view.seq, reading.Scan(self.store, entry.session, view.seq)
-        async with aclosing(scan.batches()) as scanned:
-            async for events, _ in scanned:
-                if known and any(isinstance(event, Redacted) for event in events):
-                    entry.view = self._view()
-                    return await self._catch_up(entry)
-                for event in events:
-                    view.apply(event)
-                view.head = events[-1].hash
-        return scan.tail is not None
 
     async def _names(self) -> list[str]:
         names = []
@@ -326,10 +311,15 @@ class Pool(Generic[V]):
 
     async def _close(self) -> None:
         self._closed = True
-        if self._sweeper is not None:
-            self._sweeper.cancel()
         for entry in list(self._entries.values()):
             await self._release(entry)
+            if entry.lacks_summary:
+                with suppress(RlmlogError):  # If another process has the lock, that one saves it.
+                    async with entry.folding:
+                        await entry.lock()
+                        await entry.unlock(last=True)
+        if self._releases:
+            await asyncio.wait(self._releases)
         self._entries.clear()
         if self._owns_store:
             await self.store.close()

@@ -162,7 +162,7 @@ class Journal(Closing):
         self._fail(SessionClosed("it was removed"))
         await self.writer.remove()
 
-    async def close(self) -> None:
+    async def close(self, *, save_caches: bool = True) -> None:
         if self._closed:
             return
         self._closed = True
@@ -171,7 +171,7 @@ class Journal(Closing):
                 await self.sync()
             if self._flusher is not None:
                 await asyncio.wait([self._flusher])
-            if not self.failure and self.state.seq:
+            if save_caches and not self.failure and self.state.seq:
                 with contextlib.suppress(StoreError):
                     await self._save_caches()
         except asyncio.CancelledError as cancelled:
