@@ -7,6 +7,9 @@ from rlmlog.core.errors import MissingExtra
 if find_spec("agents") is None:
     raise MissingExtra("openai-agents")
 
+from rlmlog.adapters.openai_agents import patches
 from rlmlog.adapters.openai_agents.sessions import RunnerSession, Sessions
+
+patches.install()
 
 __all__ = ["RunnerSession", "Sessions"]

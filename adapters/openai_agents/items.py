@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -11,13 +11,15 @@ from rlmlog.adapters.frameworks.data_shapes import OPENAI_AGENTS
 from rlmlog.adapters.frameworks.transcript import as_label
 from rlmlog.adapters.frameworks.view import SHARED_TEXT, View
 from rlmlog.core.errors import InvalidInput
-from rlmlog.core.events import Event, Message, Metered, PromptSet, Role, Rule, ToolCall
+from rlmlog.core.events import CallEnded, Event, Message, PromptSet, Role, Rule, ToolCall, UsageAttributed
 from rlmlog.core.text import MAX_TEXT
-from rlmlog.core.usage import UNKNOWN, Charge
+from rlmlog.core.usage import CUT_OFF, UNKNOWN, Charge
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.session import arguments
 
 Item = dict[str, Any]
+Source = Literal["caller", "recorded_run", "unrecorded_run", "compaction"]
+"""Who adds items. The calls behind those of a recorded run, or of a compaction, are on the bill already."""
 
 _ROLES: dict[object, Role] = {"user": "user", "assistant": "assistant", "system": "system", "developer": "system"}
 # Not msgspec, which refuses lone surrogates.
@@ -37,20 +39,25 @@ class Conversation(View):
         self.calls: dict[str, tuple[int, str]] = {}
         """By tool call id, the seq of the message that made the call, and its arguments."""
         self.arguments: dict[tuple[int, str], str] = {}
-        self.billed: dict[int, int] = {}
-        """By seq, the tokens of each model call."""
+        self.is_encrypted = False
+        self.cut_off: dict[int, CallEnded] = {}
+        """By the seq of its start, the end of each call that was cut off."""
+        self.targets: dict[int, int | None] = {}
+        """By the seq of such an end, the parent's message that it was attributed to."""
         self.prompts: dict[str, str] = {}
 
     def apply(self, event: Event) -> None:
         super().apply(event)
-        if isinstance(event, Metered) and event.usage is not None:
-            self.billed[event.seq] = event.usage.total_tokens
         if isinstance(event, Message):
             self.hooked |= event.call is not None
             for id, call in zip(event.tool_calls, event.body.tool_calls, strict=False):
                 self.calls[id], self.arguments[event.seq, id] = (event.seq, call.arguments), call.arguments
         elif isinstance(event, PromptSet):
             self.prompts[event.agent] = event.text
+        elif isinstance(event, CallEnded) and event.call is not None and event.usage == CUT_OFF:
+            self.cut_off[event.call], self.targets[event.seq] = event, None
+        elif isinstance(event, UsageAttributed) and event.of in self.targets:
+            self.targets[event.of] = event.target
 
     def fold(self, kind: str, data: Any) -> None:
         if kind == "added":
@@ -63,6 +70,7 @@ class Conversation(View):
                     holder["arguments"] = self.arguments.get((seq, holder["call_id"]), "{}")
                 else:
                     holder[path[-1]] = self.texts[seq]
+            self.is_encrypted = self.is_encrypted or any("__enc__" in item for item in items)
             self.items += (added := list(map(_packed, items)))
             self.size += sum(map(len, added))
         else:
@@ -115,28 +123,32 @@ def call_of(item: Item) -> ToolCall | None:
     return ToolCall(as_label(item["call_id"]), as_label(name), given if isinstance(given, str) else _to_json(given))
 
 
-def add(conversation: Conversation, journal: Journal, items: list[Item]) -> Rule:
-    root = journal.state.root
+def add(conversation: Conversation, journal: Journal, items: list[Item], source: Source) -> Rule:
+    root, is_recorded = journal.state.root, source in ("recorded_run", "compaction")
+    may_repeat = is_recorded or (source == "caller" and conversation.hooked)
+    charge = None if is_recorded else Charge(UNKNOWN)
     seqs: dict[str, int] = {}
     called: dict[str, tuple[int, str]] = {}
     for item in items:
         role, call = _ROLES.get(str(item.get("role"))), call_of(item)
         if call is not None:
-            if not (conversation.hooked and call.id in conversation.calls):
-                called[call.id] = (
-                    (yield from transcript.say(journal, root, "assistant", "", [call], Charge(UNKNOWN))),
-                    call.arguments,
-                )
+            if not (may_repeat and call.id in conversation.calls):
+                seq = yield from transcript.say(journal, root, "assistant", "", [call], charge)
+                called[call.id] = seq, call.arguments
         elif role is not None:
             text = text_of(item.get("content"))
-            if role != "assistant":
+            is_known = text in conversation.seqs or not text
+            if role != "assistant" and not (source == "compaction" and is_known):
                 seqs[text] = yield from transcript.say(journal, root, role, text)
-            elif not (conversation.hooked and (text in conversation.seqs or not text)):
-                seqs[text] = yield from transcript.say(journal, root, role, text, charge=Charge(UNKNOWN))
+            elif role == "assistant" and not (may_repeat and is_known):
+                seqs[text] = yield from transcript.say(journal, root, role, text, charge=charge)
         elif "output" in item and (answered := as_label(item.get("call_id"))) in root.open_tools:
             yield (result := transcript.answer(root, answered, text_of(item["output"])))
             seqs[result.text] = result.seq
-    if items[-1].get("role") == "assistant" and not root.open_tools:
+    is_readable = any(item.keys() & {"role", "call_id"} for item in items)
+    if source == "unrecorded_run" and not is_readable:
+        yield from transcript.bill(journal, root, Charge(UNKNOWN), None)
+    if items[-1].get("role") == "assistant" and not root.open_tools and not (is_recorded and root.children_at_work):
         yield from transcript.finish(journal, root)
 
     shared = []

@@ -8,10 +8,12 @@ from agents.memory.session_settings import resolve_session_limit
 
 from rlmlog.adapters.frameworks.pool import Pool, Pooled, StoreLike
 from rlmlog.adapters.frameworks.view import session_id
+from rlmlog.adapters.openai_agents import runs
+from rlmlog.adapters.openai_agents.calls import model_name
 from rlmlog.adapters.openai_agents.hooks import Hooks
-from rlmlog.adapters.openai_agents.items import Conversation, add, checked
-from rlmlog.adapters.openai_agents.recorder import Flights, Recorder, abandon
-from rlmlog.core.events import ROOT, Rule
+from rlmlog.adapters.openai_agents.items import Conversation, Source, add, checked
+from rlmlog.adapters.openai_agents.recorder import Destination, Recorder
+from rlmlog.core.events import Rule
 from rlmlog.runtime.log.journal import Journal
 
 
@@ -34,7 +36,15 @@ class RunnerSession(SessionABC):
 
     async def add_items(self, items: list[TResponseInputItem]) -> None:
         if copied := checked(items):
-            await self._pool.write(self.session_id, partial(add, items=copied))
+            await self._pool.write(self.session_id, partial(add, items=copied, source=self._source()))
+
+    def _source(self) -> Source:
+        if (scope := runs.current()) is None:
+            return "caller"
+        run = scope.run
+        if run.recorder is not None and run.recorder.destination == self.hooks.destination:
+            return "compaction" if scope.compacting else "recorded_run"
+        return "unrecorded_run" if run.has_called else "caller"
 
     async def pop_item(self) -> TResponseInputItem | None:
         popped: list[TResponseInputItem] = []
@@ -59,29 +69,23 @@ class Sessions(Pooled[Conversation]):
 
     def __init__(self, store: StoreLike) -> None:
         self._pool = Pool(store, Conversation)
-        self._flights: Flights = {}
+        self._unfinished: set[Recorder] = set()
 
     def session(
         self, session_id: str, *, model: Any = None, session_settings: SessionSettings | None = None
     ) -> RunnerSession:
-        """Give `model` if you give the runner a `RunConfig.model`, which the SDK does not show to hooks."""
+        """`model` is the name to bill under, for a `Model` of your own that has no `model` attribute."""
         name = str(session_id)
-        hooks = Hooks(Recorder(self._pool, name, self._flights, ROOT, model))
+        hooks = Hooks(Destination(self._pool, name, model_name(model), self._unfinished))
         return RunnerSession(self._pool, name, hooks, session_settings)
 
     async def delete(self, session_id: str) -> None:
         """Remove the conversation from the store, with its text and its spend."""
-        self._flights.pop(str(session_id), None)
         await self._pool.remove(str(session_id))
 
     async def aclose(self) -> None:
         try:
-            while self._flights:
-                name, flying = self._flights.popitem()
-                await self._pool.write(name, partial(_abandon, list(flying)))
+            for recorder in list(self._unfinished):
+                await recorder.end(paused=True)
         finally:
             await super().aclose()
-
-
-def _abandon(seqs: list[int], _: Conversation, journal: Journal) -> Rule:
-    return abandon(journal, seqs)

@@ -1,83 +1,22 @@
 import asyncio
-import json
 
 import pytest
 from agents import (
-    Agent,
     AgentHooks,
-    OpenAIChatCompletionsModel,
     RunConfig,
     Runner,
     RunState,
     SessionSettings,
     function_tool,
-    set_tracing_disabled,
 )
-from openai import APIStatusError, AsyncOpenAI, DefaultAsyncHttpxClient
+from openai import APIError
 
-from rlmlog import Session, Usage, blocking, errors, open_store, redact, replay, sessions, verify
+from rlmlog import blocking, errors, open_store, redact, replay, sessions, verify
 from rlmlog.adapters.openai_agents import Sessions
-from rlmlog.adapters.providers.scripted import Answer, ScriptedModel
+from support.agents_sdk import billed, run, transcript
 from support.commands import rlmlog, rlmlog_json
 
 pytestmark = pytest.mark.anyio
-set_tracing_disabled(True)
-
-
-def script(seen):
-    """An agent's instructions are JSON: the tool calls that it makes before it answers."""
-    last, calls = seen.messages[-1], json.loads(seen.system or "[]")
-    if last.text == "fail":
-        return Answer(status=400, error="refused")
-    if calls and last.role == "user":
-        return Answer("Delegating.", tool_calls=calls, usage=Usage(900, 40, cache_read=100))
-    return Answer(f"An answer of some length to: {last.text}", fault="no_usage" if last.text == "unmetered" else None)
-
-
-@pytest.fixture
-def provider():
-    with ScriptedModel(script) as provider:
-        yield provider
-    assert provider.invalid == []
-
-
-@pytest.fixture
-def agent(provider):
-    http = DefaultAsyncHttpxClient(trust_env=False)
-    client = AsyncOpenAI(base_url=provider.base_url, api_key="none", max_retries=0, http_client=http)
-
-    def make(name, *calls, model="gpt-5", **options):
-        return Agent(name, instructions=json.dumps(calls), model=OpenAIChatCompletionsModel(model, client), **options)
-
-    return make
-
-
-@pytest.fixture
-def location(tmp_path):
-    return f"jsonl:{tmp_path / 'store'}"
-
-
-@pytest.fixture
-async def store(location):
-    async with open_store(location) as store:
-        yield store
-
-
-async def run(store, agent, given, **options):
-    async with Sessions(store) as opened:
-        session = opened.session("chat")
-        return await Runner.run(agent, given, session=session, hooks=session.hooks, **options)
-
-
-async def billed(store, provider):
-    tree, bill = (await verify(store, "chat")).state.tree, provider.bill()
-    assert (tree.total.input, tree.total.output, tree.total.cache_read) == (bill.input, bill.output, bill.cache_read)
-    return tree
-
-
-async def transcript(store, agent="root"):
-    async with Session.open(store, "chat", recover=False) as session:
-        return [(turn.role, turn.text) for turn in await session.context(agent) if not turn.text.startswith("[notice")]
 
 
 @function_tool
@@ -175,10 +114,12 @@ async def test_a_child_that_waits_for_an_approval_is_billed_in_full(store, provi
     assert (await transcript(store, "aide"))[-1] == ("assistant", "An answer of some length to: Deployed.")
 
 
-async def test_a_failed_call_makes_the_totals_incomplete(store, provider, agent):
-    with pytest.raises(APIStatusError):
-        await run(store, agent("main"), "fail")
-    assert not (await billed(store, provider)).total.complete
+@pytest.mark.parametrize(("given", "missing"), [("fail", []), ("bad gateway", ["gateway"]), ("hang up", ["cut_off"])])
+async def test_a_failed_call_makes_a_lower_bound_if_it_may_have_been_paid(store, provider, agent, given, missing):
+    with pytest.raises(APIError):
+        await run(store, agent("main"), given)
+    tree = await billed(store, provider)
+    assert (tree.status, [one.code for one in tree.total.missing]) == ("failed", missing)
 
 
 async def test_a_child_that_raises_has_failed(store, provider, agent):
