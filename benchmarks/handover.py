@@ -76,7 +76,8 @@ async def main():
     options = parser.parse_args()
     agents.set_tracing_disabled(True)
     if options.serve:
-        return await serve(options.serve)
+        await serve(options.serve)
+        return
     print(
         f"{'':24}"
         + "".join(f"{name:>20}" for name in ("write after 50 ms", "turn alone", "after a move", "first move"))

@@ -42,6 +42,21 @@ async def test_the_plugin_pages_examples_run():
     assert (await run_page("plugins.md"))["answer"].state.tree.total.input == 3
 
 
+@pytest.mark.anyio
+async def test_the_agents_sdk_pages_examples_run():
+    from agents import Agent, OpenAIChatCompletionsModel, set_tracing_disabled
+
+    from rlmlog.adapters.providers.scripted import Answer, ScriptedModel
+    from support.agents_sdk import client_of
+
+    set_tracing_disabled(True)
+    with ScriptedModel(lambda seen: Answer("Hi", usage=rlmlog.Usage(7, 1))) as provider:
+        model = OpenAIChatCompletionsModel("gpt-5", client_of(provider.base_url))
+        await run_page("openai-agents.md", agent=Agent("bot", model=model), key="a made-up passphrase")
+    with blocking.open_store("agents.db") as store:
+        assert {row.session: row.total.input for row in blocking.sessions(store)} == {"chat-2": 7, "chat-3": 7}
+
+
 def test_every_source_path_in_the_docs_exists():
     folders = "core|projections|stores|runtime|testkit|adapters|tests|benchmarks|examples"
     pages = (page.read_text() for page in (ROOT / "docs").glob("*.md"))

@@ -10,10 +10,21 @@ import socket
 import sys
 from collections.abc import Callable
 from hashlib import sha256
+from weakref import WeakSet
 
 from rlmlog.core.ports.store import Store
 
 _HAS_ABSTRACT_SOCKETS = sys.platform == "linux"
+_listening: WeakSet[socket.socket] = WeakSet()
+
+
+def _drop_inherited_sockets() -> None:
+    """A forked child would keep each address taken, and never answer."""
+    for inherited in list(_listening):
+        inherited.close()
+
+
+os.register_at_fork(after_in_child=_drop_inherited_sockets)
 
 
 def store_identity(store: Store) -> str:
@@ -37,8 +48,8 @@ class Doorbell:
         try:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
                 sender.sendto(b"", socket.MSG_DONTWAIT, self._address)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)  # Earlier rings have filled the listener's queue.
+        except OSError:
+            return False
         return True
 
     def listen(self, on_ring: Callable[[], None]) -> bool:
@@ -53,6 +64,7 @@ class Doorbell:
 
         try:
             self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+            _listening.add(self._socket)
             self._socket.bind(self._address)
         except OSError:
             self.close()
@@ -61,7 +73,7 @@ class Doorbell:
         return True
 
     def close(self) -> None:
-        if self._socket is not None:
+        if self._socket is not None and self._socket.fileno() >= 0:
             asyncio.get_running_loop().remove_reader(self._socket.fileno())
             self._socket.close()
-            self._socket = None
+        self._socket = None

@@ -99,8 +99,8 @@ class Exchange:
                     event["usage"] = event.get("usage") or groq.get("usage")
                 if event.get("usage"):
                     # Some servers give running totals. The last comes with no more of the reply.
-                    choices = [choice for choice in event.get("choices") or () if isinstance(choice, dict)]
-                    return event, all(choice.get("finish_reason") for choice in choices) or is_whole
+                    choices = event["choices"] if isinstance(event.get("choices"), list) else []
+                    return event, is_whole or all(type(one) is dict and one.get("finish_reason") for one in choices)
         return {}, is_whole
 
     def _body(self) -> bytes:

@@ -60,7 +60,10 @@ class Recorder:
         """The session changes items before it stores them, as by encrypting, so no text may be written."""
         self.calls: list[Call] = []
         self.missed_calls = False
-        self._was_resting = self._has_finished = False
+        """The run made calls before it was known to be this conversation's."""
+        self._was_resting = False
+        """The agent was put to work only for a compaction."""
+        self._has_finished = False
         self._agent = self._speaker = self._prompt = ""
         self._results: list[dict[str, Any]] = []
         self._top: Recorder = spawn.parent._top if spawn else self
@@ -116,13 +119,14 @@ class Recorder:
                 self._sdk_usage = None
                 yield Gap(agent=agent.id, reason=missing.STATED_TOTAL)
             if error is None or paused:
-                yield from () if paused and not self._was_resting else transcript.finish(journal, agent)
+                if self._was_resting or not paused:
+                    yield from transcript.finish(journal, agent)
             # A root's children may be those of another run.
             elif agent.parent is not None or not agent.children_at_work:
                 yield from transcript.work(journal, agent)
-                reason = type(error).__name__ + ("" if self.private or not str(error) else f": {error!s:.2000}")
                 stop = endings.fail if isinstance(error, Exception) else endings.cancel
-                yield from stop(journal.state, agent, reason) if agent.working else ()
+                # Not its message, which may quote the conversation or a key.
+                yield from stop(journal.state, agent, type(error).__name__) if agent.working else ()
             spawn = self._spawn
             while spawn and spawn.parent._has_finished:  # This run outlived them, and its notice has woken them.
                 yield from transcript.finish(journal, (yield from spawn.parent._own_agent(journal)))

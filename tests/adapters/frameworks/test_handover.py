@@ -1,4 +1,5 @@
 import asyncio
+import os
 import sys
 
 import pytest
@@ -94,6 +95,23 @@ async def test_a_lone_writer_keeps_its_lock(opened):
     await asyncio.sleep(0.05)
     await say(notes, "Two")
     assert list(notes.store.writers) == writers != []
+
+
+@rings
+async def test_a_forked_child_does_not_keep_the_bell():
+    bell, (started, starting), (waiting, done) = doorbell.Doorbell(str(os.getpid()), "c"), os.pipe(), os.pipe()
+    assert bell.listen(lambda: None)
+    if not (child := os.fork()):
+        os.write(starting, b".")
+        os._exit(len(os.read(waiting, 1)))
+    os.read(started, 1)
+    bell.close()
+    answered = bell.ring()
+    os.write(done, b".")
+    os.waitpid(child, 0)
+    for descriptor in (started, starting, waiting, done):
+        os.close(descriptor)
+    assert not answered
 
 
 async def test_writers_that_cannot_ring_give_the_lock_up_by_themselves(opened, monkeypatch):

@@ -5,6 +5,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import agents
+import httpx2
 import pytest
 from agents import (
     Agent,
@@ -171,7 +172,7 @@ async def test_a_tools_own_use_of_the_openai_client_is_billed(store, provider, c
     @function_tool
     def blocking() -> str:
         with OpenAI(base_url=provider.base_url, api_key="-", http_client=DefaultHttpxClient(trust_env=False)) as own:
-            return own.responses.create(model="gpt-5-mini", input="Blocking", store=False).output_text
+            return own.responses.create(model="gpt-5-mini", input=asked["messages"], store=False).output_text
 
     await run(store, agent("main", ("direct", {}), ("blocking", {}), tools=[direct, blocking]), "Go")
     assert (len(provider.requests), codes(await billed(store, provider))) == (5, [])
@@ -275,7 +276,7 @@ async def test_a_stream_that_breaks_or_is_cancelled_is_cut_off(store, provider, 
     async with Sessions(store) as opened:
         session = opened.session("chat")
         result = Runner.run_streamed(agent("main", api=api), "Go", session=session, hooks=session.hooks)
-        with suppress(APIError, agents.ModelBehaviorError):
+        with suppress(APIError, httpx2.HTTPError, agents.ModelBehaviorError):
             async for event in result.stream_events():
                 if fault == "stall" and event.type == "raw_response_event":
                     result.cancel()
