@@ -34,7 +34,7 @@ def uses_the_openai_client(model: object) -> bool:
     return is_the_sdks and isinstance(getattr(model, "_client", None), AsyncOpenAI)
 
 
-class Call:
+class PaidCall:
     """One attempt at an agent's turn, or one request that other code makes with the OpenAI client."""
 
     def __init__(self, purpose: str, model: str | None, tier: object = None) -> None:

@@ -18,12 +18,12 @@ from openai._base_client import AsyncAPIClient, SyncAPIClient
 
 from rlmlog.adapters.frameworks.transcript import as_label
 from rlmlog.adapters.openai_agents import runs
-from rlmlog.adapters.openai_agents.calls import Call, model_name, uses_the_openai_client
+from rlmlog.adapters.openai_agents.calls import PaidCall, model_name, uses_the_openai_client
 from rlmlog.adapters.openai_agents.exchanges import Exchange, is_paid
 from rlmlog.adapters.openai_agents.hooks import Hooks
 from rlmlog.adapters.openai_agents.items import text_of
 from rlmlog.adapters.openai_agents.recorder import Destination, Recorder, Spawn
-from rlmlog.adapters.openai_agents.runs import Run, Scope
+from rlmlog.adapters.openai_agents.runs import Scope, SdkRun
 from rlmlog.adapters.openai_agents.sessions import RunnerSession
 from rlmlog.core.errors import RlmlogError
 
@@ -68,7 +68,7 @@ async def _within_run(proceed: Original, options: dict[str, Any], agent: Any, gi
     outer, hooks, session = runs.current(), options.get("hooks"), options.get("session")
     if outer and outer.call:  # A model that is itself a run. Its requests are those of that call.
         return await proceed(**options)
-    run = Run(outer.run if outer else None, options.get("run_config"))
+    run = SdkRun(outer.run if outer else None, options.get("run_config"))
     parent = outer.run.recorder if outer else None
     # A streamed run that was given no hooks has the base class's.
     has_hooks = hooks is not None and type(hooks) is not RunHooksBase
@@ -93,7 +93,7 @@ async def _within_run(proceed: Original, options: dict[str, Any], agent: Any, gi
     return result
 
 
-async def _end(run: Run, error: BaseException | None, *, paused: bool = False) -> None:
+async def _end(run: SdkRun, error: BaseException | None, *, paused: bool = False) -> None:
     run.has_ended = True
     if run.parent is not None and run.recorder is None:
         run.parent.has_called |= run.has_called
@@ -150,7 +150,7 @@ async def _compact(original: Original, session: Any, *args: Any, **options: Any)
     if scope and scope.run.recorder and scope.run.recorder.destination == destination:
         with runs.entered(Scope(scope.run, compacting=True)):
             return await original(session, *args, **options)
-    run = Run(None)
+    run = SdkRun(None)
     run.recorder = Recorder(destination, None, private=True)
     try:
         with runs.entered(Scope(run, compacting=True)):
@@ -170,7 +170,7 @@ def _recorded() -> tuple[Scope, Recorder] | None:
     return (scope, scope.run.recorder) if scope.run.recorder else None
 
 
-def _new_turn(run: Run, recorder: Recorder, model: object) -> Call:
+def _new_turn(run: SdkRun, recorder: Recorder, model: object) -> PaidCall:
     selected = (
         model,
         recorder.destination.model,
@@ -181,7 +181,7 @@ def _new_turn(run: Run, recorder: Recorder, model: object) -> Call:
     for settings in filter(None, (getattr(one, "model_settings", None) for one in (run.agent, run.config))):
         extras = {**(settings.extra_args or {}), **(settings.extra_body if type(settings.extra_body) is dict else {})}
         tier = getattr(settings, "service_tier", None) or extras.get("service_tier") or tier
-    return Call("turn", next(filter(None, map(model_name, selected)), None), tier)
+    return PaidCall("turn", next(filter(None, map(model_name, selected)), None), tier)
 
 
 async def _get_response(original: Original, *, get_response: Original, **options: Any) -> Any:
@@ -237,9 +237,9 @@ def _stream_response(original: Original, *, get_stream: Original, **options: Any
     return original(get_stream=lambda: attempt(get_stream()), **options)
 
 
-def _call_for(scope: Scope, exchange: Exchange) -> Call:
+def _call_for(scope: Scope, exchange: Exchange) -> PaidCall:
     purpose = "compaction" if exchange.path.endswith("/compact") else "model_call"
-    return scope.call or Call(purpose, model_name(exchange.asked.model))
+    return scope.call or PaidCall(purpose, model_name(exchange.asked.model))
 
 
 async def _send(original: Original, client: object, request: Any, **options: Any) -> Any:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from rlmlog.adapters.frameworks import transcript
 from rlmlog.adapters.frameworks.pool import Pool
 from rlmlog.adapters.frameworks.transcript import as_label
-from rlmlog.adapters.openai_agents.calls import Call
+from rlmlog.adapters.openai_agents.calls import PaidCall
 from rlmlog.adapters.openai_agents.items import Conversation, call_of, text_of
 from rlmlog.core import missing
 from rlmlog.core.events import Body, CallEnded, Event, Gap, ModelCalled, PromptSet, Rule, UsageCorrected
@@ -58,7 +58,7 @@ class Recorder:
         self.destination, self._spawn = destination, spawn
         self.private = private
         """The session changes items before it stores them, as by encrypting, so no text may be written."""
-        self.calls: list[Call] = []
+        self.calls: list[PaidCall] = []
         self.missed_calls = False
         """The run made calls before it was known to be this conversation's."""
         self._was_resting = False
@@ -86,7 +86,7 @@ class Recorder:
                 break
             self._results.insert(0, item)
 
-    async def start(self, call: Call) -> None:
+    async def start(self, call: PaidCall) -> None:
         def step(conversation: Conversation, journal: Journal, agent: Agent) -> Rule:
             self._was_resting |= call.purpose == "compaction" and not agent.working
             yield from transcript.work(journal, agent)
@@ -186,7 +186,7 @@ class Recorder:
             failed = any(journal.state.agents[child].status == "failed" for child in tool.spawned[-1:])
             yield transcript.answer(agent, id, "" if self.private else text, error=failed)
 
-    def _bill(self, conversation: Conversation, journal: Journal, agent: Agent, call: Call) -> Rule:
+    def _bill(self, conversation: Conversation, journal: Journal, agent: Agent, call: PaidCall) -> Rule:
         state = journal.state
         seq = call.seq if call.started_at == state.started_at else None
         if seq is not None and seq not in state.calls:

@@ -5,14 +5,14 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from rlmlog.adapters.openai_agents.calls import Call
+from rlmlog.adapters.openai_agents.calls import PaidCall
 from rlmlog.adapters.openai_agents.recorder import Recorder
 
 
-class Run:
+class SdkRun:
     """One use of the runner, whether it is recorded or not."""
 
-    def __init__(self, parent: "Run | None", config: Any = None) -> None:
+    def __init__(self, parent: "SdkRun | None", config: Any = None) -> None:
         self.parent, self.config = parent, config
         self.recorder: Recorder | None = None
         self.agent: Any = None
@@ -21,9 +21,9 @@ class Run:
 
 
 class Scope(NamedTuple):
-    run: Run
+    run: SdkRun
     tool_call: str | None = None
-    call: Call | None = None
+    call: PaidCall | None = None
     compacting: bool = False
 
 
