@@ -8,8 +8,9 @@ from msgspec.structs import asdict
 from rlmlog.core import missing
 from rlmlog.core.errors import InvalidInput
 from rlmlog.core.metering import disjoint_usage, fact, inclusive_usage
-from rlmlog.core.usage import UNKNOWN, Charge, Usage, checked
+from rlmlog.core.usage import UNKNOWN, Charge, Terms, Usage, checked
 
+_PAID_TOOLS = {"web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call"}
 _HOLDERS = ("usage", "usage_metadata", "usageMetadata")
 _GOOGLE_TIERS = {"ON_DEMAND_PRIORITY": "priority", "ON_DEMAND_FLEX": "flex"}
 _GOOGLE_ORDINARY = (None, "ON_DEMAND", "TRAFFIC_TYPE_UNSPECIFIED", "unspecified")
@@ -41,8 +42,6 @@ def read_charges(given: object) -> list[Charge]:
     """From a usage object, or from the whole reply, which may also say at which tier it was served."""
     whole = _as_dict(given)
     raw = next((_as_dict(whole[name]) for name in _HOLDERS if name in whole), whole)
-    if raw is not whole and whole.get("tool_usage"):
-        raw = raw | {"tool_usage": whole["tool_usage"]}
     names = {_snake_case(name): value for name, value in raw.items()}
     if "prompt_token_count" in names or "total_token_count" in names:
         return [google_usage(raw, whole.get("candidates"))]
@@ -52,9 +51,23 @@ def read_charges(given: object) -> list[Charge]:
         return disjoint_usage(names | {"cache_creation_input_tokens": written})
     if "total_tokens" not in raw and "input_tokens" in raw and "input_tokens_details" not in raw:
         return disjoint_usage(raw)
-    if whole.get("object") == "list" and "prompt_tokens" in raw:  # Embeddings have no output.
-        raw = {"completion_tokens": 0} | raw
-    return [inclusive_usage(raw, service_tier=whole.get("service_tier"))]
+    return [openai_usage(raw, whole)]
+
+
+def openai_usage(raw: object, reply: dict[str, Any]) -> Charge:
+    """With what the rest of the reply says of the price: its tier, and the tools that OpenAI ran and bills apart."""
+    if isinstance(raw, dict) and raw:
+        raw = raw | ({"tool_usage": reply["tool_usage"]} if reply.get("tool_usage") else {})
+        raw = {"completion_tokens": 0} | raw if reply.get("object") == "list" else raw  # Embeddings have no output.
+    charge = inclusive_usage(raw, service_tier=reply.get("service_tier"))
+    return charge._replace(usage=with_tool_fees(charge.usage, charge.terms, reply.get("output")))
+
+
+def with_tool_fees(usage: Usage, terms: Terms | None, output: object) -> Usage:
+    """A lower bound, if these items of a Responses reply show a tool whose fee is neither counted nor stated."""
+    used = {str(item.get("type")) for item in output if isinstance(item, dict)} if isinstance(output, list) else set()
+    unbilled = used & _PAID_TOOLS - ({"web_search_call"} if "web_searches" in (terms or {}) else set())
+    return usage.lacking(*(f"{missing.UNKNOWN_FIELD}:{tool}" for tool in sorted(unbilled) if usage.cost_usd is None))
 
 
 def google_usage(raw: dict[str, Any], candidates: Any = None) -> Charge:

@@ -67,33 +67,29 @@ def test_every_source_path_in_the_docs_exists():
 
 def test_the_api_reference_names_every_call():
     page = (ROOT / "docs/api.md").read_text()
-    calls = [name for name in vars(rlmlog.Session) if not name.startswith("_")]
+    calls = [name for name in dir(rlmlog.Session) if not name.startswith("_") and name != "recording"]
     assert [name for name in calls if f"{name}(" not in page] == []
 
 
 @pytest.mark.anyio
-async def test_the_embedding_pages_examples_run():
-    from agents import Agent, OpenAIChatCompletionsModel, set_tracing_disabled
-    from openai import AsyncOpenAI, DefaultAsyncHttpxClient
-
+async def test_the_embedding_pages_examples_run(monkeypatch, capsys):
     from rlmlog.adapters.providers.scripted import Answer, ScriptedModel
-    from support.graphs import chat
 
-    set_tracing_disabled(True)
     with ScriptedModel(lambda seen: Answer("Hi", usage=rlmlog.Usage(7, 1))) as provider:
-        http = DefaultAsyncHttpxClient(trust_env=False)
-        model = OpenAIChatCompletionsModel(
-            "gpt-5", AsyncOpenAI(base_url=provider.base_url, api_key="-", http_client=http)
-        )
-        await run_page("embedding.md", builder=chat(None).builder, agent=Agent("bot", model=model))
-    with blocking.open_store("agents.db") as store:
-        assert {row.session: row.total.input for row in blocking.sessions(store)} == {"chat-1": 200, "chat-2": 7}
+        monkeypatch.setenv("OPENAI_BASE_URL", provider.base_url)
+        monkeypatch.setenv("OPENAI_API_KEY", "none")
+        store = (await run_page("embedding.md"))["store"]
+    paid = {row.session: row.total.input for row in await rlmlog.sessions(store) if row.total.input}
+    await store.close()
+    assert paid == {"chat-7": 7, "chat-8": 7, "chat-10": 7}
+    assert capsys.readouterr().out in (ROOT / "docs/embedding.md").read_text()
 
 
 @pytest.mark.parametrize(
     ("example", "costs"),
     [
         ("embed", "own $0.0022, with children $0.0192"),
+        ("payment_agent", "Paid: receipt 1"),
         ("langgraph_agent", "own $0.0050, with children $0.0075"),
         ("openai_agents_runner", "own $0.0050, with children $0.0075"),
     ],

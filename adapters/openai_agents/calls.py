@@ -11,13 +11,12 @@ from rlmlog.adapters.frameworks.transcript import as_label
 from rlmlog.adapters.openai_agents.exchanges import Exchange, Json
 from rlmlog.core import missing
 from rlmlog.core.events import CallOutcome
-from rlmlog.core.metering import fact, inclusive_usage
+from rlmlog.core.metering import fact
 from rlmlog.core.settings import Settings
 from rlmlog.core.usage import CUT_OFF, NOTHING, SERVED_BY, UNKNOWN, Charge
+from rlmlog.core.vendor_usage import openai_usage
 from rlmlog.runtime.pricing.table import is_another_model
 
-_PAID_TOOLS = ("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call")
-"""Tools that OpenAI runs, and bills apart from the usage."""
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
@@ -109,8 +108,6 @@ class PaidCall:
         if (refusal := exchange.refusal()) is not None:
             return Charge(refusal, model=model)
         reply, is_whole = exchange.reply()
-        if exchange.path.endswith("/embeddings") and isinstance(reply.get("usage"), dict):
-            reply["usage"].setdefault("completion_tokens", 0)
         charge = _charge(reply, model, exchange.asked.service_tier, settings)
         if not charge.usage.total_tokens and not (is_whole and self.outcome in ("ok", None)):
             return charge._replace(usage=CUT_OFF)
@@ -131,19 +128,17 @@ def _counts(usage: Any) -> Json | None:
 
 def _charge(reply: Json, model: str | None, asked_tier: object, settings: Settings) -> Charge:
     raw, tier = reply.get("usage"), reply.get("service_tier")
-    if isinstance(raw, dict) and raw and reply.get("tool_usage"):
-        raw = {**raw, "tool_usage": reply["tool_usage"]}
-    usage, terms, *_ = inclusive_usage(raw, service_tier=tier)
+    usage, terms, *_ = openai_usage(raw, reply)
     terms, is_confirmed = terms or {}, tier or (isinstance(raw, dict) and raw.get("service_tier"))
-    if usage.cost_usd is None and usage.total_tokens:
-        if not is_confirmed and asked_tier not in (None, "auto", "default"):
-            # It may be served at the usual tier instead, so the cheaper of the two stands.
-            terms |= {"service_tier": "flex"} if asked_tier == "flex" else {}
-            usage = usage.lacking(f"{missing.UNKNOWN_FIELD}:service_tier={fact(asked_tier)}")
-        for item in output if isinstance(output := reply.get("output"), list) else ():
-            kind = item.get("type") if isinstance(item, dict) else None
-            if kind in _PAID_TOOLS and not (kind == "web_search_call" and "web_searches" in terms):
-                usage = usage.lacking(f"{missing.UNKNOWN_FIELD}:{kind}")
+    if (
+        usage.cost_usd is None
+        and usage.total_tokens
+        and not is_confirmed
+        and asked_tier not in (None, "auto", "default")
+    ):
+        # It may be served at the usual tier instead, so the cheaper of the two stands.
+        terms |= {"service_tier": "flex"} if asked_tier == "flex" else {}
+        usage = usage.lacking(f"{missing.UNKNOWN_FIELD}:service_tier={fact(asked_tier)}")
     if isinstance(served := reply.get("model"), str) and served:
         model = model or model_name(served) or ""
         served = fact(served.removeprefix(model[: model.find("/") + 1]))

@@ -33,7 +33,7 @@ from rlmlog.adapters.recording.session import Session
 from rlmlog.core.errors import InvalidInput
 from rlmlog.core.events import ROOT
 from rlmlog.core.text import MAX_LABEL, check_label
-from rlmlog.runtime.session.model_calls import Call
+from rlmlog.runtime.session.model_calls import CallBlock
 
 Deps = TypeVar("Deps")
 
@@ -97,7 +97,7 @@ class _Backend(JournalCallableOperationBackend[None]):
         if (scope := _scope.get()) is None:
             return await body()
         session, context = scope.session, next((one for one in cache_key if isinstance(one, RunContext)), None)
-        step, call, has_run = scope.step_name(name, context), list[Call](), False
+        step, call, has_run = scope.step_name(name, context), list[CallBlock](), False
 
         async def work() -> object:
             nonlocal has_run
@@ -123,7 +123,7 @@ class _Backend(JournalCallableOperationBackend[None]):
 
 
 async def _ask(
-    session: Session, step: str, call: Call, body: Callable[[], Awaitable[object]], request: tuple[Any, ...]
+    session: Session, step: str, call: CallBlock, body: Callable[[], Awaitable[object]], request: tuple[Any, ...]
 ) -> object:
     """`request` is the model's id, the messages and the settings. The call's end is committed with the step's."""
     recording = session.recording()

@@ -21,6 +21,7 @@ _A_TERM = re.compile("service_tier|speed|inference_geo")
 
 
 def turns_of(history: Sequence[messages.ModelMessage]) -> list[Turn]:
+    """The system prompts, and then the other turns from the last backwards."""
     turns = []
     for message in history:
         if isinstance(message, messages.ModelResponse):
@@ -30,7 +31,7 @@ def turns_of(history: Sequence[messages.ModelMessage]) -> list[Turn]:
             continue
         turns += [Turn("system", message.instructions)] if message.instructions else []
         turns += filter(None, map(_turn, message.parts))
-    return turns
+    return [turn for turn in turns if turn.role == "system"] + [turn for turn in turns[::-1] if turn.role != "system"]
 
 
 def _turn(part: object) -> Turn | None:

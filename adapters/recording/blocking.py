@@ -19,7 +19,7 @@ from rlmlog.runtime.session.blocking import (
     unwrap,
     wait,
 )
-from rlmlog.runtime.session.model_calls import Call
+from rlmlog.runtime.session.model_calls import CallBlock
 
 if TYPE_CHECKING:
     import httpx2
@@ -102,7 +102,7 @@ class Session(Facade[AsyncSession]):
                 running.cancel()
 
     @contextmanager
-    def call(self, agent: str = "root", *, model: str | None = None, purpose: str = "turn") -> Iterator[Call]:
+    def call(self, agent: str = "root", *, model: str | None = None, purpose: str = "turn") -> Iterator[CallBlock]:
         call, failure = self.wrapped.call(agent, model=model, purpose=purpose), None
         _wait(call.start)
         try:

@@ -1,7 +1,8 @@
 """The turns in a request of any of the four APIs, and which of them the transcript does not have yet."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
@@ -12,22 +13,32 @@ from rlmlog.core.state import Agent
 from rlmlog.runtime.session.http_log import digest_of
 
 _ROLES: dict[str, Role] = {"assistant": "assistant", "model": "assistant", "system": "system", "developer": "system"}
+_PROMPTS = ("system", "developer")
 _UNSAID = ("thinking", "redacted_thinking", "reasoning", "item_reference", "compaction")
 
 
-def turns_in(payload: Json) -> list[Turn]:
-    """An assistant's neighbouring entries are one turn. A result's `model` is its tool's name, if it has one."""
-    system = payload.get("system") or payload.get("instructions") or payload.get("systemInstruction")
-    entries = payload.get("messages") or payload.get("input") or payload.get("contents") or []
-    found = [Turn("system", _text(system))] if system else []
-    for entry in entries if isinstance(entries, list) else [entries]:
-        found += _turns(entry if isinstance(entry, dict) else {"content": entry})
-    turns = []
-    for is_assistant, group in groupby(found, lambda turn: turn.role == "assistant"):
-        parts = list(group)
-        calls = tuple(call for part in parts for call in part.tool_calls)
-        turns += [Turn("assistant", "".join(part.text for part in parts), calls)] if is_assistant else parts
-    return turns
+def turns_in(payload: Json) -> Iterator[Turn]:
+    """The system prompts, and then the other turns from the last backwards, as mostly only the last few are new.
+
+    An assistant's neighbouring entries are one turn. A result's `model` is its tool's name, if it has one.
+    """
+    given = payload.get("messages") or payload.get("input") or payload.get("contents") or []
+    entries = [
+        one if isinstance(one, dict) else {"content": one} for one in (given if isinstance(given, list) else [given])
+    ]
+    with suppress(AttributeError, TypeError, RecursionError):  # The server will say what is wrong with the request.
+        if system := payload.get("system") or payload.get("instructions") or payload.get("systemInstruction"):
+            yield Turn("system", _text(system))
+        yield from (turn for entry in entries if entry.get("role") in _PROMPTS for turn in _turns(entry))
+        rest = (entry for entry in reversed(entries) if entry.get("role") not in _PROMPTS)
+        backwards = (turn for entry in rest for turn in reversed(list(_turns(entry))))
+        for is_assistant, group in groupby(backwards, lambda turn: turn.role == "assistant"):
+            if is_assistant:
+                parts = list(group)[::-1]
+                calls = tuple(call for part in parts for call in part.tool_calls)
+                yield Turn("assistant", "".join(part.text for part in parts), calls)
+            else:
+                yield from group
 
 
 def _turns(entry: Json) -> Iterator[Turn]:
@@ -85,7 +96,7 @@ def _mark(role: str, text: str, calls: tuple[ToolCall, ...] = ()) -> bytes:
     return digest_of("\0".join([role, text.strip(), *(call.name for call in calls)]))
 
 
-class Transcript:
+class ToldTurns:
     """What one agent's transcript has, as digests."""
 
     def __init__(self) -> None:
@@ -106,19 +117,23 @@ class Transcript:
             self._ever.add(mark := _mark("tool", event.text))
             self._since_reply |= {mark, event.tool_call}
 
-    def news(self, turns: list[Turn]) -> list[Turn]:
-        """What follows the last reply on record. Before an assistant's turn that is not, only what was never said."""
-        found, said = [], self._since_reply
-        for turn in reversed([turn for turn in turns if turn.role != "system"]):
+    def news(self, turns: Iterable[Turn]) -> list[Turn]:
+        """Of turns in the order of `turns_in`: what follows the last reply on record, in the order of the request.
+
+        Before an assistant's turn that is not on record, only what was never said is new.
+        """
+        prompts, found, is_rewritten = {}, [], False
+        for turn in turns:
             mark = _mark(turn.role, turn.text, turn.tool_calls)
-            if turn.role == "assistant" and mark in self._ever:
+            if turn.role == "system":
+                prompts[mark] = turn
+            elif turn.role == "assistant" and mark in self._ever:
                 break
-            if turn.role == "assistant":
-                said = {*self._ever}
-            if (turn.tool_call if turn.tool_call and said is self._since_reply else mark) not in said:
+            elif is_rewritten := is_rewritten or turn.role == "assistant":
+                found += [turn] * (mark not in self._ever)
+            elif (turn.tool_call or mark) not in self._since_reply:
                 found.append(turn)
-        prompts = [turn for turn in turns if turn.role == "system" and _mark("system", turn.text) not in self._ever]
-        return prompts + found[::-1]
+        return [turn for mark, turn in prompts.items() if mark not in self._ever] + found[::-1]
 
     def tell(self, agent: Agent, turns: list[Turn], new_id: Callable[[], str]) -> Rule:
         """An assistant's turn that was not recorded as a reply is the caller's own text, and cost nothing."""

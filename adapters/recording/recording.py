@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from rlmlog.adapters.recording.apis import ModelRequest
-from rlmlog.adapters.recording.conversations import Transcript, turns_in
+from rlmlog.adapters.recording.conversations import ToldTurns, turns_in
 from rlmlog.core.errors import StoreError
 from rlmlog.core.events import Body, CallOutcome, Event, HttpReplied, HttpRequested, ModelCalled, Rule
 from rlmlog.core.masking import Secrets, is_guessable
@@ -41,7 +41,7 @@ class Recording:
     def __init__(self, journal: Journal, rules: CallRules) -> None:
         self._journal, self._state, self._rules = journal, journal.state, rules
         self._requests = RequestIndex()
-        self._transcripts: defaultdict[str, Transcript] = defaultdict(Transcript)
+        self._transcripts: defaultdict[str, ToldTurns] = defaultdict(ToldTurns)
         self._identities: dict[int, bytes] = {}
         """By seq, the requests that have no reply yet."""
         self._unanswered: set[bytes] = set()
@@ -107,15 +107,10 @@ class Recording:
         """The first request of an earlier run whose good reply has not been given again."""
         return min((replies[0][0] for (_, is_ok), replies in self._replies.items() if is_ok and replies), default=None)
 
-    def tell(self, agent: Agent, turns: list[Turn]) -> Rule:
-        """Adds those of a request's turns that the transcript does not have yet."""
-        transcript = self._transcripts[agent.id]
-        news = (
-            [replace(turn, text=self._journal.secrets.masked(turn.text)) for turn in turns]
-            if self._journal.secrets.values
-            else turns
-        )
-        for turn in (news := transcript.news(news)):
+    def tell(self, agent: Agent, turns: Iterable[Turn]) -> Rule:
+        """Adds those of a request's turns that the transcript does not have yet. They are ordered as by `turns_in`."""
+        transcript, masked = self._transcripts[agent.id], self._journal.secrets.masked
+        for turn in (news := transcript.news(replace(turn, text=masked(turn.text)) for turn in turns)):
             check_text(turn.text, "a message")
         return transcript.tell(agent, news, partial(self._journal.clock.random_hex, 8))
 
@@ -124,7 +119,7 @@ class Recording:
         agent, pieces = self._state.agent(name), self._pieces(call)
         digests = list(map(digest_of, pieces))
         is_a_retry = _identity(agent.id, call.path, digests) in self._unanswered
-        told = self.tell(agent, self._turns(call) if call.is_a_turn and not (is_a_retry or call.is_told) else [])
+        told = self.tell(agent, turns_in(call.payload) if call.is_a_turn and not (is_a_retry or call.is_told) else [])
         base, stored = self._requests.shortened(pieces, digests)
         called = ModelCalled(agent=agent.id, model=call.model, purpose=call.purpose, estimate=len(call.body) // 4)
         requested = HttpRequested(agent=agent.id, base=base, body=replace(arguments.body("", stored), name=call.path))
@@ -162,12 +157,6 @@ class Recording:
     def _pieces(self, call: ModelRequest) -> list[Piece]:
         pieces, secrets = pieces_of(call.body), self._journal.secrets
         return [secrets.masked(one) if isinstance(one, str) else one for one in pieces] if secrets.values else pieces
-
-    def _turns(self, call: ModelRequest) -> list[Turn]:
-        try:
-            return turns_in(call.payload)
-        except (AttributeError, TypeError, RecursionError):  # The server will say what is wrong with it.
-            return []
 
 
 def _identity(agent: str, path: str, digests: Iterable[bytes | None]) -> bytes:

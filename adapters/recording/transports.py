@@ -12,7 +12,7 @@ import httpx2
 
 from rlmlog.adapters.recording.apis import ModelRequest, asking_for_usage, model_request
 from rlmlog.adapters.recording.differences import first_difference
-from rlmlog.adapters.recording.exchanges import Exchange
+from rlmlog.adapters.recording.live_calls import LiveCall
 from rlmlog.adapters.recording.recording import Recording, Served
 from rlmlog.adapters.recording.streams import unpacked
 from rlmlog.core.errors import NotRecorded, RequestRedacted, RlmlogError
@@ -83,7 +83,7 @@ class RecordingTransport(httpx2.AsyncBaseTransport):
     ) -> httpx2.Response:
         headers = _without(request.headers, ("content-length", "transfer-encoding"))
         sent = httpx2.Request("POST", request.url, headers=headers, content=call.body, extensions=request.extensions)
-        exchange = Exchange(self._recording, call, await self._recording.begin(self._agent, call))
+        live = LiveCall(self._recording, call, await self._recording.begin(self._agent, call))
         try:
             response = await client.send(sent, stream=True, follow_redirects=False)
             headers = _without(response.headers, _OF_THE_BYTES)
@@ -91,15 +91,15 @@ class RecordingTransport(httpx2.AsyncBaseTransport):
                 httpx2.Response, response.status_code, headers=headers, extensions=response.extensions
             )
             if response.is_success and "text/event-stream" in response.headers.get("content-type", ""):
-                return passed_on(stream=exchange.streaming(response))
+                return passed_on(stream=live.streaming(response))
             try:
                 await response.aread()
             finally:
                 await response.aclose()
         except BaseException as error:
-            exchange.broke(error)
+            live.broke(error)
             raise
-        await (exchange.answered(response) if response.is_success else exchange.refused(response, keys))
+        await (live.answered(response) if response.is_success else live.refused(response, keys))
         return passed_on(content=response.content)
 
     async def _offline(self, attempts: list[ModelRequest]) -> httpx2.Response:

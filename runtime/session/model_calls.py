@@ -80,7 +80,7 @@ class CallRules:
         yield from charge(self._state.agents[called.agent], self._bills.ended(called, outcome, spent, body, 0))
 
 
-class Call:
+class CallBlock:
     """One model call, as `Session.call` gives it. Its start is durable on entry, and its end on exit."""
 
     def __init__(self, journal: Journal, rules: CallRules, agent: str, model: str | None, purpose: str) -> None:
@@ -159,7 +159,7 @@ class Call:
             yield from self._rules.failed(called, outcome_of(error), Charge(CUT_OFF), error_text(error))
 
 
-current_call: ContextVar[Call | None] = ContextVar("rlmlog call", default=None)
+current_call: ContextVar[CallBlock | None] = ContextVar("rlmlog call", default=None)
 """The call under way in this task. If its request goes through a recording client, only that bills it."""
 
 

@@ -49,7 +49,7 @@ from rlmlog.runtime.session.arguments import exact, label
 from rlmlog.runtime.session.contexts import latest
 from rlmlog.runtime.session.corrections import Bill, corrections
 from rlmlog.runtime.session.idempotency import KeyedCommits
-from rlmlog.runtime.session.model_calls import Call, CallRules
+from rlmlog.runtime.session.model_calls import CallBlock, CallRules
 from rlmlog.runtime.session.opening import Opening
 from rlmlog.runtime.session.projection import kind_of
 
@@ -126,9 +126,9 @@ class BaseSession(Closing):
         result: T = await self.steps.run(agent, label(name, "a step's name"), work, load, retry)
         return result
 
-    def call(self, agent: str = "root", *, model: str | None = None, purpose: str = "turn") -> Call:
+    def call(self, agent: str = "root", *, model: str | None = None, purpose: str = "turn") -> CallBlock:
         """For `async with`, around a model call of your own. Only a turn's reply enters the context."""
-        return Call(self.journal, self._call_rules, agent, model, purpose)
+        return CallBlock(self.journal, self._call_rules, agent, model, purpose)
 
     async def record(
         self,

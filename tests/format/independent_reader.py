@@ -69,6 +69,10 @@ def fold(events):
             agent["status"] = event.get("status", "deleted")
         elif kind in ("message", "tool_result", "message_delivered"):
             agent["context"].append(event.get("sent", event["seq"]))
+        elif kind == "late_tool_result":
+            same = (seq for seq in reversed(agent["context"]) if events[seq - 1].get("tool_call") == event["tool_call"])
+            agent["context"].remove(next(same))
+            agent["context"].append(event["seq"])
         elif kind == "compacted":
             agent["context"][: event["replaces"]] = [event["seq"]]
         elif kind == "gap" and "closes" in event:

@@ -6,11 +6,12 @@ import shutil
 import subprocess
 import sys
 from decimal import Decimal
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
 
-from rlmlog import Session, events, open_store, replay, verify
+from rlmlog import Session, events, open_store, replay, request, verify
 from rlmlog.adapters.providers.rendering import render
 from rlmlog.core.events import EVENT_TYPES
 from rlmlog.runtime.agents.requests import rebuild
@@ -69,9 +70,26 @@ async def test_every_frozen_request_is_rebuilt_to_its_recorded_hash(location):
 async def test_frozen_requests_that_quote_their_context_are_rebuilt(tmp_path):
     async with open_store(shutil.copytree(LATER, tmp_path / "later")) as store:
         state = (await verify(store, "reused")).state
-        request = json.loads(await rebuild(store, "reused", 12, render))
-    assert request["messages"][0]["content"] == "Label this: " + "".join(f"line {n}\n" for n in range(200))[100:1100]
+        body = json.loads(await rebuild(store, "reused", 12, render))
+    assert body["messages"][0]["content"] == "Label this: " + "".join(f"line {n}\n" for n in range(200))[100:1100]
     assert (state.unknown_types, state.total.input, state.total.complete) == ({}, 725 + 312 + 908, True)
+
+
+async def test_a_frozen_recording_gives_its_requests_replies_and_steps_again(tmp_path):
+    location = shutil.copytree(LATER, tmp_path / "later")
+    async with open_store(location) as store, Session.open(store, "wire") as session:
+        body = await request(store, "wire", 12)
+        assert sha256(body).hexdigest() == "a6d8b954b8c00221b41e410b4adbe63b0e7cff37fa6c8e60d56e9219ddfc2601"
+        client, headers = session.http_client(offline=True), {"content-type": "application/json"}
+        reply = await client.post("http://offline.invalid/v1/chat/completions", content=body, headers=headers)
+        assert "".join(re.findall('"content": "(.*?)"', reply.text)) == "Paid."
+        assert await session.step("charge", pytest.fail, returns=dict) == {"scan": b"\xff\x00"}
+        context = [turn.seq for turn in await session.context("root")]
+    assert (
+        context
+        == json.loads(read_independently(location, "wire").stdout)["agents"]["root"]["context"]
+        == [2, 5, 11, 14]
+    )
 
 
 def test_the_frozen_logs_and_the_format_page_have_every_event_type():

@@ -19,6 +19,7 @@ from rlmlog.core.events import ModelCalled
 from rlmlog.core.ports.provider import ProviderError, Reply
 from rlmlog.core.text import error_text
 from rlmlog.core.usage import NOTHING, UNKNOWN, Charge, Usage
+from rlmlog.core.vendor_usage import with_tool_fees
 from rlmlog.runtime.session import arguments
 from rlmlog.runtime.session.model_calls import outcome_of
 
@@ -30,11 +31,9 @@ _NEVER_SENT = (
     httpx2.UnsupportedProtocol,
 )
 _LAST_EVENTS_SECONDS = 2
-# Tools that OpenAI runs itself, and bills apart from the usage.
-_PAID_TOOLS = ("web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call")
 
 
-class Exchange(httpx2.AsyncByteStream):
+class LiveCall(httpx2.AsyncByteStream):
     """As a stream, it passes the server's events on, and the last only once the reply is durable."""
 
     def __init__(self, recording: Recording, call: ModelRequest, called: ModelCalled) -> None:
@@ -67,7 +66,7 @@ class Exchange(httpx2.AsyncByteStream):
                 self._take(event.removeprefix("\ufeff"))
         await self._end(Served(response.status_code, _content_type(response), body), is_whole=True)
 
-    def streaming(self, response: httpx2.Response) -> "Exchange":
+    def streaming(self, response: httpx2.Response) -> "LiveCall":
         self._response, self._events = response, self._read(response)
         return self
 
@@ -144,11 +143,7 @@ class Exchange(httpx2.AsyncByteStream):
             reply = Reply(text="", usage=problem.usage, terms=problem.terms)
         except (ValueError, LookupError, TypeError, AttributeError):
             reply = Reply(text="", usage=UNKNOWN.lacking(missing.NO_USAGE))
-        usage, terms = reply.usage, reply.terms or {}
-        used = {item.get("type") for item in getattr(reader, "items", ())} & {*_PAID_TOOLS}
-        if usage.cost_usd is None:
-            unbilled = sorted(used - {"web_search_call"} if "web_searches" in terms else used)
-            usage = usage.lacking(*(f"{missing.UNKNOWN_FIELD}:{tool}" for tool in unbilled))
+        usage, terms = with_tool_fees(reply.usage, reply.terms, getattr(reader, "items", None)), reply.terms or {}
         return replace(reply, usage=usage, terms=terms | self._call.terms or None, data=None)
 
     def _charge(self, usage: Usage) -> Charge:
