@@ -31,8 +31,7 @@ def message(state: State, event: Message) -> None:
         agent.last_turn = seq
         for tool_call in event.tool_calls:
             agent.open_tools[tool_call] = OpenTool(seq)
-        usage = event.usage
-        if usage is not None and (tokens := usage.input + usage.output + usage.cache_read + usage.cache_write):
+        if tokens := event.context_tokens if event.usage is None else event.usage.total_tokens:
             agent.context_tokens, agent.measured = tokens, seq
     elif state.first_prompt is None and event.role == "user":
         state.first_prompt = seq

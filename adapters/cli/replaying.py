@@ -7,6 +7,7 @@ import click
 
 from rlmlog.adapters.cli.common import at_option, json_option, report_oddities, session_argument, store_command
 from rlmlog.adapters.cli.terminal import say, show
+from rlmlog.adapters.frameworks import data_shapes
 from rlmlog.adapters.presentation.event_words import content, describe, erasure_mark, name_of, thinking_of
 from rlmlog.adapters.presentation.plain_text import safe
 from rlmlog.core import events as kinds
@@ -89,7 +90,9 @@ async def replay_command(
 
 def _is_bookkeeping(event: Event, state: State) -> bool:
     """In an import, custom events are the source's own bookkeeping lines."""
-    return event.traits.prominence == "bookkeeping" or (state.mode == "imported" and isinstance(event, kinds.Custom))
+    if isinstance(event, kinds.Custom):
+        return state.mode == "imported" or data_shapes.is_bookkeeping(event)
+    return event.traits.prominence == "bookkeeping"
 
 
 async def _texts(store: Store, session: str, chosen: list[Event], batch: list[Event]) -> dict[int, str]:

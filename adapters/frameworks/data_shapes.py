@@ -13,8 +13,10 @@ class FrameworkData(DataShape):
         self.name = name
 
     def structure(self, event: Event, data: Any) -> object:
-        ours = isinstance(event, Custom) and event.kind.startswith(f"{self.name}.") and isinstance(data, dict)
-        return self._labels(data) if ours else None
+        return self._labels(data) if self.owns(event) and isinstance(data, dict) else None
+
+    def owns(self, event: Event) -> bool:
+        return isinstance(event, Custom) and event.kind.startswith(f"{self.name}.")
 
     def _labels(self, data: dict[str, Any]) -> object:
         return [*data]
@@ -23,9 +25,14 @@ class FrameworkData(DataShape):
 class _GraphData(FrameworkData):
     def _labels(self, data: dict[str, Any]) -> object:
         """A node starts with its kind, and a message's goes on with its class. See `langgraph/values.py`."""
-        return [*data], [node[: 2 if node[0] == "message" else 1] for node in data.get("nodes", ())]
+        return [*data], [node[: 2 if node[0] == "message" else 1] for node in data.get("nodes", ()) if node]
 
 
 LANGGRAPH = _GraphData("langgraph")
 OPENAI_AGENTS = FrameworkData("openai-agents")
 ALL = (LANGGRAPH, OPENAI_AGENTS)
+
+
+def is_bookkeeping(event: Event) -> bool:
+    """An adapter's own events hold its framework's state, which repeats the conversation."""
+    return isinstance(event, Custom) and any(shape.owns(event) for shape in ALL)

@@ -115,6 +115,10 @@ class Pool(Generic[V]):
         if await self.read(name, lambda view: view.name is not None):
             await self._on_own_loop(self._remove, session_id(name))
 
+    async def rewrite(self, name: str, change: Callable[[Journal], Awaitable[bool]]) -> None:
+        """Let `change` erase events, through a journal that nothing else uses. It returns whether it did."""
+        await self._on_own_loop(self._rewrite, session_id(name), change)
+
     async def names(self) -> list[str]:
         return await self._on_own_loop(self._names)
 
@@ -195,6 +199,25 @@ class Pool(Generic[V]):
             async with entry.opening:
                 await self._locked(entry)
                 await self._let_go(entry, remove=True)
+
+    async def _rewrite(self, session: str, change: Callable[[Journal], Awaitable[bool]]) -> None:
+        with self._using(session) as entry:
+            async with entry.opening:
+                await self._let_go(entry)
+                deadline, journal = self.loop.time() + PATIENCE_SECONDS, None
+                while journal is None:
+                    try:
+                        journal = await Journal.open(self.store, session)
+                    except SessionLocked:
+                        if self.loop.time() > deadline:
+                            raise
+                        await asyncio.sleep(0.01)
+                # Only the writer is closed: the journal would save caches of the log as it was.
+                async with journal.writer:
+                    changed = await change(journal)
+                if changed:
+                    with suppress(SessionLocked):  # Then that writer saves them.
+                        await (await Journal.open(self.store, session)).close()
 
     async def _locked(self, entry: _Entry[V]) -> Journal:
         if entry.journal and entry.journal.failure:

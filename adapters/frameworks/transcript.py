@@ -44,6 +44,7 @@ def say(
     model: str | None = None,
     name: str = "",
     call: int | None = None,
+    context_tokens: int = 0,
 ) -> Generator[Event, None, int]:
     """Returns the message's seq."""
     yield from work(journal, agent)
@@ -52,6 +53,7 @@ def say(
         yield ToolResult(agent=agent.id, tool_call=reused, outcome="unknown")
     body = Body(text, name, tuple(unique.values()))
     message = Message(agent=agent.id, role=role, call=call, model=model, tool_calls=tuple(unique), body=body)
+    message.context_tokens = context_tokens
     if charge is not None:
         meter(message, charge, journal.now, journal.state.settings)
         if model is not None and agent.id == ROOT and agent.model is None:

@@ -5,6 +5,7 @@ import functools
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import (
     WRITES_IDX_MAP,
@@ -23,20 +24,27 @@ from langgraph.checkpoint.serde.types import ERROR, INTERRUPT
 from rlmlog.adapters.frameworks import transcript
 from rlmlog.adapters.frameworks.pool import Pool, Pooled, StoreLike
 from rlmlog.adapters.frameworks.view import session_id
-from rlmlog.adapters.langgraph.messages_recorder import MessageRecorder, input_messages, is_final, unrecorded
-from rlmlog.adapters.langgraph.thread import CheckpointKey, Thread, config_of
-from rlmlog.adapters.langgraph.values import Draft, is_transparent
+from rlmlog.adapters.langgraph import callbacks, steps
+from rlmlog.adapters.langgraph.calls import Calls
+from rlmlog.adapters.langgraph.messages_recorder import (
+    LONGEST_ERROR,
+    GraphMessage,
+    MessageRecorder,
+    input_messages,
+    is_final,
+    unrecorded,
+)
+from rlmlog.adapters.langgraph.pruning import erase_dropped
+from rlmlog.adapters.langgraph.thread import START, CheckpointKey, Thread, config_of
+from rlmlog.adapters.langgraph.values import is_transparent
 from rlmlog.core.errors import InvalidInput
-from rlmlog.core.events import ROOT, Event, Forked, Rule, StatusChanged
+from rlmlog.core.events import ROOT, Event, Forked, Redacted, Rule, StatusChanged
 from rlmlog.core.rules import endings
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.session import blocking
 
 T = TypeVar("T")
 P = ParamSpec("P")
-
-_WHOLE_HEADER = 2**16
-_LONGEST_ERROR = 10_000
 
 
 def _blocking(method: Callable[Concatenate["Checkpointer", P], Awaitable[T]]) -> Any:
@@ -55,12 +63,23 @@ def _address(config: RunnableConfig) -> tuple[str, str, str | None]:
     return str(given["thread_id"]), given.get("checkpoint_ns") or "", given.get("checkpoint_id")
 
 
+def _is_of_a_run(config: RunnableConfig) -> bool:
+    return "__pregel_runtime" in config.get("configurable", {})
+
+
 class Checkpointer(Pooled[Thread], BaseCheckpointSaver[int]):
     """`store` is a store, which stays open, or a location such as `sqlite:agents.db`."""
 
     def __init__(self, store: StoreLike, *, serde: SerializerProtocol | None = None) -> None:
         super().__init__(serde=serde)
         self._pool = Pool(store, Thread)
+        self._calls = Calls(self._pool, with_text=is_transparent(self.serde))
+        callbacks.install()
+
+    async def aclose(self) -> None:
+        await self._calls.settle()
+        self._calls.is_closed = True
+        await super().aclose()
 
     @staticmethod
     def session_id(thread_id: object) -> str:
@@ -69,6 +88,8 @@ class Checkpointer(Pooled[Thread], BaseCheckpointSaver[int]):
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         name, namespace, id = _address(config)
+        if _is_of_a_run(config):
+            steps.claim(self._calls, name, namespace)
         return await self._load(name, namespace, id)
 
     async def alist(
@@ -117,31 +138,32 @@ class Checkpointer(Pooled[Thread], BaseCheckpointSaver[int]):
     ) -> RunnableConfig:
         name, namespace, parent = _address(config)
         described = get_serializable_checkpoint_metadata(config, metadata)
-        starts, shown = metadata.get("source") == "input", is_transparent(self.serde)
+        starts, run = metadata.get("source") == "input", self._calls.runs.get(name)
+        is_given = (starts and not namespace) or metadata.get("source") == "update"
 
         def decide(thread: Thread, journal: Journal) -> Rule:
-            draft = Draft(thread.table, self.serde)
+            draft = thread.draft(self.serde)
             values = {channel: draft.add(value) for channel, value in checkpoint["channel_values"].items()}
             rest = {key: value for key, value in checkpoint.items() if key not in ("id", "channel_values")}
-            header = draft.plain([rest, described], _WHOLE_HEADER)
+            header = draft.header([rest, described])
             data = {"ns": namespace, "id": checkpoint["id"], "parent": parent, "header": header, "values": values}
-            given = input_messages(checkpoint) or [] if starts else []
-            messages = unrecorded(thread, [*draft.messages, *given], with_text=shown)
+            given = input_messages(checkpoint["channel_values"].get(START)) or [] if starts else []
+            messages = self._unrecorded(thread, name, [*draft.messages, *given], is_given=is_given)
             task, final = str(given[-1].text) if given else "", is_final(checkpoint)
 
             def rule() -> Rule:
-                recorder = MessageRecorder(thread, journal)
+                recorder = MessageRecorder(thread, journal, run)
                 agent = yield from recorder.agent(namespace, task)
                 if starts:
                     yield from transcript.work(journal, agent)
-                # Replies that come in with the graph's input were paid for elsewhere.
-                yield from recorder.tell(agent, messages, billed=bool(namespace) or not starts)
+                yield from recorder.tell(agent, messages)
                 if final:
                     yield from transcript.finish(journal, agent)
                 yield thread.event("checkpoint", data | recorder.notes | draft.finish(recorder.texts))
 
             return rule()
 
+        await self._calls.settle(name)
         await self._pool.write(name, decide)
         return config_of(config["configurable"]["thread_id"], namespace, checkpoint["id"])
 
@@ -151,10 +173,12 @@ class Checkpointer(Pooled[Thread], BaseCheckpointSaver[int]):
         name, namespace, id = _address(config)
         if not id:
             raise InvalidInput("writes belong to a checkpoint: pass the config that put() returned")
-        shown = is_transparent(self.serde)
+        shown, run = is_transparent(self.serde), self._calls.runs.get(name)
+        # From the node cache or a `Command`, or else from `update_state`.
+        is_given = run and task_id not in run.tasks if _is_of_a_run(config) else "recursion_limit" in config
 
         def decide(thread: Thread, journal: Journal) -> Rule:
-            draft, earlier = Draft(thread.table, self.serde), thread.writes.get((namespace, id), {})
+            draft, earlier = thread.draft(self.serde), thread.writes.get((namespace, id), {})
             # A task's first writes stand, but its latest error, interrupt or resume replaces the one before.
             rows = [
                 [WRITES_IDX_MAP.get(channel, index), channel, draft.add(value)]
@@ -162,13 +186,13 @@ class Checkpointer(Pooled[Thread], BaseCheckpointSaver[int]):
                 if channel in WRITES_IDX_MAP or (task_id, index) not in earlier
             ]
             data = {"ns": namespace, "id": id, "task": task_id, "path": task_path, "writes": rows}
-            messages, outcome = unrecorded(thread, draft.messages, with_text=shown), dict(writes)
-            error = (repr(outcome[ERROR])[:_LONGEST_ERROR] if shown else "") if ERROR in outcome else None
+            messages, outcome = self._unrecorded(thread, name, draft.messages, is_given=bool(is_given)), dict(writes)
+            error = (repr(outcome[ERROR])[:LONGEST_ERROR] if shown else "") if ERROR in outcome else None
             # Writes are saved in the background, and may arrive after the checkpoint that follows them.
             current = id >= thread.latest.get(namespace, "")
 
             def rule() -> Rule:
-                recorder = MessageRecorder(thread, journal)
+                recorder = MessageRecorder(thread, journal, run)
                 agent = yield from recorder.agent(namespace)
                 yield from recorder.tell(agent, messages)
                 if current and error is None and INTERRUPT not in outcome:
@@ -199,7 +223,7 @@ class Checkpointer(Pooled[Thread], BaseCheckpointSaver[int]):
             await self._drop(name, of_runs)
 
     async def aprune(self, thread_ids: Sequence[str], *, strategy: str = "keep_latest") -> None:
-        """`keep_latest` hides the earlier checkpoints, and the log keeps them. `delete` removes the threads."""
+        """`keep_latest` erases the earlier checkpoints, and keeps the transcript. `delete` removes the threads."""
         if strategy not in ("keep_latest", "delete") or isinstance(thread_ids, str):
             raise InvalidInput('prune takes a list of thread ids, and the strategy "keep_latest" or "delete"')
         for name in map(str, thread_ids):
@@ -220,18 +244,37 @@ class Checkpointer(Pooled[Thread], BaseCheckpointSaver[int]):
         def events() -> Iterator[Event]:
             for event in copied:
                 event.hash, event.more, event.erased = "", False, False
+                if isinstance(event, Redacted):  # The copy has only what was left, under hashes of its own.
+                    event.remains = {}
                 yield event
             yield Forked(agent=ROOT, source=session_id(source))
             yield Thread.event("opened", text=target)
 
         await self._pool.create(target, events)
 
+    def _unrecorded(
+        self, thread: Thread, name: str, messages: Sequence[BaseMessage], *, is_given: bool
+    ) -> builtins.list[GraphMessage]:
+        """Replies that the graph is given, and does not make, were paid for elsewhere."""
+        runs = self._calls.runs
+        owed = (lambda *_: ()) if is_given else functools.partial(runs.owed, name)
+        found = unrecorded(thread, messages, owed, with_text=is_transparent(self.serde))
+        runs.remember((said.id, said.tokens, said.text) for said in found if said.role == "assistant")
+        return found
+
     async def _load(self, name: str, namespace: str, id: str | None) -> CheckpointTuple | None:
-        return await self._pool.read(name, lambda thread: thread.load(name, namespace, id, self.serde))
+        def load(thread: Thread) -> CheckpointTuple | None:
+            self._calls.runs.remember(thread.new_replies())
+            return thread.load(name, namespace, id, self.serde)
+
+        return await self._pool.read(name, load)
 
     async def _drop(self, name: str, choose: Callable[[Thread], builtins.list[CheckpointKey]]) -> None:
         if places := await self._pool.read(name, choose):
             await self._pool.write(name, lambda thread, _: [thread.event("dropped", places)])
+        # Also what an earlier call dropped, if it was killed before it had erased that.
+        if await self._pool.read(name, lambda thread: thread.has_unerased):
+            await self._pool.rewrite(name, lambda journal: erase_dropped(journal, self.serde))
 
     def list(self, config: RunnableConfig | None, **options: Any) -> Iterator[CheckpointTuple]:
         return blocking.iterate(self.alist(config, **options), self._pool.loop_to_wait_on())

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -13,16 +13,14 @@ from langgraph.checkpoint.serde.types import TASKS
 
 from rlmlog.adapters.frameworks import transcript
 from rlmlog.adapters.frameworks.transcript import as_label
-from rlmlog.adapters.langgraph.thread import Thread
+from rlmlog.adapters.langgraph.charges import Charges, model_of, of_reply
+from rlmlog.adapters.langgraph.runs import Run, Subgraph
+from rlmlog.adapters.langgraph.thread import START, TRIGGERS, Thread
 from rlmlog.core.events import Event, Role, Rule, ToolCall
-from rlmlog.core.metering import disjoint_usage, fact, inclusive_usage
-from rlmlog.core.missing import UNKNOWN_FIELD
 from rlmlog.core.state import Agent
-from rlmlog.core.usage import Charge, Usage
 from rlmlog.runtime.log.journal import Journal
 
-START = "__start__"
-_SERVER_TOOLS = ("server_tool_use", "server_tool_call", "web_search_call", "file_search_call", "code_interpreter_call")
+LONGEST_ERROR = 10_000
 # If one task calls several subgraphs, LangGraph tells their namespaces apart by a number at the end.
 _LAST_LEVEL = re.compile(r"(?:(.*?)\|)??([^|]*)(?:\|\d+)?", re.DOTALL)
 
@@ -32,15 +30,22 @@ class GraphMessage(NamedTuple):
     role: Role
     text: str
     calls: tuple[ToolCall, ...] = ()
-    charges: tuple[Charge, ...] = ()
+    tokens: int = 0
+    charges: Charges = ()
+    """Empty if its call is billed elsewhere."""
     model: str | None = None
     answers: str | None = None
     error: bool = False
 
 
-def input_messages(checkpoint: Checkpoint) -> list[BaseMessage] | None:
-    """A run's input, which may still be strings, pairs or dicts."""
-    start = checkpoint["channel_values"].get(START)
+def split_namespace(namespace: str) -> tuple[str, str]:
+    """The parent graph's namespace, and the task that runs this one."""
+    found = _LAST_LEVEL.fullmatch(namespace)
+    return (found[1] or "", found[2]) if found else ("", namespace)
+
+
+def input_messages(start: object) -> list[BaseMessage] | None:
+    """Those of a run's input, which may still be strings, pairs or dicts."""
     if isinstance(start, dict) and (given := start.get("messages")):
         with suppress(ValueError, TypeError, LookupError, NotImplementedError):
             return list(map(_as_message, given if isinstance(given, list) else [given]))
@@ -60,37 +65,44 @@ def is_final(checkpoint: Checkpoint) -> bool:
     if START in values or values.get(TASKS):
         return False
     updated = checkpoint.get("updated_channels") or ()
-    return not any(name.startswith(("branch:to:", "join:")) and name in values for name in updated)
+    return not any(name.startswith(TRIGGERS) and name in values for name in updated)
 
 
-def unrecorded(thread: Thread, messages: Iterable[BaseMessage], *, with_text: bool) -> list[GraphMessage]:
+def unrecorded(
+    thread: Thread, messages: Iterable[BaseMessage], owed: Callable[[AIMessage, Charges], Charges], *, with_text: bool
+) -> list[GraphMessage]:
     """A message passes through many states and subgraphs, and belongs to the first in which it is seen."""
     found: dict[object, GraphMessage] = {}
     for message in messages:
         id = None if message.id is None else str(message.id)
-        charges = _charges(message) if isinstance(message, AIMessage) else ()
+        reply = message if isinstance(message, AIMessage) else None
+        charges = of_reply(reply) if reply else ()
         tokens = charges[0].usage.total_tokens if charges else 0
         # An edited message keeps its id and its usage. One with other usage comes from another call.
         if (id in thread.recorded and tokens in (0, thread.recorded[id or ""])) or isinstance(message, RemoveMessage):
             continue
-        said = (
-            _said(message, id, charges)
-            if with_text
-            else GraphMessage(id, "assistant", "", (), charges, _model(message))
-        )
-        if (with_text or charges) and (id is not None or thread.nameless.get(said.text) != said.role):
-            found.setdefault(id or (said.role, said.text), said)
+        if not (with_text or reply):
+            continue
+        said = _said(message, id) if with_text else GraphMessage(id, "assistant", "")
+        key = id or (said.role, message.text)
+        if key in found or (id is None and with_text and thread.nameless.get(said.text) == (said.role, tokens)):
+            continue
+        if reply:
+            charges = owed(reply, charges)
+            is_billed = id in thread.billed and tokens in (0, thread.billed[id or ""])
+            said = said._replace(tokens=tokens, charges=() if is_billed else charges, model=model_of(reply))
+        found[key] = said
     return list(found.values())
 
 
-def _said(message: BaseMessage, id: str | None, charges: tuple[Charge, ...]) -> GraphMessage:
+def _said(message: BaseMessage, id: str | None) -> GraphMessage:
     text = str.__str__(message.text)
     if isinstance(message, AIMessage):
         calls = tuple(
             ToolCall(as_label(call["id"]), as_label(call["name"]), _arguments(call["args"]))
             for call in message.tool_calls
         )
-        return GraphMessage(id, "assistant", text, calls, charges, _model(message))
+        return GraphMessage(id, "assistant", text, calls)
     if isinstance(message, ToolMessage):
         return GraphMessage(id, "tool", text, answers=as_label(message.tool_call_id), error=message.status == "error")
     return GraphMessage(id, "system" if isinstance(message, SystemMessage) else "user", text)
@@ -100,38 +112,12 @@ def _arguments(arguments: Any) -> str:
     return json.dumps(arguments, ensure_ascii=False, skipkeys=True, default=str)
 
 
-def _charges(message: AIMessage) -> tuple[Charge, ...]:
-    """LangChain's counts leave out fees and stated costs, so the provider's own are read if they are of this call."""
-    metadata = message.response_metadata
-    settings = {name: metadata.get(name) for name in ("service_tier", "speed", "inference_geo")}
-    counted = inclusive_usage(message.usage_metadata, **settings)
-    if raw := metadata.get("token_usage") or metadata.get("usage"):
-        for charges in ((inclusive_usage(raw, **settings),), tuple(disjoint_usage(raw, **settings))):
-            if _counts(charges[0].usage) == _counts(counted.usage):
-                return charges
-    # A streamed reply has no usage of the provider's, but its content shows the tools that have a fee.
-    blocks = (
-        (block for block in message.content if isinstance(block, dict)) if isinstance(message.content, list) else ()
-    )
-    tools = {fact(block.get("name") or block["type"]) for block in blocks if block.get("type") in _SERVER_TOOLS}
-    return (counted._replace(usage=counted.usage.lacking(*(f"{UNKNOWN_FIELD}:{tool}" for tool in sorted(tools)))),)
-
-
-def _counts(usage: Usage) -> tuple[int, ...]:
-    return usage.input, usage.output, usage.cache_read, usage.cache_write
-
-
-def _model(message: BaseMessage) -> str | None:
-    metadata = message.response_metadata
-    name, provider = metadata.get("model_name") or metadata.get("model"), metadata.get("model_provider")
-    return as_label(f"{provider}/{name}" if provider else name) if name else None
-
-
 class MessageRecorder:
     """Yields the transcript's events for one commit, and notes for the `Thread` what they stand for."""
 
-    def __init__(self, thread: Thread, journal: Journal) -> None:
+    def __init__(self, thread: Thread, journal: Journal, run: Run | None) -> None:
         self._thread, self._journal = thread, journal
+        self._subgraphs = run.subgraphs if run else {}
         self.notes: dict[str, Any] = {}
         self.texts: dict[str, int] = {}
 
@@ -139,33 +125,45 @@ class MessageRecorder:
         """Returns the namespace's agent. `task` is the last message that a new subgraph was given."""
         if namespace in self._thread.agents:
             return self._journal.state.agents[self._thread.agents[namespace]]
-        above, level = found.groups("") if (found := _LAST_LEVEL.fullmatch(namespace)) else ("", namespace)
+        above, level = split_namespace(namespace)
         parent = yield from self.agent(above)
+        name, given, call = self._subgraphs.get(namespace) or Subgraph()
         # If the parent has exactly one open tool call, that call must be what runs the subgraph.
-        call = next(iter(parent.open_tools)) if len(parent.open_tools) == 1 else None
-        quotes = self._thread.seqs.get(task) if task else None
+        if call is None and len(parent.open_tools) == 1:
+            call = next(iter(parent.open_tools))
         child = yield from transcript.spawn(
-            self._journal, parent, level.partition(":")[0], quotes=quotes, tool_call=call
+            self._journal,
+            parent,
+            name or level.partition(":")[0],
+            quotes=self._thread.seqs.get(task or given) if task or given else None,
+            tool_call=call if call in parent.open_tools else None,
         )
         self.notes.setdefault("agents", []).append([namespace, child.id])
         return child
 
-    def tell(self, agent: Agent, messages: list[GraphMessage], *, billed: bool = True) -> Rule:
+    def noted(self) -> Rule:
+        """For a commit with no checkpoint or writes to carry the notes."""
+        if self.notes:
+            yield self._thread.event("notes", self.notes)
+
+    def tell(self, agent: Agent, messages: list[GraphMessage]) -> Rule:
         thread, journal = self._thread, self._journal
         for said in messages:
-            if thread.nameless.get(said.text) == said.role and said.text not in self.texts:
+            if said.id and thread.nameless.get(said.text) == (said.role, said.tokens) and said.text not in self.texts:
                 seq = thread.seqs[said.text]
             elif said.answers and (caller := self._caller(agent, said.answers)):
                 yield (result := transcript.answer(caller, said.answers, said.text, error=said.error))
                 seq = result.seq
             else:
-                own, *others = said.charges if billed and said.charges else (None,)
-                seq = yield from transcript.say(journal, agent, said.role, said.text, said.calls, own, said.model)
+                own, *others = said.charges or (None,)
+                context = 0 if own else said.tokens
+                seq = yield from transcript.say(
+                    journal, agent, said.role, said.text, said.calls, own, said.model, context_tokens=context
+                )
                 for other in filter(None, others):
                     yield from transcript.bill(journal, agent, other, other.model or said.model)
             self.texts[said.text] = seq
-            tokens = said.charges[0].usage.total_tokens if said.charges else 0
-            self.notes.setdefault("messages", []).append([said.id, tokens, said.role, seq])
+            self.notes.setdefault("messages", []).append([said.id, said.tokens, said.role, seq])
 
     def _caller(self, agent: Agent, call: str) -> Agent | None:
         """A subgraph may answer its parent's call, and a parent the call with which a subgraph handed over."""

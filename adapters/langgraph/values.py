@@ -3,16 +3,20 @@
     ["value", data]          a string, or a small piece of plain data
     ["text", seq]            the text of a transcript event
     ["list", before, last]   a list, as a shorter list (or null) and one more item: lists share their beginnings
+    ["join", list]           a long list, as the list of its pieces: an edit anywhere changes only one piece
     ["dict", list]           keys and values in turn
     ["message", class, content, fields]
     ["ext", code, node]      an object as LangGraph's serializer takes it apart; only that serializer rebuilds it
     ["opaque", type, base64] whatever else the serializer makes
 
-Nodes are plain JSON, so that `redact` and the masking of secrets reach all text in them.
+Nodes are plain JSON, so that `redact` and the masking of secrets reach all text in them. That is also why a string is
+never cut into pieces: a text that lay across a cut would not be found.
 """
 
 from base64 import b64decode, b64encode
+from collections.abc import Callable, Iterable, Sequence
 from hashlib import sha256
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -29,6 +33,11 @@ from rlmlog.core.errors import StoreError
 Node = list[Any]
 
 _SMALL, _SMALL_FIELDS, _SMALL_OBJECT = 200, 1000, 8192
+_WHOLE_HEADER = 2**16
+_LONGEST_PIECE, _PRIME = 32, 65521
+_BLOCK = 32
+# By a node's kind, where it has the ids of other nodes.
+_PARTS = {"list": (1, 2), "join": (1,), "dict": (1,), "message": (2, 3), "ext": (2,)}
 # Makes packing fail on anything but plain data.
 _PLAIN = (
     ormsgpack.OPT_PASSTHROUGH_DATACLASS
@@ -49,6 +58,7 @@ _DEFAULTS = {
     for kind in _CLASSES.values()
 }
 _to_json, _from_json = msgspec.json.Encoder().encode, msgspec.json.Decoder().decode
+_fields_of, _extra_of, _set = attrgetter("__dict__"), attrgetter("__pydantic_extra__"), object.__setattr__
 _pack, _unpack = ormsgpack.packb, ormsgpack.unpackb
 
 
@@ -72,6 +82,21 @@ def _packed(value: Any) -> bytes | None:
         return None
 
 
+def _packed_message(value: Any) -> bytes | None:
+    return _packed(value.__dict__) if type(value) in _DEFAULTS and not value.__pydantic_extra__ else None
+
+
+def _packed_messages(values: Sequence[Any]) -> bytes | None:
+    if _DEFAULTS.keys() >= set(map(type, values)) and not any(map(_extra_of, values)):
+        return _packed(list(map(_fields_of, values)))
+    return None
+
+
+def _sendable(text: str) -> str:
+    """Half a surrogate pair comes back as "?", as from LangGraph's serializer: no model's client could send it."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
 def _key(node: Node) -> Any:
     if node[0] != "value":
         return tuple(node)
@@ -85,19 +110,37 @@ class Table:
         self.next = 0
         self.shortcuts: dict[bytes, int] = {}
         """Node ids by the packed bytes of a whole message or object, so that a repeat is not taken apart again."""
+        self.blocks: dict[int, tuple[bytes, list[int]]] = {}
+        """By where it starts in its list, the packed bytes of a block of messages, and their node ids."""
         self._messages: dict[int, tuple[type[BaseMessage], bytes]] = {}
 
-    def extend(self, first: int, nodes: list[Node], texts: dict[int, str]) -> int:
+    def extend(self, first: int, nodes: list[Node | None], texts: dict[int, str]) -> int:
         """Add nodes numbered from `first`, and return roughly how many bytes of memory they take."""
         size = 150 * len(nodes)
         for id, node in enumerate(nodes, first):
+            if node is None:  # It was pruned.
+                continue
             if node[0] == "text":
                 node = ["value", texts[node[1]]]
             key = _key(node)
             self.nodes[id], self.ids[key] = node, id
-            size += 3 * len(node[2] if node[0] == "opaque" else key)
+            size += 4 * len(node[2] if node[0] == "opaque" else key)
         self.next = first + len(nodes)
         return size
+
+    def reachable(self, roots: Iterable[int]) -> set[int]:
+        found: set[int] = set()
+        pending = list(roots)
+        while pending:
+            if (id := pending.pop()) not in found and (node := self.nodes.get(id)):
+                found.add(id)
+                pending += [node[index] for index in _PARTS.get(node[0], ())]
+        return found
+
+    def reuse_only(self, ids: set[int]) -> None:
+        self.ids = {key: id for key, id in self.ids.items() if id in ids}
+        self.shortcuts = {key: id for key, id in self.shortcuts.items() if id in ids}
+        self.blocks = {}
 
     def load(self, id: int, serde: SerializerProtocol, *, raw: bool = False) -> Any:
         """A fresh copy of the value. With `raw`, objects stay packed."""
@@ -107,13 +150,9 @@ class Table:
         node = self._node(id)
         match node[0]:
             case "value":
-                return node[1] if type(node[1]) is str else _unpack(_pack(node[1]))
-            case "list":
-                items = [node[2]]
-                while node[1] is not None:
-                    node = self._node(node[1])
-                    items.append(node[2])
-                return [self.load(item, serde, raw=raw) for item in reversed(items)]
+                return _sendable(node[1]) if type(node[1]) is str else _unpack(_pack(node[1]))
+            case "list" | "join":
+                return [self.load(item, serde, raw=raw) for item in self._items(id)]
             case "dict":
                 flat = self.load(node[1], serde, raw=raw)
                 return dict(zip(flat[::2], flat[1::2], strict=True))
@@ -126,8 +165,20 @@ class Table:
             return _unpack(b64decode(node[2]), ext_hook=ormsgpack.Ext, option=_ANY_KEYS)
         value = serde.loads_typed((node[1], b64decode(node[2])))
         if isinstance(serde, EncryptedSerializer):
-            self.shortcuts[_digest(serde, value)] = id
+            if (packed := _packed_message(value)) is not None:
+                self._messages[id] = type(value), packed
+            self.shortcuts[packed or _digest(*serde.serde.dumps_typed(value))] = id
         return value
+
+    def _items(self, id: int) -> list[int]:
+        node = self._node(id)
+        if node[0] == "join":
+            return [item for piece in self._items(node[1]) for item in self._items(piece)]
+        items = [node[2]]
+        while node[1] is not None:
+            node = self._node(node[1])
+            items.append(node[2])
+        return items[::-1]
 
     def _load_message(self, id: int, node: Node, serde: SerializerProtocol) -> BaseMessage:
         kind = _CLASSES[node[1]]
@@ -149,21 +200,16 @@ class Table:
 
 def _message(kind: type[BaseMessage], fields: dict[str, Any]) -> BaseMessage:
     """Build a message without validation, which it passed when stored and which would take most of a read's time."""
-    message = kind.__new__(kind)
-    message.__setstate__(
-        {
-            "__dict__": fields,
-            "__pydantic_fields_set__": set(fields),
-            "__pydantic_extra__": {},
-            "__pydantic_private__": None,
-        }
-    )
+    message = object.__new__(kind)
+    _set(message, "__dict__", fields)
+    _set(message, "__pydantic_fields_set__", set(fields))
+    _set(message, "__pydantic_extra__", {})
+    _set(message, "__pydantic_private__", None)
     return message
 
 
-def _digest(serde: EncryptedSerializer, value: Any) -> bytes:
+def _digest(kind: str, data: bytes) -> bytes:
     """A hash of the plaintext, to recognise equal values although their ciphertexts differ. It is never stored."""
-    kind, data = serde.serde.dumps_typed(value)
     return sha256(kind.encode() + data).digest()
 
 
@@ -194,9 +240,11 @@ class Draft:
     def add(self, value: Any) -> int:
         if is_transparent(self._serde):
             return self.plain(value)
-        if type(value) is list and value:
-            return self._list([self._sealed(item) for item in value])
-        return self._sealed(value)
+        return self._list(self._items(value, self._sealed)) if type(value) is list and value else self._sealed(value)
+
+    def header(self, value: list[Any]) -> int:
+        """In one piece if it can be, since little of it repeats."""
+        return self.plain(value, _WHOLE_HEADER) if is_transparent(self._serde) else self._sealed(value, _WHOLE_HEADER)
 
     def plain(self, value: Any, small: int = _SMALL) -> int:
         """Plain data of up to `small` bytes is kept in one piece."""
@@ -207,17 +255,33 @@ class Draft:
             return self._node(["value", value], value)
         if kind is _Ext:
             return self._ext(value)
-        packed = None if kind is bytearray else _packed(value)
+        # Each item takes a byte or more.
+        is_long = kind in (list, tuple, dict) and len(value) > small
+        packed = None if is_long or kind is bytearray else _packed(value)
         if packed is not None and len(packed) <= small:
             if (id := self._table.ids.get(packed)) is not None:
                 return id
             if _packed(data := _from_json(_to_json(_unpack(packed)))) == packed:
                 return self._node(["value", data], _key(["value", data]))
         if kind in (list, tuple) and value:
-            return self._list([self.plain(item) for item in value])
+            return self._list(self._items(value, self.plain))
         if kind is dict and value and all(type(key) in (str, int) for key in value):
             return self._node(["dict", self._list([self.plain(part) for pair in value.items() for part in pair])])
         return self._object(value)
+
+    def _items(self, values: Sequence[Any], add: Callable[[Any], int]) -> list[int]:
+        """Any message may have been changed in place, so all are compared, but a block of them at a time."""
+        ids: list[int] = []
+        for start in range(0, len(values), _BLOCK):
+            block = values[start : start + _BLOCK]
+            packed = _packed_messages(block) if len(block) == _BLOCK else None
+            was, known = self._table.blocks.get(start, (b"", []))
+            if packed != was:
+                known = list(map(add, block))
+                if packed is not None and max(known) < self.first and all(message.id for message in block):
+                    self._table.blocks[start] = packed, known
+            ids += known
+        return ids
 
     def _message(self, message: BaseMessage) -> int:
         fields = message.__dict__
@@ -256,23 +320,40 @@ class Draft:
         inside = _unpack(ext.data, ext_hook=_Ext, option=_ANY_KEYS)
         return self._shortcut(key, self._node(["ext", ext.code, self.plain(inside)]))
 
-    def _sealed(self, value: Any) -> int:
-        if isinstance(value, BaseMessage):
-            self.messages.append(value)
-        digest = _digest(self._serde, value) if isinstance(self._serde, EncryptedSerializer) else None
-        if (id := self._table.shortcuts.get(digest or b"")) is not None:
+    def _sealed(self, value: Any, small: int = _SMALL_FIELDS) -> int:
+        digest = None
+        if isinstance(self._serde, EncryptedSerializer) and (digest := _packed_message(value)) is None:
+            kind, data = self._serde.serde.dumps_typed(value)
+            if len(data) > small and type(value) is list:
+                return self._list(self._items(value, self._sealed))
+            if len(data) > small and type(value) is dict and all(type(key) in (str, int) for key in value):
+                return self._node(["dict", self._list([self._sealed(part) for pair in value.items() for part in pair])])
+            digest = _digest(kind, data)
+        if (id := self._table.shortcuts.get(digest or b"", self._shortcuts.get(digest or b""))) is not None:
             return id
-        return self._shortcut(digest, self._opaque(*self._serde.dumps_typed(value)))
+        count = len(self.nodes)
+        id = self._shortcut(digest, self._opaque(*self._serde.dumps_typed(value)))
+        if len(self.nodes) > count:
+            self.messages += _messages_in(value)
+        return id
 
     def _opaque(self, kind: str, data: bytes) -> int:
         return self._node(["opaque", kind, b64encode(data).decode()])
 
     def _list(self, items: list[int]) -> int:
-        known, id = self._table.ids.get, None
+        """An item's id decides whether a piece ends with it, so the cuts stay where they are when others change."""
+        known, is_long = self._table.ids.get, len(items) > _LONGEST_PIECE
+        pieces, id, length = [], None, 0
         for item in items:
             key = ("list", id, item)
             id = known(key) or self._node(list(key), key)
-        return id or 0
+            length += 1
+            if is_long and (length == _LONGEST_PIECE or (item * item * 40503 % _PRIME < _PRIME // 8 and length > 1)):
+                pieces.append(id)
+                id, length = None, 0
+        if id is not None:
+            pieces.append(id)
+        return self._node(["join", self._list(pieces)]) if is_long else pieces[0]
 
     def _node(self, node: Node, key: Any = None) -> int:
         key = tuple(node) if key is None else key
@@ -286,6 +367,13 @@ class Draft:
         if key is not None:
             self._shortcuts[key] = id
         return id
+
+
+def _messages_in(value: Any) -> list[BaseMessage]:
+    if isinstance(value, BaseMessage):
+        return [value]
+    items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else ()
+    return [message for item in items for message in _messages_in(item)]
 
 
 def _differs(value: Any, default: Any) -> bool:

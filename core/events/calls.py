@@ -53,6 +53,8 @@ class Message(Metered, kw_only=True, tag="message"):
     """Who speaks."""
     tool_calls: tuple[str, ...] = ()
     """The ids of `body.tool_calls`. They stand here too so that results find their calls after an erasure."""
+    context_tokens: int = 0
+    """The tokens of the call that wrote it, where that call is billed on another event."""
 
 
 class CallEnded(Metered, kw_only=True, tag="call_ended"):

@@ -53,7 +53,7 @@ class Summary(Struct, array_like=True, gc=False):
     forked_at: int = 0
 
 
-SUMMARIES = CacheCodec(Summary, version=4)
+SUMMARIES = CacheCodec(Summary, version=5)
 
 
 async def summarise(store: Store, session: str, state: State, first_prompt: Event | None = None) -> Summary:

@@ -21,8 +21,12 @@ NOT_SUMMARISED = {"projections/calls.py", "projections/residency.py"}
 
 # What each version of a cache was filled by. Add a line with the next version; never edit a released one.
 CACHES = {
-    "SNAPSHOTS": (SNAPSHOTS, FOLDS | STATE, {1: "cae47c685946", 2: "437842f69d57"}),
-    "SUMMARIES": (SUMMARIES, (FOLDS - NOT_SUMMARISED) | STATE | SUMMARY, {2: "61898d82c058", 4: "86558294cae6"}),
+    "SNAPSHOTS": (SNAPSHOTS, FOLDS | STATE, {1: "cae47c685946", 2: "437842f69d57", 3: "16d794ce8397"}),
+    "SUMMARIES": (
+        SUMMARIES,
+        (FOLDS - NOT_SUMMARISED) | STATE | SUMMARY,
+        {2: "61898d82c058", 4: "86558294cae6", 5: "e9e5603ef3b9"},
+    ),
 }
 
 

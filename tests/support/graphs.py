@@ -11,6 +11,14 @@ from langgraph.types import interrupt
 from rlmlog.adapters.langgraph import Checkpointer
 
 
+class Cipher:
+    def encrypt(self, plain):
+        return "xor", (key := os.urandom(1)) + bytes(byte ^ (key[0] | 1) for byte in plain)
+
+    def decrypt(self, name, sealed):
+        return bytes(byte ^ (sealed[0] | 1) for byte in sealed[1:])
+
+
 def thread(name):
     return {"configurable": {"thread_id": name}}
 

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from rlmlog.adapters.exporters.json_text import as_json
+from rlmlog.adapters.frameworks.data_shapes import is_bookkeeping
 from rlmlog.adapters.presentation.amounts import dollars, tokens
 from rlmlog.adapters.presentation.event_words import content, describe, thinking_of
 from rlmlog.adapters.presentation.plain_text import safe
@@ -112,7 +113,7 @@ def _entry(timeline: Timeline, event: events.Event) -> Entry | None:
             return Entry(seq, "note", _title(timeline, event), _text("prose", text), failed=event.status == "failed")
         case events.PromptSet() | events.SkillsCompiled() | events.ContextAttached():
             return Entry(seq, "note", _title(timeline, event), _text("folded", text, "Text") + data)
-    if isinstance(event, _SHOWN_ELSEWHERE):
+    if isinstance(event, _SHOWN_ELSEWHERE) or is_bookkeeping(event):
         return None
     alarming = isinstance(event, events.Recovered | events.Paused | events.Gap)
     return Entry(seq, "note", _title(timeline, event), _text("prose", text) + data, failed=alarming)

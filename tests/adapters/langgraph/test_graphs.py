@@ -81,7 +81,10 @@ async def test_the_auditors_commands_read_a_thread(store, location, tmp_path):
         await review(saver, []).ainvoke({"messages": "Review auth"}, thread("t"))
     assert "audit" in rlmlog("usage", "--by", "agent", "--store", location).stdout
     rlmlog("view", "t", "--store", location, "-o", tmp_path / "t.html")
-    assert "Reading the code." in (tmp_path / "t.html").read_text()
+    page, shown = (tmp_path / "t.html").read_text(), rlmlog("replay", "t", "--store", location).stdout
+    assert "Reading the code." in page and "Reading the code." in shown
+    assert "langgraph.checkpoint" not in page + shown
+    assert "langgraph.checkpoint" in rlmlog("replay", "t", "--all", "--store", location).stdout
 
 
 @pytest.mark.parametrize("durability", ["sync", "async", "exit"])

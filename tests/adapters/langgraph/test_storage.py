@@ -2,9 +2,9 @@ import asyncio
 import dataclasses
 import datetime
 import decimal
-import os
 import resource
 import uuid
+from random import Random
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -18,7 +18,7 @@ from langgraph.types import Send
 from rlmlog import Session, errors, open_store, redact, replay, verify
 from rlmlog.adapters.frameworks import pool
 from rlmlog.adapters.langgraph import Checkpointer
-from support.graphs import chat, thread
+from support.graphs import Cipher, chat, thread
 
 pytestmark = pytest.mark.anyio
 
@@ -56,6 +56,7 @@ VALUES = st.recursive(
     LEAVES,
     lambda inner: st.one_of(
         st.lists(inner, max_size=3),
+        st.builds(lambda items, times: items * times, st.lists(LEAVES, max_size=3), st.integers(10, 40)),
         st.tuples(inner),
         st.dictionaries(TEXT | st.integers(0, 3) | st.none(), inner, max_size=3),
         st.builds(Box, inner),
@@ -81,12 +82,33 @@ async def test_values_come_back_as_langgraphs_own_serializer_returns_them(values
     await verify(store, "t")
 
 
-async def test_lone_surrogates_survive(store):
-    values = {"text": "\ud83d", "messages": [HumanMessage("a\udc00", id="1")]}
+async def test_lone_surrogates_stay_in_the_log_and_come_back_as_from_langgraphs_own_serializer(store):
+    values = {"text": "\ud83d", "messages": [HumanMessage("a\udc00", id="1")], "box": {"k\ud83d": ["é\ud83d"]}}
     async with Checkpointer(store) as saver:
         await put(saver, "t", **values)
-    async with Checkpointer(store) as saver:
-        assert await get(saver, "t") == values
+        assert await get(saver, "t") == {
+            "text": "?",
+            "messages": [HumanMessage("a?", id="1")],
+            "box": {"k?": ["é?"]},
+        }
+    async with Session.open(store, "t") as session:
+        assert [turn.text for turn in await session.context("root")] == ["a\udc00"]
+
+
+@pytest.mark.parametrize("serde", [None, EncryptedSerializer(Cipher())], ids=["plain", "encrypted"])
+@pytest.mark.parametrize("shape", [list, lambda items: {"files": dict(enumerate(items))}], ids=["list", "dict"])
+async def test_an_edit_anywhere_in_a_long_value_stores_little(store, serde, shape):
+    log, items, chance = store.directory("t").parent / "events.jsonl", [f"item {n}" for n in range(1500)], Random(1)
+    async with Checkpointer(store, serde=serde) as saver:
+        await put(saver, "t", value=shape(items))
+        first = log.stat().st_size
+        for step in range(12):
+            at = 0 if step % 2 else chance.randrange(len(items))
+            items[at : at + (step % 3 if shape is list else 1)] = [f"edit {step}"]
+            await put(saver, "t", value=shape(items))
+    async with Checkpointer(store, serde=serde) as saver:
+        assert await get(saver, "t") == {"value": shape(items)}
+    assert (log.stat().st_size - first) / 12 < first / 20
 
 
 async def test_a_message_changed_in_place_is_saved_and_reads_share_nothing(store):
@@ -99,6 +121,16 @@ async def test_a_message_changed_in_place_is_saved_and_reads_share_nothing(store
         assert await get(saver, "t") == {"messages": [message]}
 
 
+@pytest.mark.parametrize("serde", [None, EncryptedSerializer(Cipher())], ids=["plain", "encrypted"])
+async def test_a_change_deep_in_a_long_history_is_saved(store, serde):
+    messages = [HumanMessage(f"m{n}", id=str(n), additional_kwargs={"n": 1}) for n in range(100)]
+    async with Checkpointer(store, serde=serde) as saver:
+        for value in (1, 1, 1, True, 1.0, 1):
+            messages[40].additional_kwargs["n"] = value
+            await put(saver, "t", messages=messages)
+            assert repr(await get(saver, "t")) == repr({"messages": messages})
+
+
 async def test_a_value_that_cannot_be_stored_is_refused_and_never_pickled(store):
     async with Checkpointer(store) as saver:
         await put(saver, "t", fine=1)
@@ -109,13 +141,6 @@ async def test_a_value_that_cannot_be_stored_is_refused_and_never_pickled(store)
 
 
 async def test_an_encrypting_serializer_leaves_usage_but_no_text(store):
-    class Cipher:
-        def encrypt(self, plain):
-            return "xor", (key := os.urandom(1)) + bytes(byte ^ (key[0] | 1) for byte in plain)
-
-        def decrypt(self, name, sealed):
-            return bytes(byte ^ (sealed[0] | 1) for byte in sealed[1:])
-
     log, sizes = store.directory("t").parent / "events.jsonl", []
     for _ in range(6):
         async with Checkpointer(store, serde=EncryptedSerializer(Cipher())) as saver:

@@ -1,0 +1,128 @@
+"""What this process knows of the graphs that are running, so that a reply in their state is not billed again.
+
+The callbacks bill each LangChain call. A message in the state is billed only if it comes from a call that they could
+not see, such as one made with a provider's own client.
+"""
+
+import re
+import threading
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from langchain_core.messages import AIMessage
+
+from rlmlog.adapters.langgraph.charges import Charges, is_cache_hit
+from rlmlog.core.usage import UNKNOWN, Charge
+
+_GENERATION = 50_000
+# LangChain names a reply after its run, whose id is a UUIDv7 and so starts with the time in milliseconds.
+_TIMED_ID = re.compile(r"lc_run--([0-9a-f]{8})-([0-9a-f]{4})-7")
+
+
+class Replies:
+    """The latest replies to be accounted for, each by its id, tokens and text."""
+
+    def __init__(self) -> None:
+        self._new: set[int] = set()
+        self._old: set[int] = set()
+
+    def add(self, id: str | None, tokens: int, text: str) -> None:
+        if len(self._new) >= _GENERATION:
+            self._old, self._new = self._new, set()
+        if id is not None:
+            self._new.add(hash((id, tokens, text)))
+
+    def has(self, id: str | None, tokens: int, text: str) -> bool:
+        return (key := hash((id, tokens, text))) in self._new or key in self._old
+
+
+BILLED = Replies()
+"""By the callbacks, on any thread of any checkpointer."""
+
+
+@dataclass(slots=True)
+class Reply:
+    text: str
+    tokens: int
+    in_state: bool = False
+
+
+class Subgraph(NamedTuple):
+    name: str = ""
+    task: str = ""
+    """The last message that it was given."""
+    tool_call: str | None = None
+
+
+class Run:
+    """From the start of a graph on a thread until its end, or that of the last of several that overlap."""
+
+    def __init__(self) -> None:
+        self.started = time.time_ns() // 10**6
+        self.graphs = 0
+        self.subgraphs: dict[str, Subgraph] = {}
+        self.tasks: set[str] = set()
+        """The ids of those that ran. The writes of any other come from the node cache, or from the caller."""
+        self.given: set[object] = set()
+        """The replies in the input: their ids, or else their texts and tokens."""
+        self.replies: dict[object, Reply] = {}
+
+    def owed(self, message: AIMessage, charges: Charges) -> Charges:
+        text, tokens = message.text.strip(), charges[0].usage.total_tokens
+        if reply := self.replies.get(message.id):
+            reply.in_state = True
+            return ()
+        made = _TIMED_ID.match(message.id or "")
+        if message.id in self.given or (text, tokens) in self.given:
+            return ()
+        if made:
+            return () if int(made[1] + made[2], 16) < self.started else charges
+        # A node may have built a new message from a reply.
+        alike = [reply for reply in list(self.replies.values()) if tokens in (0, reply.tokens)]
+        for reply in sorted(alike, key=lambda reply: reply.in_state):
+            if reply.text == text or (tokens and reply.text and reply.text in text and not reply.in_state):
+                reply.in_state = True
+                return ()
+        may_be_one = tokens and not all(reply.in_state for reply in alike)
+        return (Charge(UNKNOWN),) if may_be_one else charges
+
+
+class Runs:
+    """Those of one checkpointer, by thread."""
+
+    def __init__(self) -> None:
+        self._active: dict[str, Run] = {}
+        self._lock = threading.RLock()  # The garbage collector can end an abandoned stream at any point.
+        self._recorded = Replies()
+
+    def get(self, thread: str) -> Run | None:
+        return self._active.get(thread)
+
+    def enter(self, thread: str) -> Run:
+        with self._lock:
+            run = self._active.get(thread) or Run()
+            run.graphs += 1
+            self._active[thread] = run
+            return run
+
+    def leave(self, thread: str, run: Run) -> None:
+        with self._lock:
+            run.graphs -= 1
+            if not run.graphs:
+                self._active.pop(thread, None)
+
+    def remember(self, replies: Iterable[tuple[str | None, int, str]]) -> None:
+        """Note replies that a thread has recorded, since a node may copy them to another."""
+        for reply in replies:
+            self._recorded.add(*reply)
+
+    def owed(self, thread: str, message: AIMessage, charges: Charges) -> Charges:
+        """What is still to be billed for a message that is new to the thread."""
+        tokens, text = charges[0].usage.total_tokens, str.__str__(message.text)
+        if run := self.get(thread):
+            charges = run.owed(message, charges)
+        # An encrypted thread records its replies without text.
+        is_copy = any(self._recorded.has(message.id, tokens, recorded) for recorded in (text, ""))
+        return () if is_copy or is_cache_hit(message) or BILLED.has(message.id, tokens, text) else charges

@@ -1,0 +1,131 @@
+"""LangChain's tree of runs, followed through its callbacks, to tell which thread and subgraph a model call is in.
+
+Callbacks are not told a graph's checkpointer. But a graph's first act after it reports its start is to read its
+checkpoint, in the same context, and the checkpointer then claims it.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from langchain_core.messages import AIMessage
+from langchain_core.runnables.config import var_child_runnable_config
+
+from rlmlog.adapters.langgraph import charges
+from rlmlog.adapters.langgraph.calls import Calls
+from rlmlog.adapters.langgraph.messages_recorder import input_messages, split_namespace
+from rlmlog.adapters.langgraph.runs import Run, Subgraph
+
+_UNNAMED_GRAPH = "LangGraph"
+_DEEPEST_INPUT = 3
+
+
+class Place(NamedTuple):
+    calls: Calls
+    thread: str
+    run: Run
+    namespace: str
+
+
+@dataclass(slots=True)
+class Step:
+    """A run of a graph, a node, a tool or any other runnable."""
+
+    id: UUID
+    parent: "Step | None"
+    name: str
+    place: Place | None
+    node: str = ""
+    tool: tuple[str, str | None] | None = None
+    """The name and the call's id of the tool that it is in, within its node."""
+    inputs: Any = None
+    """Kept only while it may yet turn out to be a graph."""
+    may_be_graph: bool = False
+    is_claimed: bool = False
+
+
+_running: dict[UUID, Step] = {}
+_latest: ContextVar[Step | None] = ContextVar("rlmlog_latest_step", default=None)
+
+
+def enclosing(parent_id: UUID | None) -> Step | None:
+    """A call that is given callbacks of its own has no parent, but its context still shows where it is."""
+    if parent_id in _running and parent_id is not None:
+        return _running[parent_id]
+    around = getattr((var_child_runnable_config.get() or {}).get("callbacks"), "parent_run_id", None)
+    if around is None or around in _running:
+        return around and _running[around]
+    step = _latest.get()  # A task that outlives its node keeps that node in its context.
+    while step is not None and step.id != around:
+        step = step.parent
+    return step
+
+
+def begin(id: UUID, parent_id: UUID | None, name: str) -> Step:
+    parent = enclosing(parent_id)
+    step = _running[id] = Step(id, parent, name, None)
+    if parent is not None:
+        step.place, step.node, step.tool = parent.place, parent.node, parent.tool
+    _latest.set(step)
+    return step
+
+
+def begin_chain(
+    id: UUID, parent_id: UUID | None, name: str, inputs: Any, tags: Sequence[str], metadata: Mapping[str, Any]
+) -> None:
+    step = begin(id, parent_id, name)
+    task, graph = str(metadata.get("langgraph_checkpoint_ns", "")), step.parent
+    is_node = any(str(tag).startswith("graph:step:") for tag in tags)
+    if is_node and graph is not None:
+        if graph.may_be_graph and graph.place is not None:
+            _adopt(graph, graph.place, task.rpartition("|")[0])
+        graph.may_be_graph, graph.inputs = False, None
+        step.place, step.tool = graph.place, None
+    else:
+        step.may_be_graph, step.inputs = True, inputs
+    if step.place is not None and task:
+        step.node = str(metadata.get("langgraph_node", ""))
+        step.place.run.tasks.add(task.rpartition(":")[2])
+
+
+def end(id: UUID) -> None:
+    if step := _running.pop(id, None):
+        step.may_be_graph, step.inputs = False, None
+        if step.is_claimed and step.place is not None:
+            step.place.calls.runs.leave(step.place.thread, step.place.run)
+
+
+def claim(calls: Calls, thread: str, namespace: str) -> None:
+    """If a graph has just started in this context, it runs on this thread."""
+    graph = _latest.get()
+    if graph is None or not graph.may_be_graph:
+        return
+    run = calls.runs.enter(thread)
+    graph.place, graph.is_claimed, graph.may_be_graph = Place(calls, thread, run, namespace), True, False
+    if namespace:
+        run.subgraphs[namespace] = _subgraph(graph)
+        return
+    for message in _replies_in([getattr(graph.inputs, "update", None), graph.inputs, input_messages(graph.inputs)]):
+        run.given.add(message.id or (message.text.strip(), charges.of_reply(message)[0].usage.total_tokens))
+
+
+def _adopt(graph: Step, outer: Place, namespace: str) -> None:
+    """A graph with another kind of checkpointer, or with none, is a subgraph of the one that runs it."""
+    level = namespace[len(split_namespace(namespace)[0]) :].lstrip("|") or f"{graph.node}:{graph.id}"
+    graph.place = outer._replace(namespace=f"{outer.namespace}|{level}".lstrip("|"))
+    outer.run.subgraphs[graph.place.namespace] = _subgraph(graph)
+
+
+def _subgraph(graph: Step) -> Subgraph:
+    tool, call = graph.tool or ("", None)
+    given = input_messages(graph.inputs)
+    return Subgraph(tool if graph.name == _UNNAMED_GRAPH else graph.name, str(given[-1].text) if given else "", call)
+
+
+def _replies_in(value: Any, depth: int = 0) -> list[AIMessage]:
+    if isinstance(value, AIMessage):
+        return [value]
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return [reply for item in items for reply in _replies_in(item, depth + 1)] if depth <= _DEEPEST_INPUT else []

@@ -1,0 +1,373 @@
+"""Real LangChain models and agents against a scripted server. A thread's total must be what the server served."""
+
+import asyncio
+import itertools
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import openai
+import pytest
+from langchain.agents import create_agent
+from langchain.agents.middleware import SummarizationMiddleware
+from langchain_core.caches import InMemoryCache
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage
+from langchain_core.outputs import ChatGeneration, ChatResult
+from langchain_core.tools import tool
+from langchain_openai import ChatOpenAI
+from langgraph.cache.memory import InMemoryCache as NodeCache
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
+from langgraph.func import entrypoint, task
+from langgraph.graph import END, START, MessagesState, StateGraph
+from langgraph.types import CachePolicy, Send
+from pydantic import BaseModel
+
+from rlmlog import Usage, blocking, errors, open_store, verify
+from rlmlog.adapters.langgraph import Checkpointer, calls, steps
+from rlmlog.adapters.providers.scripted import Answer, ScriptedModel
+from support.graphs import Cipher, chain, reply, thread
+
+HTTP = openai.DefaultHttpxClient(trust_env=False)
+FAULTS = {
+    "refuse": {"status": 400},
+    "gateway": {"status": 502},
+    "stall": {"fault": "stall"},
+    "short": {"cut_off": True},
+}
+
+
+@pytest.fixture
+def server():
+    """Each call has other counts. The last message can ask for a fault, or for a tool by its name."""
+    count = itertools.count(1)
+
+    def script(seen):
+        last, usage = seen.messages[-1], Usage(1000 + next(count), 10)
+        if seen.has_tools and last.role == "user":
+            return Answer(tool_calls=[(name, {"question": "Why?"}) for name in last.text.split()], usage=usage)
+        return Answer('{"word": "yes"}', usage=usage, **FAULTS.get(last.text, {}))
+
+    with ScriptedModel(script) as server:
+        yield server
+
+
+def model_at(url, **options):
+    # Each `asyncio.run` has its own loop, on which the connections of another are of no use.
+    once = openai.DefaultAsyncHttpxClient(trust_env=False, headers={"connection": "close"})
+    http = {"http_client": HTTP, "http_async_client": once}
+    return ChatOpenAI(model="gpt-5", base_url=url, api_key="-", max_retries=0, stream_usage=True, **http, **options)
+
+
+@pytest.fixture
+def model(server):
+    return model_at(server.base_url)
+
+
+@pytest.fixture
+def store(location):
+    with blocking.open_store(location) as store:
+        yield store
+
+
+@pytest.fixture
+def saver(store):
+    with Checkpointer(store) as saver:
+        yield saver
+    assert not steps._running
+
+
+def tree(store, name="t"):
+    return blocking.verify(store, name).state.tree
+
+
+def assert_exact(server, *trees):
+    assert [one.total.missing for one in trees] == [()] * len(trees)
+    assert sum(one.total.total_tokens for one in trees) == server.bill().total_tokens > 0
+
+
+def run(graph, given, how="sync", name="t", **options):
+    given = {"messages": given}
+    if how == "sync":
+        return graph.invoke(given, thread(name), **options)
+    if how == "async":
+        return asyncio.run(graph.ainvoke(given, thread(name), **options))
+    return list(graph.stream(given, thread(name), stream_mode="messages", subgraphs=True, **options))
+
+
+def answering(model):
+    return lambda state: {"messages": [model.invoke(state["messages"][-1].text)]}
+
+
+def team(model, saver):
+    researcher = create_agent(model, name="researcher")
+    unnamed = chain(answer=answering(model))
+    private = unnamed.builder.compile(checkpointer=InMemorySaver(), name="private")
+
+    @tool
+    def research(question: str) -> str:
+        """Ask the researcher."""
+        return researcher.invoke({"messages": question})["messages"][-1].text
+
+    @tool
+    def look(question: str) -> str:
+        """Ask two graphs and a model."""
+        unnamed.invoke({"messages": question})
+        private.invoke({"messages": question}, thread("its own"))
+        return model.invoke(question).text
+
+    summaries = SummarizationMiddleware(model, trigger=("messages", 4), keep=("messages", 1))
+    return create_agent(model, [research, look], middleware=[summaries], checkpointer=saver)
+
+
+@pytest.mark.parametrize(
+    ("how", "durability"), [("sync", "async"), ("sync", "exit"), ("async", "sync"), ("stream", "async")]
+)
+def test_an_agent_with_sub_agents_and_summaries_is_billed_what_was_served(server, model, store, saver, how, durability):
+    for given in ("research look", "research"):
+        run(team(model, saver), given, how, durability=durability)
+    root = tree(store)
+    assert_exact(server, root)
+    assert any("summar" in seen.messages[-1].text.lower() for seen in server.requests)
+    assert sorted(child.name.partition("-")[0] for child in root.children) == ["look", "private", *["researcher"] * 2]
+    assert [(child.status, child.own.output) for child in root.children] == [("done", 10)] * 4
+    assert (root.status, root.model, root.context_tokens) == (
+        "done",
+        "openai/gpt-5",
+        server.requests[-1].served.total_tokens,
+    )
+
+
+class Word(BaseModel):
+    word: str
+
+
+@pytest.mark.parametrize("how", ["sync", "async"])
+def test_calls_that_leave_no_message_are_billed(server, model, store, saver, how):
+    def work(state, config):
+        model.with_structured_output(Word).invoke("a")
+        with pytest.raises(openai.LengthFinishReasonError):
+            model.with_structured_output(Word).invoke("short")
+        model.invoke("b", {"callbacks": [BaseCallbackHandler()]})
+        model.batch(["c", "d"])
+        with ThreadPoolExecutor() as threads:
+            threads.submit(model.invoke, "e", config).result()
+            return {"messages": [threads.submit(model.invoke, "only its message shows this one").result()]}
+
+    graph = StateGraph(MessagesState).add_node(work).add_node("worker", chain(answer=answering(model)))
+    graph.add_conditional_edges(START, lambda state: model.invoke("which way?") and "work")
+    graph.add_conditional_edges("work", lambda state: [Send("worker", {"messages": ["f"]})] * 3)
+    graph.add_conditional_edges("worker", lambda state: model.invoke("and now?") and END)
+    run(graph.compile(checkpointer=saver), "Go", how)
+    assert_exact(server, tree(store))
+    assert [child.own.output for child in tree(store).children] == [10] * 3
+
+
+def test_the_functional_api_is_billed(server, model, store, saver):
+    @task
+    def ask(question):
+        return model.invoke(question)
+
+    @entrypoint(checkpointer=saver)
+    def flow(given):
+        return [answer.result().text for answer in [ask("a"), ask("b")]] + [model.invoke("c").text]
+
+    run(flow, "Go")
+    assert_exact(server, tree(store))
+
+
+def test_each_call_goes_to_its_own_thread_and_store(server, model, store, saver):
+    with blocking.open_store("memory:") as elsewhere, Checkpointer(elsewhere) as other:
+        inner = chain(saver=other, answer=answering(model))
+        outer = chain(saver=saver, nested=lambda state: inner.invoke(state, thread("t")), answer=answering(model))
+        graph = chain(saver=saver, answer=answering(model))
+        for _ in graph.stream({"messages": "Go"}, thread("a")):
+            saver.get_tuple(thread("b"))
+            model.invoke("between the steps of a stream")
+            server.requests.pop()
+        chain(saver=InMemorySaver(), answer=answering(model)).invoke({"messages": "Go"}, thread("a"))
+        server.requests.pop()
+        graph.batch([{"messages": "Go"}] * 2, [thread("b"), thread("c")])
+        run(outer, "Go")
+        trees = [*(tree(store, name) for name in "abct"), tree(elsewhere)]
+    assert_exact(server, *trees)
+    assert [one.total.output for one in trees] == [10] * 5
+
+
+@pytest.mark.parametrize("durability", ["async", "exit"])
+def test_no_call_counts_twice(server, model, store, saver, durability):
+    class Wrapper(BaseChatModel):
+        _llm_type = "wrapper"
+
+        def _generate(self, messages, **_):
+            return ChatResult(generations=[ChatGeneration(message=model.invoke(messages))])
+
+    def rebuild(state):
+        first, second, chunks = model.invoke("a"), model.invoke("b"), list(model.stream("c"))
+        labelled = AIMessage(f"Bot: {second.text}", usage_metadata=second.usage_metadata)
+        return {"messages": [AIMessage(first.text), labelled, sum(chunks[1:], chunks[0]), Wrapper().invoke("d")]}
+
+    said = run(chain(rebuild, saver=saver), "Go", durability=durability)["messages"]
+    run(chain(saver=saver, copy=lambda state: {"messages": said}), "Go", name="node", durability=durability)
+    earlier = [*said, reply("From a client of its own."), ("assistant", "Typed in.")]
+    graph = chain(saver=saver, idle=lambda state: {})
+    run(graph, earlier, name="input", durability=durability)
+    graph.update_state(thread("update"), {"messages": [*said, reply("Another.")]}, as_node="idle")
+    assert_exact(server, tree(store))
+    assert [tree(store, name).total for name in ("node", "input", "update")] == [Usage(cost_usd=0)] * 3
+
+
+@pytest.mark.parametrize("durability", ["async", "exit"])
+def test_only_the_call_that_fills_a_cache_is_billed(server, model, store, saver, durability):
+    graph = StateGraph(MessagesState).add_node("ask", answering(model_at(server.base_url, cache=InMemoryCache())))
+    kept = CachePolicy(key_func=lambda state: "always")
+    graph.add_node("kept", answering(model), cache_policy=kept).add_edge(START, "ask").add_edge("ask", "kept")
+    graph.add_node("own", lambda state: {"messages": [reply("Own.")]}, cache_policy=kept).add_edge("kept", "own")
+    graph = graph.compile(checkpointer=saver, cache=NodeCache())
+    for name in "abc":
+        run(graph, "Go", name=name, durability=durability)
+    totals = [tree(store, name).total for name in "abc"]
+    assert [(total.total_tokens, total.complete) for total in totals] == [(2023 + 110, True), (0, True), (0, True)]
+
+
+def test_a_refused_or_unsent_call_is_free_and_its_fallback_is_billed(server, model, store, saver):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        down = model_at(f"http://127.0.0.1:{closed.getsockname()[1]}/v1")
+        refused = ((lambda _: "refuse") | model).with_retry(stop_after_attempt=2, wait_exponential_jitter=False)
+        run(chain(saver=saver, answer=answering(refused.with_fallbacks([down, model]))), "Go")
+    assert_exact(server, tree(store))
+    assert len(server.requests) == 3
+
+
+def broken_off(model):
+    for _ in model.stream("stall"):
+        break
+
+
+def failed(model):
+    with suppress(openai.APIError):
+        model.invoke("gateway")
+
+
+@pytest.mark.parametrize(
+    ("work", "reason"),
+    [
+        (broken_off, "cut_off"),
+        (failed, "gateway"),
+        (
+            lambda model: list(model.stream("a", service_tier="priority")) and None,
+            "unknown_field:service_tier=priority",
+        ),
+        (lambda model: model.invoke("a", extra_body={"speed": "fast"}) and None, "unknown_field:speed=fast"),
+        (lambda model: {"messages": [AIMessage("From a client of its own.")]}, "no_usage"),
+    ],
+)
+def test_what_cannot_be_seen_makes_a_lower_bound(server, model, store, saver, work, reason):
+    run(chain(saver=saver, answer=answering(model), work=lambda state: work(model)), "Go")
+    total = tree(store).total
+    assert (total.total_tokens, [one.reason for one in total.missing]) == (server.bill().total_tokens, [reason])
+
+
+@pytest.mark.anyio
+async def test_a_cancelled_run_ends_its_call(server, model, location):
+    async def answer(state):
+        return {"messages": [await model.ainvoke("stall", stream=True)]}
+
+    async with open_store(location) as store:
+        async with Checkpointer(store) as saver:
+            running = asyncio.create_task(chain(answer, saver=saver).ainvoke({"messages": "Go"}, thread("t")))
+            while not server.requests:
+                await asyncio.sleep(0.01)
+            running.cancel()
+            await asyncio.wait([running])
+        assert [one.reason for one in (await verify(store, "t")).state.total.missing] == ["cut_off"]
+
+
+@pytest.mark.anyio
+async def test_blocking_calls_on_the_checkpointers_own_loop_are_billed(server, model, location, monkeypatch):
+    async def answer(state):
+        model.batch(["a", "b"])
+        return {"messages": [model.invoke("c"), await model.ainvoke("d")]}
+
+    monkeypatch.setattr(calls, "_STALLED_SECONDS", 0.05)
+    async with open_store(location) as store, Checkpointer(store) as saver:
+        await chain(answer, saver=saver, threaded=answering(model)).ainvoke({"messages": "Go"}, thread("t"))
+        assert_exact(server, (await verify(store, "t")).state.tree)
+
+
+@pytest.mark.anyio
+async def test_a_task_that_outlives_its_graph_is_billed(server, model, location):
+    ended, left = asyncio.Event(), []
+
+    async def later():
+        await ended.wait()
+        await model.ainvoke("A title, please.")
+
+    async def leave(state):
+        left.append(asyncio.create_task(later()))
+
+    async with open_store(location) as store, Checkpointer(store) as saver:
+        await chain(leave, saver=saver).ainvoke({"messages": "Go"}, thread("t"))
+        ended.set()
+        await left[0]
+        root = (await verify(store, "t")).state.tree
+    assert_exact(server, root)
+    assert root.status == "done"
+
+
+KILLED = """
+import os, sys
+from langchain_core.language_models import FakeListChatModel
+from langgraph.graph import START, MessagesState, StateGraph
+from rlmlog.adapters.langgraph import Checkpointer
+
+class Model(FakeListChatModel):
+    def _call(self, *_, **__):
+        os.kill(os.getpid(), 9)
+
+graph = StateGraph(MessagesState).add_node("ask", lambda state: Model(responses=[]).invoke("a")).add_edge(START, "ask")
+graph = graph.compile(checkpointer=Checkpointer(sys.argv[1]))
+graph.invoke({"messages": "Go"}, {"configurable": {"thread_id": "t"}}, durability="exit")
+"""
+
+
+def test_a_kill_during_a_call_leaves_a_lower_bound(model, location, store, saver):
+    assert subprocess.run([sys.executable, "-c", KILLED, location]).returncode == -signal.SIGKILL
+    run(chain(saver=saver, answer=answering(model)), "Again")
+    assert (tree(store).total.input, [one.reason for one in tree(store).total.missing]) == (1001, ["in_flight"])
+
+
+def test_a_call_whose_start_cannot_be_recorded_is_not_made(server, model, store, saver, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    def answer(state):
+        with monkeypatch.context() as patch, pytest.raises(errors.StoreError):
+            patch.setattr(store.wrapped.disk, "write", full)
+            model.invoke("a")
+
+    run(chain(answer, saver=saver), "Go", durability="sync")
+    assert (server.requests, tree(store).total.complete) == ([], True)
+
+
+def test_an_encrypted_thread_has_its_bill_and_no_text(server, model, store):
+    def fail(state):
+        with suppress(openai.APIError):
+            model.invoke("refuse")
+        raise ValueError("classified")
+
+    config = {**thread("t"), "metadata": {"title": "classified"}}
+    with Checkpointer(store, serde=EncryptedSerializer(Cipher())) as saver:
+        team(model, saver).invoke({"messages": [("system", "classified"), "research look"]}, config)
+        with pytest.raises(ValueError, match="classified"):
+            chain(fail, saver=saver).invoke({"messages": "classified"}, config)
+        assert next(saver.list(thread("t"), filter={"title": "classified"}))
+    assert_exact(server, tree(store))
+    log = (store.wrapped.directory("t").parent / "events.jsonl").read_text()
+    assert [text for text in ("classified", "Why?", "word", "scripted status") if text in log] == []
