@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -97,7 +97,7 @@ def _replies(response: LLMResult | None) -> list[AIMessage]:
 
 
 def _end(
-    opened: _Open, outcome: CallOutcome, spent: charges.Charges, replies: list[AIMessage], error: str = ""
+    opened: _Open, outcome: CallOutcome, spent: charges.Charges, replies: Sequence[AIMessage], error: str = ""
 ) -> _Begun | None:
     call, ids = opened.call, []
     for reply in replies:
@@ -190,3 +190,4 @@ def install() -> None:
     """Once for the process. The variable's default holds in every thread and task."""
     handler: BaseCallbackHandler | None = _Handler()
     register_configure_hook(ContextVar("rlmlog_callbacks", default=handler), inheritable=True)
+    steps.helpers.install(steps.in_a_graph)

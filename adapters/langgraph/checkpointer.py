@@ -174,8 +174,8 @@ class Checkpointer(Pooled[Thread], BaseCheckpointSaver[int]):
         if not id:
             raise InvalidInput("writes belong to a checkpoint: pass the config that put() returned")
         shown, run = is_transparent(self.serde), self._calls.runs.get(name)
-        # From the node cache or a `Command`, or else from `update_state`.
-        is_given = run and task_id not in run.tasks if _is_of_a_run(config) else "recursion_limit" in config
+        # A graph's config outside a run is that of `update_state`.
+        is_given = bool(run and run.skipped(task_id)) if _is_of_a_run(config) else "recursion_limit" in config
 
         def decide(thread: Thread, journal: Journal) -> Rule:
             draft, earlier = thread.draft(self.serde), thread.writes.get((namespace, id), {})
@@ -186,7 +186,7 @@ class Checkpointer(Pooled[Thread], BaseCheckpointSaver[int]):
                 if channel in WRITES_IDX_MAP or (task_id, index) not in earlier
             ]
             data = {"ns": namespace, "id": id, "task": task_id, "path": task_path, "writes": rows}
-            messages, outcome = self._unrecorded(thread, name, draft.messages, is_given=bool(is_given)), dict(writes)
+            messages, outcome = self._unrecorded(thread, name, draft.messages, is_given=is_given), dict(writes)
             error = (repr(outcome[ERROR])[:LONGEST_ERROR] if shown else "") if ERROR in outcome else None
             # Writes are saved in the background, and may arrive after the checkpoint that follows them.
             current = id >= thread.latest.get(namespace, "")

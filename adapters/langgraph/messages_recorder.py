@@ -84,8 +84,8 @@ def unrecorded(
         if not (with_text or reply):
             continue
         said = _said(message, id) if with_text else GraphMessage(id, "assistant", "")
-        key = id or (said.role, message.text)
-        if key in found or (id is None and with_text and thread.nameless.get(said.text) == (said.role, tokens)):
+        key = id or (said.role, message.text, tokens)
+        if key in found or (id is None and with_text and (said.text, said.role, tokens) in thread.nameless):
             continue
         if reply:
             charges = owed(reply, charges)
@@ -149,7 +149,7 @@ class MessageRecorder:
     def tell(self, agent: Agent, messages: list[GraphMessage]) -> Rule:
         thread, journal = self._thread, self._journal
         for said in messages:
-            if said.id and thread.nameless.get(said.text) == (said.role, said.tokens) and said.text not in self.texts:
+            if said.id and (said.text, said.role, said.tokens) in thread.nameless and said.text not in self.texts:
                 seq = thread.seqs[said.text]
             elif said.answers and (caller := self._caller(agent, said.answers)):
                 yield (result := transcript.answer(caller, said.answers, said.text, error=said.error))

@@ -63,11 +63,18 @@ class Run:
         self.started = time.time_ns() // 10**6
         self.graphs = 0
         self.subgraphs: dict[str, Subgraph] = {}
-        self.tasks: set[str] = set()
-        """The ids of those that ran. The writes of any other come from the node cache, or from the caller."""
+        self._tasks: set[str] = set()
         self.given: set[object] = set()
         """The replies in the input: their ids, or else their texts and tokens."""
         self.replies: dict[object, Reply] = {}
+
+    def ran(self, task: str) -> None:
+        # For a delta channel's writes at exit, LangGraph replaces all but the end of a task's id.
+        self._tasks.add(task.rpartition("-")[2])
+
+    def skipped(self, task: str) -> bool:
+        """Then its writes come from the node cache, or from the caller."""
+        return bool(self._tasks) and task.rpartition("-")[2] not in self._tasks
 
     def owed(self, message: AIMessage, charges: Charges) -> Charges:
         text, tokens = message.text.strip(), charges[0].usage.total_tokens

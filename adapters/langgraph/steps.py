@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from langchain_core.messages import AIMessage
-from langchain_core.runnables.config import var_child_runnable_config
+from langchain_core.runnables.config import RunnableConfig, var_child_runnable_config
 
 from rlmlog.adapters.langgraph import charges
 from rlmlog.adapters.langgraph.calls import Calls
+from rlmlog.adapters.langgraph.helper_threads import HelperThreads
 from rlmlog.adapters.langgraph.messages_recorder import input_messages, split_namespace
 from rlmlog.adapters.langgraph.runs import Run, Subgraph
 
@@ -46,21 +47,40 @@ class Step:
     is_claimed: bool = False
 
 
+helpers: HelperThreads[Step] = HelperThreads()
 _running: dict[UUID, Step] = {}
 _latest: ContextVar[Step | None] = ContextVar("rlmlog_latest_step", default=None)
 
 
 def enclosing(parent_id: UUID | None) -> Step | None:
-    """A call that is given callbacks of its own has no parent, but its context still shows where it is."""
-    if parent_id in _running and parent_id is not None:
-        return _running[parent_id]
-    around = getattr((var_child_runnable_config.get() or {}).get("callbacks"), "parent_run_id", None)
-    if around is None or around in _running:
-        return around and _running[around]
-    step = _latest.get()  # A task that outlives its node keeps that node in its context.
-    while step is not None and step.id != around:
-        step = step.parent
-    return step
+    """A call that is given callbacks of its own has no parent, but its context or its thread shows where it is."""
+    if parent_id is not None and (step := _running.get(parent_id)):
+        return step
+    config = var_child_runnable_config.get() or {}
+    if (around := getattr(config.get("callbacks"), "parent_run_id", None)) is not None:
+        step = _running.get(around) or _latest.get()  # A task that outlives its node keeps that node in its context.
+        while step is not None and step.id != around:
+            step = step.parent
+        if step := step or _untraced(around, config):
+            return step
+    # A thread that a node starts may live on, and serve others.
+    starter = helpers.of_thread()
+    return helpers.of_job() or (starter if starter and starter.place and starter.place.run.graphs else None)
+
+
+def in_a_graph() -> Step | None:
+    step = enclosing(None)
+    return step if step and step.place else None
+
+
+def _untraced(id: UUID, config: RunnableConfig) -> Step | None:
+    """LangGraph adds no handlers to a ready-made callback manager. Then only the node's config tells of it."""
+    given = config.get("configurable", {})
+    calls = getattr(given.get("__pregel_checkpointer"), "_calls", None)
+    if not isinstance(calls, Calls) or "thread_id" not in given:
+        return None
+    thread, (namespace, _, task) = str(given["thread_id"]), given.get("checkpoint_ns", "").rpartition("|")
+    return Step(id, None, "", Place(calls, thread, calls.runs.get(thread) or Run(), namespace), task.partition(":")[0])
 
 
 def begin(id: UUID, parent_id: UUID | None, name: str) -> Step:
@@ -87,7 +107,7 @@ def begin_chain(
         step.may_be_graph, step.inputs = True, inputs
     if step.place is not None and task:
         step.node = str(metadata.get("langgraph_node", ""))
-        step.place.run.tasks.add(task.rpartition(":")[2])
+        step.place.run.ran(task)
 
 
 def end(id: UUID) -> None:

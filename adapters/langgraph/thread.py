@@ -56,8 +56,8 @@ class Thread(View):
         self.agents: dict[str, str] = {"": ROOT}
         self.recorded: dict[str, int] = {}
         """The ids of the messages in the transcript, with the tokens that were billed for each."""
-        self.nameless: dict[str, tuple[str, int]] = {}
-        """The role and tokens, by text, of each message in the transcript that the graph has not yet given an id."""
+        self.nameless: set[tuple[str, str, int]] = set()
+        """The text, role and tokens of each message in the transcript that the graph has not yet given an id."""
         self.billed: dict[str, int] = {}
         """The ids and tokens of the replies that were billed when their calls ended."""
         self.has_unerased = False
@@ -116,10 +116,10 @@ class Thread(View):
         self.agents.update(data.get("agents", ()))
         for id, tokens, role, seq in data.get("messages", ()):
             if id is None:
-                self.nameless[self.texts[seq]] = role, tokens
+                self.nameless.add((self.texts[seq], role, tokens))
             else:
                 self.recorded[id] = tokens
-                self.nameless.pop(self.texts[seq], None)
+                self.nameless.discard((self.texts[seq], role, tokens))
                 if role == "assistant":
                     self._new_replies.append((id, tokens, self.texts[seq]))
         if "id" not in data:  # Only notes, or what pruning has left.

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -14,7 +15,7 @@ import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import SummarizationMiddleware
 from langchain_core.caches import InMemoryCache
-from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.callbacks import BaseCallbackHandler, CallbackManager
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
@@ -157,7 +158,9 @@ def test_calls_that_leave_no_message_are_billed(server, model, store, saver, how
         model.batch(["c", "d"])
         with ThreadPoolExecutor() as threads:
             threads.submit(model.invoke, "e", config).result()
-            return {"messages": [threads.submit(model.invoke, "only its message shows this one").result()]}
+            list(threads.map(model.invoke, "gh"))
+        (helper := threading.Thread(target=model.invoke, args=("i",))).start()
+        helper.join()
 
     graph = StateGraph(MessagesState).add_node(work).add_node("worker", chain(answer=answering(model)))
     graph.add_conditional_edges(START, lambda state: model.invoke("which way?") and "work")
@@ -168,17 +171,47 @@ def test_calls_that_leave_no_message_are_billed(server, model, store, saver, how
     assert [child.own.output for child in tree(store).children] == [10] * 3
 
 
+def test_a_pool_that_a_node_started_bills_only_that_nodes_jobs(server, model, store, saver):
+    inside, outside = threading.Event(), threading.Event()
+
+    def work(state):
+        shared.submit(model.invoke, "a").result()
+        inside.set()
+        outside.wait()
+
+    with ThreadPoolExecutor(1) as shared, ThreadPoolExecutor(1) as caller:
+        running = caller.submit(run, chain(work, saver=saver), "Go")
+        inside.wait()
+        shared.submit(model.invoke, "another caller's").result()
+        server.requests.pop()
+        outside.set()
+        running.result()
+    assert_exact(server, tree(store))
+
+
+def test_a_graph_with_a_callback_manager_of_its_own_is_billed(server, model, store, saver):
+    graph = chain(saver=saver, route=lambda state: model.invoke("a") and None, sub=chain(answer=answering(model)))
+    graph.invoke({"messages": "Go"}, {**thread("t"), "callbacks": CallbackManager([])})
+    assert_exact(server, tree(store))
+    assert [(child.name, child.own.output) for child in tree(store).children] == [("sub", 10)]
+
+
 def test_the_functional_api_is_billed(server, model, store, saver):
     @task
     def ask(question):
         return model.invoke(question)
 
+    @task
+    def own():
+        return reply("From a client of its own.")
+
     @entrypoint(checkpointer=saver)
     def flow(given):
+        own().result()
         return [answer.result().text for answer in [ask("a"), ask("b")]] + [model.invoke("c").text]
 
     run(flow, "Go")
-    assert_exact(server, tree(store))
+    assert (tree(store).total.total_tokens, tree(store).total.complete) == (server.bill().total_tokens + 110, True)
 
 
 def test_each_call_goes_to_its_own_thread_and_store(server, model, store, saver):

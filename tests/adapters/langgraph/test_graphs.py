@@ -218,3 +218,31 @@ async def test_messages_that_never_get_ids_are_billed_once(store):
             await graph.ainvoke({"messages": [HumanMessage(turn, id=None)]}, thread("t"))
     assert [text for _, text in await transcript(store, "t")] == ["a", "1", "b", "3", "c", "5"]
     assert (await replay(store, "t")).tree.total.input == 300
+
+
+async def test_replies_without_ids_that_have_the_same_text_are_each_billed_once(store):
+    class State(TypedDict):
+        messages: Annotated[list, operator.add]
+
+    async with Checkpointer(store) as saver:
+        graph = chain(
+            state=State, saver=saver, bot=lambda state: {"messages": [reply("ok", len(state["messages"]), id=None)]}
+        )
+        for _ in range(3):
+            await graph.ainvoke({"messages": [HumanMessage("ok", id=None)]}, thread("t"))
+    assert (await replay(store, "t")).tree.total.input == 1 + 3 + 5
+
+
+@pytest.mark.parametrize("durability", ["async", "exit"])
+async def test_replies_in_a_delta_channel_are_billed(store, durability):
+    class State(TypedDict):
+        messages: Annotated[list, DeltaChannel(lambda state, writes: [*state, *(x for one in writes for x in one)])]
+
+    def say(state):
+        return {"messages": [reply("Hello.")]}
+
+    async with Checkpointer(store) as saver:
+        for _ in range(2):
+            graph = chain(state=State, saver=saver, one=say, two=say)
+            await graph.ainvoke({"messages": [reply("Given.", 5000)]}, thread("t"), durability=durability)
+    assert (await replay(store, "t")).tree.total.input == 400
