@@ -42,6 +42,16 @@ async def test_the_plugin_pages_examples_run():
     assert (await run_page("plugins.md"))["answer"].state.tree.total.input == 3
 
 
+@pytest.mark.anyio
+async def test_the_langgraph_pages_examples_run(capsys):
+    from support.graphs import chat
+
+    await run_page("langgraph.md", builder=chat(None).builder)
+    assert float(capsys.readouterr().out) > 0
+    with blocking.open_store("agents.db") as store:
+        assert blocking.verify(store, "chat-1").erased
+
+
 def test_every_source_path_in_the_docs_exists():
     folders = "core|projections|stores|runtime|testkit|adapters|tests|benchmarks|examples"
     pages = (page.read_text() for page in (ROOT / "docs").glob("*.md"))

@@ -16,9 +16,9 @@ from langchain_core.tracers.context import register_configure_hook
 
 from rlmlog.adapters.frameworks.transcript import as_label
 from rlmlog.adapters.langgraph import charges, steps
-from rlmlog.adapters.langgraph.calls import Call, Calls, Write
+from rlmlog.adapters.langgraph.calls import CallRecorder, ModelCall, PendingWrite
 from rlmlog.adapters.langgraph.messages_recorder import LONGEST_ERROR
-from rlmlog.adapters.langgraph.runs import BILLED, Reply
+from rlmlog.adapters.langgraph.runs import BILLED, SeenReply
 from rlmlog.core.errors import RlmlogError
 from rlmlog.core.events import Body, CallOutcome
 from rlmlog.core.metering import inclusive_usage
@@ -30,8 +30,8 @@ _log = logging.getLogger("rlmlog")
 
 @dataclass
 class _Open:
-    calls: Calls
-    call: Call
+    calls: CallRecorder
+    call: ModelCall
     provider: object
     asked: dict[str, str]
     outer: "_Open | None"
@@ -40,8 +40,8 @@ class _Open:
 
 
 class _Begun(NamedTuple):
-    calls: Calls
-    write: Write
+    calls: CallRecorder
+    write: PendingWrite
     starts: UUID | None = None
 
 
@@ -59,7 +59,7 @@ def _started(
     metadata, parameters = details.get("metadata") or {}, details.get("invocation_params") or {}
     provider = metadata.get("ls_provider")
     model = charges.model_name(provider, metadata.get("ls_model_name"))
-    call = Call(thread, namespace, run, model, as_label(step.tool[0] if step.tool else step.node))
+    call = ModelCall(thread, namespace, run, model, as_label(step.tool[0] if step.tool else step.node))
     asked, outer = charges.settings_asked(serialized or {}, parameters), _calling.get()
     _open[run_id] = _Open(calls, call, provider, asked, _open.get(outer) if outer else None)
     _calling.set(run_id)
@@ -103,7 +103,7 @@ def _end(
     for reply in replies:
         text, tokens = str.__str__(reply.text), charges.of_reply(reply)[0].usage.total_tokens
         BILLED.add(reply.id, tokens, text)
-        call.run.replies[reply.id or object()] = Reply(text.strip(), tokens)
+        call.run.replies[reply.id or object()] = SeenReply(text.strip(), tokens)
         if reply.id is not None:
             ids.append([str(reply.id), tokens])
             if opened.outer is not None:

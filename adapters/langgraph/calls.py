@@ -12,7 +12,7 @@ from rlmlog.adapters.frameworks import transcript
 from rlmlog.adapters.frameworks.pool import Pool
 from rlmlog.adapters.langgraph.charges import Charges
 from rlmlog.adapters.langgraph.messages_recorder import MessageRecorder
-from rlmlog.adapters.langgraph.runs import Run, Runs
+from rlmlog.adapters.langgraph.runs import GraphRun, GraphRuns
 from rlmlog.adapters.langgraph.thread import Thread
 from rlmlog.core.events import NO_BODY, ROOT, Body, CallEnded, CallOutcome, ModelCalled, Rule
 from rlmlog.core.rules import accounting
@@ -21,28 +21,28 @@ from rlmlog.runtime.pricing.costs import meter
 from rlmlog.runtime.session import blocking
 
 _STALLED_SECONDS = 0.5
-Write = futures.Future[None]
+PendingWrite = futures.Future[None]
 
 
 @dataclass
-class Call:
+class ModelCall:
     thread: str
     namespace: str
-    run: Run
+    run: GraphRun
     model: str | None
     purpose: str
     seq: int | None = None
-    started: Write = field(init=False)
+    started: PendingWrite = field(init=False)
 
 
-class Calls:
-    """Those of one checkpointer. A write goes on even if its caller is cancelled or cannot wait for it."""
+class CallRecorder:
+    """One for each checkpointer. A write goes on even if its caller is cancelled or cannot wait for it."""
 
     def __init__(self, pool: Pool[Thread], *, with_text: bool) -> None:
-        self.runs, self.with_text = Runs(), with_text
+        self.runs, self.with_text = GraphRuns(), with_text
         self.is_closed = False
         self._pool = pool
-        self._pending: dict[str, set[Write]] = {}
+        self._pending: dict[str, set[PendingWrite]] = {}
         self._lock = threading.RLock()
         self._pinged_at: float | None = None
 
@@ -50,7 +50,7 @@ class Calls:
     def loop(self) -> asyncio.AbstractEventLoop:
         return self._pool.loop
 
-    def start(self, call: Call) -> Write:
+    def start(self, call: ModelCall) -> PendingWrite:
         def rule(thread: Thread, journal: Journal) -> Rule:
             recorder = MessageRecorder(thread, journal, call.run)
             agent = yield from recorder.agent(call.namespace)
@@ -65,7 +65,9 @@ class Calls:
         call.started = self._submit(call.thread, self._pool.write(call.thread, rule))
         return call.started
 
-    def end(self, call: Call, outcome: CallOutcome, charges: Charges, model: str | None, body: Body) -> Write:
+    def end(
+        self, call: ModelCall, outcome: CallOutcome, charges: Charges, model: str | None, body: Body
+    ) -> PendingWrite:
         def rule(thread: Thread, journal: Journal) -> Rule:
             recorder = MessageRecorder(thread, journal, call.run)
             agent = yield from recorder.agent(call.namespace)
@@ -89,7 +91,7 @@ class Calls:
 
         return self._submit(call.thread, write())
 
-    def wait(self, write: Write) -> None:
+    def wait(self, write: PendingWrite) -> None:
         """Block until it is done, unless the loop that must do it is blocked too, perhaps on this very thread."""
         if self.loop is not blocking.background_loop():
             while not write.done():
@@ -112,8 +114,8 @@ class Calls:
             self.loop.call_soon_threadsafe(setattr, self, "_pinged_at", None)
         return pinged_at is not None and time.monotonic() - pinged_at > _STALLED_SECONDS
 
-    def _submit(self, thread: str, work: Coroutine[Any, Any, None]) -> Write:
-        def forget(write: Write) -> None:
+    def _submit(self, thread: str, work: Coroutine[Any, Any, None]) -> PendingWrite:
+        def forget(write: PendingWrite) -> None:
             with self._lock:
                 self._pending[thread].discard(write)
                 if not self._pending[thread]:
@@ -126,6 +128,6 @@ class Calls:
         return write
 
 
-async def _all_of(writes: list[Write]) -> None:
+async def _all_of(writes: list[PendingWrite]) -> None:
     """Their errors are for those who began them."""
     await asyncio.shield(asyncio.gather(*map(asyncio.wrap_future, writes), return_exceptions=True))

@@ -25,7 +25,7 @@ from rlmlog.adapters.frameworks import transcript
 from rlmlog.adapters.frameworks.pool import Pool, Pooled, StoreLike
 from rlmlog.adapters.frameworks.view import session_id
 from rlmlog.adapters.langgraph import callbacks, steps
-from rlmlog.adapters.langgraph.calls import Calls
+from rlmlog.adapters.langgraph.calls import CallRecorder
 from rlmlog.adapters.langgraph.messages_recorder import (
     LONGEST_ERROR,
     GraphMessage,
@@ -73,7 +73,7 @@ class Checkpointer(Pooled[Thread], BaseCheckpointSaver[int]):
     def __init__(self, store: StoreLike, *, serde: SerializerProtocol | None = None) -> None:
         super().__init__(serde=serde)
         self._pool = Pool(store, Thread)
-        self._calls = Calls(self._pool, with_text=is_transparent(self.serde))
+        self._calls = CallRecorder(self._pool, with_text=is_transparent(self.serde))
         callbacks.install()
 
     async def aclose(self) -> None:

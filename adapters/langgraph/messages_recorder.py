@@ -14,7 +14,7 @@ from langgraph.checkpoint.serde.types import TASKS
 from rlmlog.adapters.frameworks import transcript
 from rlmlog.adapters.frameworks.transcript import as_label
 from rlmlog.adapters.langgraph.charges import Charges, model_of, of_reply
-from rlmlog.adapters.langgraph.runs import Run, Subgraph
+from rlmlog.adapters.langgraph.runs import GraphRun, Subgraph
 from rlmlog.adapters.langgraph.thread import START, TRIGGERS, Thread
 from rlmlog.core.events import Event, Role, Rule, ToolCall
 from rlmlog.core.state import Agent
@@ -115,7 +115,7 @@ def _arguments(arguments: Any) -> str:
 class MessageRecorder:
     """Yields the transcript's events for one commit, and notes for the `Thread` what they stand for."""
 
-    def __init__(self, thread: Thread, journal: Journal, run: Run | None) -> None:
+    def __init__(self, thread: Thread, journal: Journal, run: GraphRun | None) -> None:
         self._thread, self._journal = thread, journal
         self._subgraphs = run.subgraphs if run else {}
         self.notes: dict[str, Any] = {}

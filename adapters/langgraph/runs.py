@@ -43,7 +43,7 @@ BILLED = Replies()
 
 
 @dataclass(slots=True)
-class Reply:
+class SeenReply:
     text: str
     tokens: int
     in_state: bool = False
@@ -56,7 +56,7 @@ class Subgraph(NamedTuple):
     tool_call: str | None = None
 
 
-class Run:
+class GraphRun:
     """From the start of a graph on a thread until its end, or that of the last of several that overlap."""
 
     def __init__(self) -> None:
@@ -66,7 +66,7 @@ class Run:
         self._tasks: set[str] = set()
         self.given: set[object] = set()
         """The replies in the input: their ids, or else their texts and tokens."""
-        self.replies: dict[object, Reply] = {}
+        self.replies: dict[object, SeenReply] = {}
 
     def ran(self, task: str) -> None:
         # For a delta channel's writes at exit, LangGraph replaces all but the end of a task's id.
@@ -96,25 +96,25 @@ class Run:
         return (Charge(UNKNOWN),) if may_be_one else charges
 
 
-class Runs:
+class GraphRuns:
     """Those of one checkpointer, by thread."""
 
     def __init__(self) -> None:
-        self._active: dict[str, Run] = {}
+        self._active: dict[str, GraphRun] = {}
         self._lock = threading.RLock()  # The garbage collector can end an abandoned stream at any point.
         self._recorded = Replies()
 
-    def get(self, thread: str) -> Run | None:
+    def get(self, thread: str) -> GraphRun | None:
         return self._active.get(thread)
 
-    def enter(self, thread: str) -> Run:
+    def enter(self, thread: str) -> GraphRun:
         with self._lock:
-            run = self._active.get(thread) or Run()
+            run = self._active.get(thread) or GraphRun()
             run.graphs += 1
             self._active[thread] = run
             return run
 
-    def leave(self, thread: str, run: Run) -> None:
+    def leave(self, thread: str, run: GraphRun) -> None:
         with self._lock:
             run.graphs -= 1
             if not run.graphs:

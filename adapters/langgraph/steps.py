@@ -14,28 +14,28 @@ from langchain_core.messages import AIMessage
 from langchain_core.runnables.config import RunnableConfig, var_child_runnable_config
 
 from rlmlog.adapters.langgraph import charges
-from rlmlog.adapters.langgraph.calls import Calls
+from rlmlog.adapters.langgraph.calls import CallRecorder
 from rlmlog.adapters.langgraph.helper_threads import HelperThreads
 from rlmlog.adapters.langgraph.messages_recorder import input_messages, split_namespace
-from rlmlog.adapters.langgraph.runs import Run, Subgraph
+from rlmlog.adapters.langgraph.runs import GraphRun, Subgraph
 
 _UNNAMED_GRAPH = "LangGraph"
 _DEEPEST_INPUT = 3
 
 
 class Place(NamedTuple):
-    calls: Calls
+    calls: CallRecorder
     thread: str
-    run: Run
+    run: GraphRun
     namespace: str
 
 
 @dataclass(slots=True)
-class Step:
+class RunnableStep:
     """A run of a graph, a node, a tool or any other runnable."""
 
     id: UUID
-    parent: "Step | None"
+    parent: "RunnableStep | None"
     name: str
     place: Place | None
     node: str = ""
@@ -47,12 +47,12 @@ class Step:
     is_claimed: bool = False
 
 
-helpers: HelperThreads[Step] = HelperThreads()
-_running: dict[UUID, Step] = {}
-_latest: ContextVar[Step | None] = ContextVar("rlmlog_latest_step", default=None)
+helpers: HelperThreads[RunnableStep] = HelperThreads()
+_running: dict[UUID, RunnableStep] = {}
+_latest: ContextVar[RunnableStep | None] = ContextVar("rlmlog_latest_step", default=None)
 
 
-def enclosing(parent_id: UUID | None) -> Step | None:
+def enclosing(parent_id: UUID | None) -> RunnableStep | None:
     """A call that is given callbacks of its own has no parent, but its context or its thread shows where it is."""
     if parent_id is not None and (step := _running.get(parent_id)):
         return step
@@ -68,24 +68,26 @@ def enclosing(parent_id: UUID | None) -> Step | None:
     return helpers.of_job() or (starter if starter and starter.place and starter.place.run.graphs else None)
 
 
-def in_a_graph() -> Step | None:
+def in_a_graph() -> RunnableStep | None:
     step = enclosing(None)
     return step if step and step.place else None
 
 
-def _untraced(id: UUID, config: RunnableConfig) -> Step | None:
+def _untraced(id: UUID, config: RunnableConfig) -> RunnableStep | None:
     """LangGraph adds no handlers to a ready-made callback manager. Then only the node's config tells of it."""
     given = config.get("configurable", {})
     calls = getattr(given.get("__pregel_checkpointer"), "_calls", None)
-    if not isinstance(calls, Calls) or "thread_id" not in given:
+    if not isinstance(calls, CallRecorder) or "thread_id" not in given:
         return None
     thread, (namespace, _, task) = str(given["thread_id"]), given.get("checkpoint_ns", "").rpartition("|")
-    return Step(id, None, "", Place(calls, thread, calls.runs.get(thread) or Run(), namespace), task.partition(":")[0])
+    return RunnableStep(
+        id, None, "", Place(calls, thread, calls.runs.get(thread) or GraphRun(), namespace), task.partition(":")[0]
+    )
 
 
-def begin(id: UUID, parent_id: UUID | None, name: str) -> Step:
+def begin(id: UUID, parent_id: UUID | None, name: str) -> RunnableStep:
     parent = enclosing(parent_id)
-    step = _running[id] = Step(id, parent, name, None)
+    step = _running[id] = RunnableStep(id, parent, name, None)
     if parent is not None:
         step.place, step.node, step.tool = parent.place, parent.node, parent.tool
     _latest.set(step)
@@ -117,7 +119,7 @@ def end(id: UUID) -> None:
             step.place.calls.runs.leave(step.place.thread, step.place.run)
 
 
-def claim(calls: Calls, thread: str, namespace: str) -> None:
+def claim(calls: CallRecorder, thread: str, namespace: str) -> None:
     """If a graph has just started in this context, it runs on this thread."""
     graph = _latest.get()
     if graph is None or not graph.may_be_graph:
@@ -127,18 +129,20 @@ def claim(calls: Calls, thread: str, namespace: str) -> None:
     if namespace:
         run.subgraphs[namespace] = _subgraph(graph)
         return
-    for message in _replies_in([getattr(graph.inputs, "update", None), graph.inputs, input_messages(graph.inputs)]):
+    # The input may also be a `Command`, or an instance of the state's class.
+    held = [getattr(graph.inputs, name, None) for name in ("update", "__dict__")]
+    for message in _replies_in([*held, graph.inputs, input_messages(graph.inputs)]):
         run.given.add(message.id or (message.text.strip(), charges.of_reply(message)[0].usage.total_tokens))
 
 
-def _adopt(graph: Step, outer: Place, namespace: str) -> None:
+def _adopt(graph: RunnableStep, outer: Place, namespace: str) -> None:
     """A graph with another kind of checkpointer, or with none, is a subgraph of the one that runs it."""
     level = namespace[len(split_namespace(namespace)[0]) :].lstrip("|") or f"{graph.node}:{graph.id}"
     graph.place = outer._replace(namespace=f"{outer.namespace}|{level}".lstrip("|"))
     outer.run.subgraphs[graph.place.namespace] = _subgraph(graph)
 
 
-def _subgraph(graph: Step) -> Subgraph:
+def _subgraph(graph: RunnableStep) -> Subgraph:
     tool, call = graph.tool or ("", None)
     given = input_messages(graph.inputs)
     return Subgraph(tool if graph.name == _UNNAMED_GRAPH else graph.name, str(given[-1].text) if given else "", call)
