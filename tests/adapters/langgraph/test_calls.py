@@ -137,11 +137,8 @@ def test_an_agent_with_sub_agents_and_summaries_is_billed_what_was_served(server
     assert any("summar" in seen.messages[-1].text.lower() for seen in server.requests)
     assert sorted(child.name.partition("-")[0] for child in root.children) == ["look", "private", *["researcher"] * 2]
     assert [(child.status, child.own.output) for child in root.children] == [("done", 10)] * 4
-    assert (root.status, root.model, root.context_tokens) == (
-        "done",
-        "openai/gpt-5",
-        server.requests[-1].served.total_tokens,
-    )
+    assert (root.status, root.model) == ("done", "openai/gpt-5")
+    assert root.context_tokens == server.requests[-1].served.total_tokens
 
 
 class Word(BaseModel):
