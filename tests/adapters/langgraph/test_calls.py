@@ -280,16 +280,11 @@ def broken_off(model):
         break
 
 
-def failed(model):
-    with suppress(openai.APIError):
-        model.invoke("gateway")
-
-
 @pytest.mark.parametrize(
     ("work", "reason"),
     [
         (broken_off, "cut_off"),
-        (failed, "gateway"),
+        (lambda model: model.batch(["gateway"], return_exceptions=True) and None, "gateway"),
         (
             lambda model: list(model.stream("a", service_tier="priority")) and None,
             "unknown_field:service_tier=priority",
