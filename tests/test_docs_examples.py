@@ -57,6 +57,16 @@ async def test_the_agents_sdk_pages_examples_run():
         assert {row.session: row.total.input for row in blocking.sessions(store)} == {"chat-2": 7, "chat-3": 7}
 
 
+@pytest.mark.anyio
+async def test_the_langgraph_pages_examples_run(capsys):
+    from support.graphs import chat
+
+    await run_page("langgraph.md", builder=chat(None).builder)
+    assert float(capsys.readouterr().out) > 0
+    with blocking.open_store("agents.db") as store:
+        assert blocking.verify(store, "chat-1").erased
+
+
 def test_every_source_path_in_the_docs_exists():
     folders = "core|projections|stores|runtime|testkit|adapters|tests|benchmarks|examples"
     pages = (page.read_text() for page in (ROOT / "docs").glob("*.md"))

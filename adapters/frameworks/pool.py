@@ -20,6 +20,7 @@ from rlmlog.core.ports.store import Store
 from rlmlog.runtime.log import reading
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.session import blocking
+from rlmlog.runtime.session.opening import when_unlocked
 from rlmlog.stores import open_store
 
 T = TypeVar("T")
@@ -119,6 +120,10 @@ class Pool(Generic[V]):
         if await self.read(name, lambda view: view.name is not None):
             await self._on_own_loop(self._remove, session_id(name))
 
+    async def rewrite(self, name: str, change: Callable[[Journal], Awaitable[bool]]) -> None:
+        """Let `change` erase events, through a journal that nothing else uses. It returns whether it did."""
+        await self._on_own_loop(self._rewrite, session_id(name), change)
+
     async def names(self) -> list[str]:
         return await self._on_own_loop(self._names)
 
@@ -200,6 +205,19 @@ class Pool(Generic[V]):
             async with entry.opening:
                 await self._locked(entry)
                 await self._let_go(entry, remove=True)
+
+    async def _rewrite(self, session: str, change: Callable[[Journal], Awaitable[bool]]) -> None:
+        with self._using(session) as entry:
+            async with entry.opening:
+                await self._let_go(entry)
+                entry.bell.ring()
+                journal = await when_unlocked(lambda: Journal.open(self.store, session), PATIENCE_SECONDS)
+                # Only the writer is closed: the journal would save caches of the log as it was.
+                async with journal.writer:
+                    changed = await change(journal)
+                if changed:
+                    with suppress(SessionLocked):  # Then that writer saves them.
+                        await (await Journal.open(self.store, session)).close()
 
     async def _locked(self, entry: _Entry[V]) -> Journal:
         if entry.journal and entry.journal.failure:

@@ -104,19 +104,24 @@ async def erase(
         return eraser.found
     journal = await Journal.open(store, session, cache=False)
     # Only the writer is closed: the journal would save caches that still hold the text.
-    async with journal.writer as writer:
+    async with journal.writer:
         if not (state := journal.state).seq:
             raise not_found(session)
         eraser = await _rehearse(store, session, state, texts, seqs, shapes)
         await purge(eraser.texts, eraser.found)
         if eraser.replacements or eraser.may_have_left_traces:
-            remains = {seq: lines.remains_digest(line) for seq, line in eraser.replacements.items()}
-            record = Redacted(seq=state.seq + 1, at=journal.clock.now(), agent=ROOT, remains=remains)
-            line, _ = lines.seal_event(state.head.encode(), record, journal.clock.salt, synced=state.seq)
-            await writer.erase(eraser.replacements, record.seq, line)
+            await replace_lines(journal, eraser.replacements)
             eraser.found.beyond_reach = await store.purge()
     await (await Journal.open(store, session)).close()
     return eraser.found
+
+
+async def replace_lines(journal: Journal, replacements: dict[int, bytes]) -> None:
+    """Put erased lines in the place of these events, and record that. The journal is of no more use afterwards."""
+    state, remains = journal.state, {seq: lines.remains_digest(line) for seq, line in replacements.items()}
+    record = Redacted(seq=state.seq + 1, at=journal.clock.now(), agent=ROOT, remains=remains)
+    line, _ = lines.seal_event(state.head.encode(), record, journal.clock.salt, synced=state.seq)
+    await journal.writer.erase(replacements, record.seq, line)
 
 
 async def _rehearse(
