@@ -18,7 +18,9 @@ from rlmlog.adapters.frameworks.transcript import as_label
 from rlmlog.adapters.langgraph import charges, steps
 from rlmlog.adapters.langgraph.calls import CallRecorder, ModelCall, PendingWrite
 from rlmlog.adapters.langgraph.messages_recorder import LONGEST_ERROR
+from rlmlog.adapters.langgraph.requests import OwnRequest, PartOfACall, as_sent
 from rlmlog.adapters.langgraph.runs import BILLED, SeenReply
+from rlmlog.adapters.recording import watching
 from rlmlog.core.errors import RlmlogError
 from rlmlog.core.events import Body, CallOutcome
 from rlmlog.core.metering import inclusive_usage
@@ -36,7 +38,13 @@ class _Open:
     asked: dict[str, str]
     outer: "_Open | None"
     """The call that was under way in the same context. It may be a model that wraps this one."""
+    step: steps.RunnableStep
     inner_replies: set[str | None] = field(default_factory=set)
+    exchanges: list[watching.Exchange] = field(default_factory=list)
+    is_alone: bool = True
+    """No other call began in its context while it was open, as the rest of a batch does."""
+    is_detached: bool = False
+    has_ended: bool = False
 
 
 class _Begun(NamedTuple):
@@ -46,7 +54,26 @@ class _Begun(NamedTuple):
 
 
 _open: dict[UUID, _Open] = {}
-_calling: ContextVar[UUID | None] = ContextVar("rlmlog_model_call", default=None)
+_calling: ContextVar[_Open | None] = ContextVar("rlmlog_model_call", default=None)
+
+
+def _under_way() -> _Open | None:
+    opened = _calling.get()
+    while opened is not None and opened.has_ended:
+        opened = opened.outer
+    return opened
+
+
+def _watch() -> watching.Watch | None:
+    if (step := steps.in_a_graph()) is None or step.place is None or step.place.calls.is_closed:
+        return None
+    if (opened := _under_way()) is None:
+        # A blocking call in a coroutine reports its start from another context.
+        detached = [one for one in list(_open.values()) if one.step is step and one.is_detached]
+        if detached:
+            opened = detached[0]
+            opened.is_alone &= len(detached) == 1
+    return OwnRequest(step, step.place) if opened is None else PartOfACall(opened.exchanges)
 
 
 def _started(
@@ -60,9 +87,11 @@ def _started(
     provider = metadata.get("ls_provider")
     model = charges.model_name(provider, metadata.get("ls_model_name"))
     call = ModelCall(thread, namespace, run, model, as_label(step.tool[0] if step.tool else step.node))
-    asked, outer = charges.settings_asked(serialized or {}, parameters), _calling.get()
-    _open[run_id] = _Open(calls, call, provider, asked, _open.get(outer) if outer else None)
-    _calling.set(run_id)
+    asked, outer = charges.settings_asked(serialized or {}, parameters), _under_way()
+    opened = _open[run_id] = _Open(calls, call, provider, asked, outer, step, is_alone=outer is None)
+    if outer is not None:
+        outer.is_alone = False
+    _calling.set(opened)
     return _Begun(calls, calls.start(call), run_id)
 
 
@@ -99,7 +128,7 @@ def _replies(response: LLMResult | None) -> list[AIMessage]:
 def _end(
     opened: _Open, outcome: CallOutcome, spent: charges.Charges, replies: Sequence[AIMessage], error: str = ""
 ) -> _Begun | None:
-    call, ids = opened.call, []
+    call, ids, opened.has_ended = opened.call, [], True
     for reply in replies:
         text, tokens = str.__str__(reply.text), charges.of_reply(reply)[0].usage.total_tokens
         BILLED.add(reply.id, tokens, text)
@@ -111,6 +140,8 @@ def _end(
     if opened.calls.is_closed:
         return None
     model = (replies and charges.model_of(replies[0], opened.provider)) or call.model
+    spent = as_sent(spent, opened.exchanges, call.model, is_alone=opened.is_alone)
+    model = spent[0].model or model
     return _Begun(opened.calls, opened.calls.end(call, outcome, spent, model or None, Body(error, data=ids or None)))
 
 
@@ -136,6 +167,8 @@ def _block(callback: _Callback, /, *args: Any, **kwargs: Any) -> None:
 
 async def _await(callback: _Callback, callers_loop: asyncio.AbstractEventLoop, /, *args: Any, **kwargs: Any) -> None:
     if begun := callback(*args, **kwargs):
+        if begun.starts in _open:
+            _open[begun.starts].is_detached = asyncio.get_running_loop() is not callers_loop
         try:
             if asyncio.get_running_loop() is callers_loop:
                 await asyncio.shield(asyncio.wrap_future(begun.write))
@@ -190,4 +223,5 @@ def install() -> None:
     """Once for the process. The variable's default holds in every thread and task."""
     handler: BaseCallbackHandler | None = _Handler()
     register_configure_hook(ContextVar("rlmlog_callbacks", default=handler), inheritable=True)
+    watching.install(_watch)
     steps.helpers.install(steps.in_a_graph)

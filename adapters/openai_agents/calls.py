@@ -8,7 +8,8 @@ from agents.usage import _extract_raw_usage_snapshot
 from openai import AsyncOpenAI
 
 from rlmlog.adapters.frameworks.transcript import as_label
-from rlmlog.adapters.openai_agents.exchanges import Exchange, Json
+from rlmlog.adapters.providers.request_repair import Json
+from rlmlog.adapters.recording.watching import Exchange
 from rlmlog.core import missing
 from rlmlog.core.events import CallOutcome
 from rlmlog.core.metering import fact
@@ -88,30 +89,20 @@ class PaidCall:
     def charges(self, settings: Settings) -> list[Charge]:
         """The call's own is the last. The others are for requests before it, such as those that the client retried."""
         reported = _charge(self._reported, self.model, self._tier, settings)
-        seen = [self._charge_of(exchange, settings) for exchange in self.exchanges]
+        if self.exchanges and all(exchange.is_billed_elsewhere for exchange in self.exchanges):
+            return [Charge(NOTHING, model=self.model)]
+        seen = [charge for exchange in self.exchanges for charge in exchange.charges(settings, self.model)]
         tokens = [charge.usage.total_tokens for charge in seen]
         if (stated := reported.usage.total_tokens) and not any(tokens):
             # The reply came some other way, or in a form that only the model's own code can read.
-            is_same = seen and self.exchanges[-1].refusal() is None
+            is_same = seen and self.exchanges[-1].was_answered
             return [*seen[: -1 if is_same else None], reported]
         if stated and stated not in tokens and stated != sum(tokens):
             seen[-1] = seen[-1]._replace(usage=seen[-1].usage.lacking(missing.STATED_TOTAL))
-        if seen and (self.outcome != "ok" or self.exchanges[-1].refusal() is None or any(tokens)):
+        if seen and (self.outcome != "ok" or self.exchanges[-1].was_answered or any(tokens)):
             return seen
         unseen = UNKNOWN if self.outcome == "ok" else CUT_OFF if self.may_be_unseen else NOTHING
         return [*seen, Charge(unseen, model=self.model)]
-
-    def _charge_of(self, exchange: Exchange, settings: Settings) -> Charge:
-        asked = exchange.asked.model
-        # The model's own name may say more, as LiteLLM's names the provider.
-        model = self.model if asked is None or (self.model or "").endswith(f"/{asked}") else model_name(asked)
-        if (refusal := exchange.refusal()) is not None:
-            return Charge(refusal, model=model)
-        reply, is_whole = exchange.reply()
-        charge = _charge(reply, model, exchange.asked.service_tier, settings)
-        if not charge.usage.total_tokens and not (is_whole and self.outcome in ("ok", None)):
-            return charge._replace(usage=CUT_OFF)
-        return charge if is_whole else charge._replace(usage=charge.usage.lacking(missing.CUT_OFF))
 
 
 def _counts(usage: Any) -> Json | None:

@@ -14,17 +14,16 @@ import agents.run
 from agents import OpenAIResponsesCompactionSession, RunState, SQLiteSession
 from agents.lifecycle import RunHooksBase
 from agents.run_internal import run_loop, tool_execution
-from openai._base_client import AsyncAPIClient, SyncAPIClient
 
 from rlmlog.adapters.frameworks.transcript import as_label
 from rlmlog.adapters.openai_agents import runs
 from rlmlog.adapters.openai_agents.calls import PaidCall, model_name, uses_the_openai_client
-from rlmlog.adapters.openai_agents.exchanges import Exchange, is_paid
 from rlmlog.adapters.openai_agents.hooks import Hooks
 from rlmlog.adapters.openai_agents.items import text_of
 from rlmlog.adapters.openai_agents.recorder import Destination, Recorder, Spawn
 from rlmlog.adapters.openai_agents.runs import Scope, SdkRun
 from rlmlog.adapters.openai_agents.sessions import RunnerSession
+from rlmlog.adapters.recording import watching
 from rlmlog.core.errors import RlmlogError
 
 Original = Callable[..., Any]
@@ -38,8 +37,7 @@ def install() -> None:
     _wrap(OpenAIResponsesCompactionSession, "_run_compaction", _compact)
     _wrap(run_loop, "get_response_with_retry", _get_response)
     _wrap(run_loop, "stream_response_with_retry", _stream_response)
-    _wrap(AsyncAPIClient, "_send_request", _send)
-    _wrap(SyncAPIClient, "_send_request", _send_blocking)
+    watching.install(lambda: (found := _recorded()) and _Request(*found))
 
 
 def _wrap(owner: object, name: str, wrapper: Original) -> None:
@@ -237,40 +235,28 @@ def _stream_response(original: Original, *, get_stream: Original, **options: Any
     return original(get_stream=lambda: attempt(get_stream()), **options)
 
 
-def _call_for(scope: Scope, exchange: Exchange) -> PaidCall:
-    purpose = "compaction" if exchange.path.endswith("/compact") else "model_call"
-    return scope.call or PaidCall(purpose, model_name(exchange.asked.model))
+class _Request:
+    """A request in a run. Unless it is part of a turn, it is a call of its own."""
 
+    def __init__(self, scope: Scope, recorder: Recorder) -> None:
+        self._turn, self._recorder = scope.call, recorder
 
-async def _send(original: Original, client: object, request: Any, **options: Any) -> Any:
-    if not is_paid(request) or (found := _recorded()) is None:
-        return await original(client, request, **options)
-    (scope, recorder), exchange = found, Exchange(request)
-    call = _call_for(scope, exchange)
-    if scope.call is None:
-        await recorder.start(call)
-    call.exchanges.append(exchange)
-    try:
-        exchange.answered(response := await original(client, request, **options))
-    except BaseException as error:
-        exchange.failed(error)
-        raise
-    if scope.call is None:
-        await recorder.settle()
-    return response
+    async def begin(self, exchange: watching.Exchange) -> None:
+        call = self._call_for(exchange)
+        if self._turn is None:
+            await self._recorder.start(call)
+        call.exchanges.append(exchange)
 
+    def begin_blocking(self, exchange: watching.Exchange) -> None:
+        """This may be on the loop that does the writing, so the call is left for the run's next write."""
+        (call := self._call_for(exchange)).exchanges.append(exchange)
+        if self._turn is None:
+            self._recorder.calls.append(call)
 
-def _send_blocking(original: Original, client: object, request: Any, **options: Any) -> Any:
-    """This may be on the loop that does the writing, so the call is left for the run's next write."""
-    if not is_paid(request) or (found := _recorded()) is None:
-        return original(client, request, **options)
-    (scope, recorder), exchange = found, Exchange(request)
-    (call := _call_for(scope, exchange)).exchanges.append(exchange)
-    if scope.call is None:
-        recorder.calls.append(call)
-    try:
-        exchange.answered(response := original(client, request, **options))
-    except BaseException as error:
-        exchange.failed(error)
-        raise
-    return response
+    async def answered(self) -> None:
+        if self._turn is None:
+            await self._recorder.settle()
+
+    def _call_for(self, exchange: watching.Exchange) -> PaidCall:
+        purpose = "compaction" if exchange.call.path.endswith("/compact") else "model_call"
+        return self._turn or PaidCall(purpose, exchange.call.model)

@@ -98,7 +98,7 @@ class ResponsesReader(ReplyReader):
         elif kind == "response.output_item.done":
             self.open_item = None
             self.items.append(self.keep(event["item"]))
-        elif kind in _ENDINGS or event.get("object") == "response":
+        elif kind in _ENDINGS or event.get("object") == "response" or (not kind and "output" in event):
             self._end(event.get("response", event))
             return "" if self.text else "".join(map(_text, self.items))
         return ""

@@ -63,17 +63,20 @@ def _settings(payload: Json, body: bytes) -> Json:
     return {**asked, "messages": [], **({"cache_control": {"ttl": "1h"}} if is_hourly else {})}
 
 
-async def model_request(request: httpx2.Request) -> ModelRequest | None:
-    """None for a request that costs nothing. It is not recorded, as it may be an upload or a login."""
-    url, is_json = request.url, "json" in request.headers.get("content-type", "")
-    path, is_paid = url.path.rstrip("/"), bool(_PAID.search(url.path))
-    if request.method != "POST" or _FREE.search(path) or not (is_json or is_paid):
-        return None
-    body, payload = await request.aread(), {}
+def may_be_paid(request: httpx2.Request) -> bool:
+    """Any other request is not read, as it may be an upload or a login."""
+    path, is_json = request.url.path.rstrip("/"), "json" in request.headers.get("content-type", "")
+    return request.method == "POST" and not _FREE.search(path) and bool(is_json or _PAID.search(path))
+
+
+def model_request(request: httpx2.Request, body: bytes) -> ModelRequest | None:
+    """None for a request that costs nothing."""
+    url, payload = request.url, {}
+    path = url.path.rstrip("/")
     with suppress(ValueError, RecursionError):
         payload = found if isinstance(found := json.loads(body), dict) else {}
     name = _model_name(path, payload, body)
-    if not (name or is_paid or path.endswith(("/responses", "/chat/completions"))):
+    if not (name or _PAID.search(path) or path.endswith(("/responses", "/chat/completions"))):
         return None
     known = (entry for pattern, entry in _READERS.items() if re.search(pattern, path))
     maker, reader = next(known, ("google" if ":" in path and "/models/" in path else "openai", UsageReader))

@@ -10,10 +10,11 @@ from typing import Any
 
 import httpx2
 
-from rlmlog.adapters.recording.apis import ModelRequest, asking_for_usage, model_request
+from rlmlog.adapters.recording.apis import ModelRequest, asking_for_usage, may_be_paid, model_request
 from rlmlog.adapters.recording.differences import first_difference
 from rlmlog.adapters.recording.live_calls import LiveCall
 from rlmlog.adapters.recording.recording import Recording, Served
+from rlmlog.adapters.recording.replies import RECORDED
 from rlmlog.adapters.recording.streams import unpacked
 from rlmlog.core.errors import NotRecorded, RequestRedacted, RlmlogError
 from rlmlog.runtime.log.journal import Journal
@@ -47,7 +48,7 @@ class RecordingTransport(httpx2.AsyncBaseTransport):
             raise _unwrappable(error, request) from error.__cause__
 
     async def _handle(self, request: httpx2.Request) -> httpx2.Response:
-        if (call := await model_request(request)) is None:
+        if (call := model_request(request, await request.aread()) if may_be_paid(request) else None) is None:
             if self._way_out is None:
                 raise NotRecorded(f"{request.method} {request.url.path} is no model call, so it has no recorded reply")
             response = await self._way_out().send(request, stream=True, follow_redirects=False)
@@ -86,7 +87,7 @@ class RecordingTransport(httpx2.AsyncBaseTransport):
         live = LiveCall(self._recording, call, await self._recording.begin(self._agent, call))
         try:
             response = await client.send(sent, stream=True, follow_redirects=False)
-            headers = _without(response.headers, _OF_THE_BYTES)
+            headers = [*_without(response.headers, _OF_THE_BYTES), (RECORDED.encode(), b"now")]
             passed_on = functools.partial(
                 httpx2.Response, response.status_code, headers=headers, extensions=response.extensions
             )
@@ -139,7 +140,7 @@ def _without(headers: httpx2.Headers, names: tuple[str, ...]) -> list[tuple[byte
 
 
 def _again(served: Served) -> httpx2.Response:
-    headers = {"content-type": served.content_type, "x-rlmlog-replayed": "true"}
+    headers = {"content-type": served.content_type, RECORDED: "earlier"}
     if isinstance(served.body, list):
         return httpx2.Response(served.status, headers=headers, stream=_Events(unpacked(served.body)))
     return httpx2.Response(served.status, headers=headers, content=served.body)

@@ -10,6 +10,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import anthropic
 import openai
 import pytest
 from langchain.agents import create_agent
@@ -17,7 +18,7 @@ from langchain.agents.middleware import SummarizationMiddleware
 from langchain_core.caches import InMemoryCache
 from langchain_core.callbacks import BaseCallbackHandler, CallbackManager
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
@@ -396,3 +397,43 @@ def test_an_encrypted_thread_has_its_bill_and_no_text(server, model, store):
     assert_exact(server, tree(store))
     log = (store.wrapped.directory("t").parent / "events.jsonl").read_text()
     assert [text for text in ("classified", "Why?", "word", "scripted status") if text in log] == []
+
+
+@pytest.mark.parametrize("how", ["sync", "async"])
+def test_a_nodes_own_client_is_billed_once_whether_or_not_it_leaves_a_message(server, model, store, saver, how):
+    client = openai.OpenAI(base_url=server.base_url, api_key="-", http_client=HTTP)
+    claude = anthropic.Anthropic(base_url=server.base_url.removesuffix("/v1"), api_key="-")
+    question = [{"role": "user", "content": "Why?"}]
+
+    def node(state):
+        with claude.messages.stream(model="claude-sonnet-4-6", messages=question, max_tokens=9) as stream:
+            stream.get_final_message()
+        model.generate([[HumanMessage("One")], [HumanMessage("Two")]])
+        said = client.chat.completions.create(model="gpt-5", messages=question)
+        usage = {"input_tokens": said.usage.prompt_tokens, "output_tokens": 10, "total_tokens": said.usage.total_tokens}
+        return {"messages": [AIMessage(said.choices[0].message.content, usage_metadata=usage)]}
+
+    async def in_a_coroutine(state):
+        await model.agenerate([[HumanMessage("One")], [HumanMessage("Two")]])
+        return node(state)
+
+    graph = (
+        StateGraph(MessagesState).add_node("node", node if how == "sync" else in_a_coroutine).add_edge(START, "node")
+    )
+    run(graph.compile(checkpointer=saver), "Hi", how)
+    assert_exact(server, tree(store))
+
+
+def test_a_clients_own_retry_after_a_gateway_error_marks_the_total(server, store, saver):
+    answers = [Answer("ok", usage=Usage(100, 1)), Answer(status=502, headers={"retry-after-ms": "1"})]
+    server.script = lambda _: answers.pop()
+    model = ChatOpenAI(model="gpt-5", base_url=server.base_url, api_key="-", http_client=HTTP)
+    run(create_agent(model, checkpointer=saver), "Hi")
+    assert (tree(store).total.input, tree(store).total.missing) == (100, (("gateway", 1),))
+
+
+def test_a_call_through_a_recording_client_is_billed_only_to_that_session(server, store, saver):
+    with blocking.Session.open(store, "wire") as session:
+        model = ChatOpenAI(model="gpt-5", base_url=server.base_url, api_key="-", http_client=session.http_client())
+        run(create_agent(model, checkpointer=saver), "Hi")
+    assert_exact(server, tree(store), tree(store, "wire"))

@@ -5,6 +5,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import agents
+import anthropic
 import httpx2
 import pytest
 from agents import (
@@ -380,3 +381,21 @@ async def test_a_turn_writes_no_more_when_a_guardrail_is_handed_a_long_history(s
         await run(store, main, "Next")
         sizes.append((store.directory("chat").parent / "events.jsonl").stat().st_size)
     assert sizes[2] - sizes[1] < 1.1 * (sizes[1] - sizes[0])
+
+
+async def test_a_tools_request_to_another_vendor_is_billed_and_one_through_a_session_only_there(store, provider, agent):
+    question = {"messages": [{"role": "user", "content": "Why?"}], "max_tokens": 9}
+
+    @function_tool
+    async def consult() -> str:
+        claude = anthropic.AsyncAnthropic(base_url=provider.base_url.removesuffix("/v1"), api_key="-")
+        await claude.messages.create(model="claude-sonnet-4-6", **question)
+        async with Session.open(store, "wire") as session:
+            recorded = claude.with_options(http_client=session.http_client())
+            return (await recorded.messages.create(model="claude-sonnet-4-6", **question)).content[0].text
+
+    async with Sessions(store) as sessions:
+        session = sessions.session("chat")
+        await Runner.run(agent("a", ["consult", {}], tools=[consult]), "Hi", session=session, hooks=session.hooks)
+    own, at_the_wire = [(await verify(store, name)).state.total for name in ("chat", "wire")]
+    assert (own + at_the_wire).total_tokens == provider.bill().total_tokens and own.complete and at_the_wire.input
