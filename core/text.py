@@ -83,9 +83,9 @@ def _of_model(value: Any) -> Any:
     if not hasattr(type(value), "model_dump"):
         raise TypeError(f"a {type(value).__name__} has no form as JSON")
     try:
-        return value.model_dump(mode="json", by_alias=True, round_trip=True)
+        return value.model_dump(mode="json", by_alias=False, round_trip=True)
     except ValueError:  # It has bytes that are not text.
-        return value.model_dump(by_alias=True, round_trip=True)
+        return value.model_dump(by_alias=False, round_trip=True)
 
 
 def paths_of_bytes(value: Any, path: tuple[str | int, ...] = ()) -> Iterator[tuple[str | int, ...]]:

@@ -1,6 +1,7 @@
 """`Usage.of`: the usage of a call, from the object that a vendor's SDK gives."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec.structs import asdict
@@ -11,6 +12,7 @@ from rlmlog.core.metering import disjoint_usage, fact, inclusive_usage
 from rlmlog.core.usage import UNKNOWN, Charge, Terms, Usage, checked
 
 _PAID_TOOLS = {"web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call"}
+_SERVER_TOOLS = ("server_tool_use", "server_tool_call", *_PAID_TOOLS)
 _HOLDERS = ("usage", "usage_metadata", "usageMetadata")
 _GOOGLE_TIERS = {"ON_DEMAND_PRIORITY": "priority", "ON_DEMAND_FLEX": "flex"}
 _GOOGLE_ORDINARY = (None, "ON_DEMAND", "TRAFFIC_TYPE_UNSPECIFIED", "unspecified")
@@ -41,6 +43,8 @@ def usage_of(given: object) -> Usage:
 def read_charges(given: object) -> list[Charge]:
     """From a usage object, or from the whole reply, which may also say at which tier it was served."""
     whole = _as_dict(given)
+    if isinstance(whole.get("response_metadata"), dict):
+        return langchain_usage(whole.get("usage_metadata"), whole["response_metadata"], whole.get("content"))
     raw = next((_as_dict(whole[name]) for name in _HOLDERS if name in whole), whole)
     names = {_snake_case(name): value for name, value in raw.items()}
     if "prompt_token_count" in names or "total_token_count" in names:
@@ -65,9 +69,36 @@ def openai_usage(raw: object, reply: dict[str, Any]) -> Charge:
 
 def with_tool_fees(usage: Usage, terms: Terms | None, output: object) -> Usage:
     """A lower bound, if these items of a Responses reply show a tool whose fee is neither counted nor stated."""
-    used = {str(item.get("type")) for item in output if isinstance(item, dict)} if isinstance(output, list) else set()
-    unbilled = used & _PAID_TOOLS - ({"web_search_call"} if "web_searches" in (terms or {}) else set())
+    items = [item for item in output if isinstance(item, dict)] if isinstance(output, list) else []
+    unbilled = {str(item.get("type")) for item in items if _is_paid_tool(item)}
+    unbilled -= {"web_search_call"} if "web_searches" in (terms or {}) else set()
     return usage.lacking(*(f"{missing.UNKNOWN_FIELD}:{tool}" for tool in sorted(unbilled) if usage.cost_usd is None))
+
+
+def _is_paid_tool(item: dict[str, Any]) -> bool:
+    """A shell is paid for if it runs in OpenAI's container, and not if it runs on the caller's machine."""
+    return str(item.get("type")) in _PAID_TOOLS or "container" in str(item.get("environment") or "")
+
+
+def langchain_usage(counts: Mapping[str, Any] | None, metadata: dict[str, Any], content: object) -> list[Charge]:
+    """LangChain's counts leave out fees and stated costs, so the provider's own are read if they are of this call."""
+    settings = {name: metadata.get(name) for name in ("service_tier", "speed", "inference_geo")}
+    counted = inclusive_usage(counts and {k: v for k, v in counts.items() if (k, v) != ("total_cost", 0)}, **settings)
+    if raw := metadata.get("token_usage") or metadata.get("usage"):
+        for charges in ([inclusive_usage(raw, **settings)], disjoint_usage(raw, **settings)):
+            if _buckets(charges[0].usage) == _buckets(counted.usage):
+                return charges
+    # A streamed reply has no usage of the provider's, but its content shows the tools that have a fee.
+    blocks = [block for block in content if isinstance(block, dict)] if isinstance(content, list) else []
+    tools = {fact(block.get("name") or block["type"]) for block in blocks if block.get("type") in _SERVER_TOOLS}
+    tools |= {"grounding"} if _was_grounded(metadata) else set()
+    return [
+        counted._replace(usage=counted.usage.lacking(*(f"{missing.UNKNOWN_FIELD}:{tool}" for tool in sorted(tools))))
+    ]
+
+
+def _buckets(usage: Usage) -> tuple[int, ...]:
+    return usage.input, usage.output, usage.cache_read, usage.cache_write
 
 
 def google_usage(raw: dict[str, Any], candidates: Any = None) -> Charge:

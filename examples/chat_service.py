@@ -21,6 +21,7 @@ from rlmlog import Session, errors
 
 BUDGET = Decimal(os.environ.get("BUDGET_USD", "5"))
 STATUSES = {errors.SessionNotFound: 404, errors.LimitReached: 402, errors.SessionLocked: 409, errors.InvalidInput: 400}
+DELETED = "deleted-"
 User = Annotated[str, Header(alias="X-User")]
 
 
@@ -37,7 +38,7 @@ for error, status in STATUSES.items():
 
 async def own_chat(chat: str, user: User):
     state = await rlmlog.replay(app.state.store, chat)
-    if state.settings.labels.get("user") != user or state.settings.labels.get("deleted"):
+    if state.settings.labels.get("user") != user or chat.startswith(DELETED):
         raise HTTPException(404, "no such chat")
     return chat
 
@@ -46,7 +47,11 @@ Chat = Annotated[str, Depends(own_chat)]
 
 
 async def spent_by(user):
-    return (await rlmlog.usage(app.state.store, labels={"user": user})).total
+    """A chat that is being deleted counts once, although its cost has been carried over."""
+    rows = {
+        row.group["session"]: row.usage for row in (await rlmlog.usage(app.state.store, labels={"user": user})).rows
+    }
+    return sum((usage for chat, usage in rows.items() if DELETED + chat not in rows), rlmlog.Usage())
 
 
 @app.post("/chats")
@@ -58,7 +63,7 @@ async def create(user: User):
 @app.get("/chats")
 async def chats(user: User):
     listed = await rlmlog.sessions(app.state.store, labels={"user": user})
-    return [{"chat": one.session, "title": one.title} for one in listed if "deleted" not in one.labels]
+    return [{"chat": one.session, "title": one.title} for one in listed if not one.session.startswith(DELETED)]
 
 
 @app.get("/chats/{chat}")
@@ -70,6 +75,8 @@ async def messages(chat: Chat):
 async def say(chat: Chat, user: User, text: Annotated[str, Body(embed=True)]):
     # The lock makes the turns of one chat follow each other, whichever workers get them.
     async with Session.open(app.state.store, chat, wait=60, create=False) as session:
+        if "closed" in session.labels:
+            raise HTTPException(404, "no such chat")
         if ((await spent_by(user)).cost_usd or 0) >= BUDGET:
             raise HTTPException(402, f"your budget of ${BUDGET} is spent")
         history = [{"role": turn.role, "content": turn.text} for turn in await session.context("root")]
@@ -89,8 +96,8 @@ async def spend(user: User):
 async def delete(chat: Chat, user: User):
     """Its cost is carried over first, or deleting would refill a budget."""
     store = app.state.store
-    async with Session.open(store, chat, wait=60, create=False) as session:
+    async with Session.open(store, chat, labels={"closed": "yes"}, wait=60, create=False) as session:
         total = (await session.tree()).total
-    async with Session.open(store, f"deleted-{chat}", labels={"user": user, "deleted": "yes"}, wait=60) as stub:
+    async with Session.open(store, DELETED + chat, labels={"user": user}, wait=60) as stub:
         await stub.spend("root", total, key="carried over")
-    await rlmlog.remove(store, chat)
+    await rlmlog.remove(store, chat, wait=60)

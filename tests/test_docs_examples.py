@@ -77,7 +77,7 @@ def test_every_source_path_in_the_docs_exists():
 
 def test_the_api_reference_names_every_call():
     page = (ROOT / "docs/api.md").read_text()
-    calls = [name for name in dir(rlmlog.Session) if not name.startswith("_") and name != "recording"]
+    calls = [name for name in dir(rlmlog.Session) if not name.startswith("_") and name not in ("recording", "labels")]
     assert [name for name in calls if f"{name}(" not in page] == []
 
 

@@ -18,7 +18,7 @@ from rlmlog.adapters.frameworks.transcript import as_label
 from rlmlog.adapters.langgraph import charges, steps
 from rlmlog.adapters.langgraph.calls import CallRecorder, ModelCall, PendingWrite
 from rlmlog.adapters.langgraph.messages_recorder import LONGEST_ERROR
-from rlmlog.adapters.langgraph.requests import OwnRequest, PartOfACall, as_sent
+from rlmlog.adapters.langgraph.requests import OwnRequest, as_sent
 from rlmlog.adapters.langgraph.runs import BILLED, SeenReply
 from rlmlog.adapters.recording import watching
 from rlmlog.core.errors import RlmlogError
@@ -73,7 +73,7 @@ def _watch() -> watching.Watch | None:
         if detached:
             opened = detached[0]
             opened.is_alone &= len(detached) == 1
-    return OwnRequest(step, step.place) if opened is None else PartOfACall(opened.exchanges)
+    return OwnRequest(step, step.place) if opened is None else watching.PartOfACall(opened.exchanges)
 
 
 def _started(

@@ -8,13 +8,13 @@ from langchain_core.messages import AIMessage, BaseMessage
 from rlmlog.adapters.frameworks.transcript import as_label
 from rlmlog.adapters.providers.failures import usage_of_refusal
 from rlmlog.core import missing
-from rlmlog.core.metering import disjoint_usage, fact, inclusive_usage
+from rlmlog.core.metering import fact, inclusive_usage
 from rlmlog.core.usage import CUT_OFF, NOTHING, Charge, Usage
+from rlmlog.core.vendor_usage import langchain_usage
 
 Charges = tuple[Charge, ...]
 """The call's own, and then those for other models' work in it."""
 
-_SERVER_TOOLS = ("server_tool_use", "server_tool_call", "web_search_call", "file_search_call", "code_interpreter_call")
 _SETTINGS = ("service_tier", "speed", "inference_geo")
 _ORDINARY = ("auto", "default", "standard", "standard_only", "global")
 # The HTTP clients' names for a request that never left.
@@ -40,24 +40,9 @@ def settings_asked(serialized: Mapping[str, Any], parameters: Mapping[str, Any])
 
 
 def of_reply(message: AIMessage, asked: Mapping[str, str] | None = None) -> Charges:
-    """LangChain's counts leave out fees and stated costs, so the provider's own are read if they are of this call."""
     metadata = message.response_metadata
-    settings = {name: metadata.get(name) for name in _SETTINGS}
-    usage = message.usage_metadata and {
-        name: value for name, value in message.usage_metadata.items() if (name, value) != ("total_cost", 0)
-    }
-    counted = inclusive_usage(usage, **settings)
-    if raw := metadata.get("token_usage") or metadata.get("usage"):
-        for own, *others in ([inclusive_usage(raw, **settings)], disjoint_usage(raw, **settings)):
-            if _counts(own.usage) == _counts(counted.usage):
-                return _as_asked(own, asked, metadata, raw), *others
-    # A streamed reply has no usage of the provider's, but its content shows the tools that have a fee.
-    blocks = (
-        (block for block in message.content if isinstance(block, dict)) if isinstance(message.content, list) else ()
-    )
-    tools = {fact(block.get("name") or block["type"]) for block in blocks if block.get("type") in _SERVER_TOOLS}
-    lacking = counted.usage.lacking(*(f"{missing.UNKNOWN_FIELD}:{tool}" for tool in sorted(tools)))
-    return (_as_asked(counted._replace(usage=lacking), asked, metadata),)
+    own, *others = langchain_usage(message.usage_metadata, metadata, message.content)
+    return _as_asked(own, asked, metadata, metadata.get("token_usage") or metadata.get("usage")), *others
 
 
 def _as_asked(charge: Charge, asked: Mapping[str, str] | None, *stated: Any) -> Charge:
@@ -96,10 +81,6 @@ def _usage_without_reply(error: BaseException) -> Usage:
             return NOTHING
         cause = cause and cause.__cause__
     return CUT_OFF
-
-
-def _counts(usage: Usage) -> tuple[int, ...]:
-    return usage.input, usage.output, usage.cache_read, usage.cache_write
 
 
 def model_of(message: BaseMessage, provider: object = None) -> str | None:

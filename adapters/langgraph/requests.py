@@ -15,20 +15,6 @@ from rlmlog.core.usage import NOTHING, Charge
 from rlmlog.runtime.session import blocking
 
 
-class PartOfACall:
-    def __init__(self, exchanges: list[Exchange]) -> None:
-        self._exchanges = exchanges
-
-    async def begin(self, exchange: Exchange) -> None:
-        self.begin_blocking(exchange)
-
-    def begin_blocking(self, exchange: Exchange) -> None:
-        self._exchanges.append(exchange)
-
-    async def answered(self) -> None:
-        pass
-
-
 def as_sent(reported: Charges, exchanges: Sequence[Exchange], model: str | None, *, is_alone: bool) -> Charges:
     """A call's charges, mended from its requests: they show retries, and what LangChain drops from a stream's usage.
 

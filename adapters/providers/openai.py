@@ -107,6 +107,8 @@ class ChatReader(ReplyReader):
         self.calls: list[_Call] = []
         self.call_at: dict[int | None, _Call] = {}
         self.billed = False
+        self.other_choices: dict[int, bool] = {}
+        """Whether each has finished."""
         self.service_tier: object = None
 
     def read(self, event: Json) -> str:
@@ -114,7 +116,8 @@ class ChatReader(ReplyReader):
         self.service_tier = event.get("service_tier") or self.service_tier
         self.served_by = event.get("model") or self.served_by
         for choice in event.get("choices") or ():
-            if choice.get("index"):
+            if place := choice.get("index"):
+                self.other_choices[place] = self.other_choices.get(place) or bool(choice.get("finish_reason"))
                 continue
             text += self._read_delta(choice.get("delta") or choice.get("message") or {})
             self.stop_reason = choice.get("finish_reason") or self.stop_reason
@@ -122,7 +125,7 @@ class ChatReader(ReplyReader):
             usage = usage or choice.get("usage")
         if isinstance(usage, dict) and usage:
             self.raw_usage = plain(usage)  # Counts are running totals, so the last wins.
-            self.billed = self.stop_reason is not None
+            self.billed = self.stop_reason is not None and all(self.other_choices.values())
         return text
 
     def _read_delta(self, delta: Json) -> str:

@@ -3,6 +3,8 @@
 A step is named by where it stands in its run, not by when it started, so units that run at once keep their results.
 """
 
+import asyncio
+import itertools
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -28,12 +30,15 @@ from pydantic_ai.durable_exec import (
 )
 
 from rlmlog.adapters.frameworks.transcript import as_label
-from rlmlog.adapters.pydantic_ai.messages import reply_of, turns_of
+from rlmlog.adapters.pydantic_ai.messages import prompt_text, reply_of, turns_of
+from rlmlog.adapters.pydantic_ai.requests import ToolRequest, bill_as_sent
+from rlmlog.adapters.recording import watching
 from rlmlog.adapters.recording.session import Session
 from rlmlog.core.errors import InvalidInput
 from rlmlog.core.events import ROOT
-from rlmlog.core.text import MAX_LABEL, check_label
-from rlmlog.runtime.session.model_calls import CallBlock
+from rlmlog.core.text import MAX_LABEL, check_label, map_strings
+from rlmlog.runtime.session.model_calls import CallBlock, current_call
+from rlmlog.runtime.session.steps import as_recorded
 
 Deps = TypeVar("Deps")
 
@@ -47,15 +52,39 @@ class _Scope:
     name: str
     retry: bool
     is_nested: bool = False
+    exchanges: list[watching.Exchange] | None = None
+    """Those of the model request that this is."""
     runs: dict[object, int] = field(default_factory=dict)
+    recorded_runs: dict[int, object] = field(default_factory=dict)
+    numbering: asyncio.Lock = field(default_factory=asyncio.Lock)
     counts: Counter[str] = field(default_factory=Counter)
 
     def step_name(self, unit: str, context: RunContext[Any] | None) -> str:
         if context is not None:
-            unit = f"{self.runs.setdefault(context.run_id, len(self.runs))}.{context.run_step}/{unit}"
+            unit = f"{self.runs.get(context.run_id, 0)}.{context.run_step}/{unit}"
             unit += f"@{context.tool_call_id}" if context.tool_call_id else ""
         self.counts[unit] += 1
-        name = f"{self.name}/{unit}#{self.counts[unit]}"
+        return self._named(f"{unit}#{self.counts[unit]}")
+
+    async def number_run(self, id: object, task: list[Any]) -> None:
+        """A run carries on the first recorded one with its task, so runs may be left out or begin in any order."""
+
+        async def new() -> object:
+            return task
+
+        wanted = map_strings(task, self.session.journal.secrets.masked)
+        async with self.numbering:
+            taken = set(self.runs.values())
+            for number in itertools.count(1):
+                if number not in self.recorded_runs:
+                    name = self._named(f"run#{number}")
+                    self.recorded_runs[number] = await self.session.steps.run(self.agent, name, new, as_recorded, True)
+                if number not in taken and self.recorded_runs[number] == wanted:
+                    self.runs[id] = number
+                    return
+
+    def _named(self, unit: str) -> str:
+        name = f"{self.name}/{unit}"
         fits = len(name) <= MAX_LABEL and name.isprintable()
         return name if fits else f"{as_label(name, 200)}={sha256(ascii(name).encode()).hexdigest()[:32]}"
 
@@ -102,7 +131,7 @@ class _Backend(JournalCallableOperationBackend[None]):
         async def work() -> object:
             nonlocal has_run
             has_run = True
-            token = _scope.set(_Scope(session, scope.agent, step, scope.retry, is_nested=True))
+            token = _scope.set(unit := _Scope(session, scope.agent, step, scope.retry, is_nested=True))
             try:
                 if not isinstance(operation_id, ModelRequestId | ModelCompactMessagesId) or context is None:
                     return await body()
@@ -110,29 +139,41 @@ class _Backend(JournalCallableOperationBackend[None]):
                 is_a_turn = isinstance(operation_id, ModelRequestId) and not scope.is_nested
                 purpose = "turn" if is_a_turn else as_label(self._agent_name if scope.is_nested else "compaction")
                 call.append(session.call(scope.agent, model=_model_name(context), purpose=purpose))
-                return await _ask(session, step, call[0], body, cache_key if is_a_turn else ())
+                return await _ask(unit, call[0], body, cache_key if is_a_turn else ())
             finally:
                 _scope.reset(token)
 
         may_repeat = scope.retry or not isinstance(operation_id, ToolsetCallToolId)
         result = await session.steps.run(
-            scope.agent, step, work, lambda data: data, may_repeat, lambda error: call[0].ending(error) if call else ()
+            scope.agent, step, work, as_recorded, may_repeat, lambda error: call[0].ending(error) if call else ()
         )
         record_durable_unit(executed=has_run)
         return result
 
 
 async def _ask(
-    session: Session, step: str, call: CallBlock, body: Callable[[], Awaitable[object]], request: tuple[Any, ...]
+    unit: _Scope, call: CallBlock, body: Callable[[], Awaitable[object]], request: tuple[Any, ...]
 ) -> object:
     """`request` is the model's id, the messages and the settings. The call's end is committed with the step's."""
-    recording = session.recording()
+    recording, unit.exchanges = unit.session.recording(), []
     await recording.load()
-    await call.start(lambda agent: recording.tell(agent, turns_of(request[1])) if request else (), step)
-    with call.current():
-        payload = await body()
-    call.replied, call.served_by = reply_of(payload, request[2] if request else None)
+    await call.start(lambda agent: recording.tell(agent, turns_of(request[1])) if request else (), unit.name)
+    try:
+        with call.current():
+            payload = await body()
+        call.replied, call.served_by = reply_of(payload, request[2] if request else None)
+    finally:
+        bill_as_sent(call, unit.exchanges, unit.session.journal.state.settings)
     return payload
+
+
+def _watch() -> watching.Watch | None:
+    if (scope := _scope.get()) is None or (scope.exchanges is None and current_call.get()):
+        return None
+    return ToolRequest(scope.session, scope.agent) if scope.exchanges is None else watching.PartOfACall(scope.exchanges)
+
+
+watching.install(_watch)
 
 
 def _model_name(context: RunContext[Any]) -> str:
@@ -151,8 +192,8 @@ class Durability(BaseDurabilityCapability[Deps]):
         return _scope.get() is not None
 
     async def before_run(self, ctx: RunContext[Deps]) -> None:
-        if scope := _scope.get():  # Runs that are gathered begin in a fixed order, though their units may not.
-            scope.runs.setdefault(ctx.run_id, len(scope.runs))
+        if scope := _scope.get():
+            await scope.number_run(ctx.run_id, [self.name, prompt_text(ctx.prompt), len(ctx.messages)])
         await super().before_run(ctx)
 
     def get_durable_operation_backend(self) -> DurableOperationBackend[Any]:

@@ -34,13 +34,19 @@ def turns_of(history: Sequence[messages.ModelMessage]) -> list[Turn]:
     return [turn for turn in turns if turn.role == "system"] + [turn for turn in turns[::-1] if turn.role != "system"]
 
 
+def prompt_text(prompt: str | Sequence[messages.UserContent] | None) -> str:
+    items = [prompt] if isinstance(prompt, str) else prompt or ()
+    return "".join(
+        item if isinstance(item, str) else getattr(item, "content", None) or f"[{item.kind}]" for item in items
+    )
+
+
 def _turn(part: object) -> Turn | None:
     match part:
         case messages.SystemPromptPart():
             return Turn("system", part.content)
         case messages.UserPromptPart():
-            items = [part.content] if isinstance(part.content, str) else part.content
-            return Turn("user", "".join(item if isinstance(item, str) else f"[{item.kind}]" for item in items))
+            return Turn("user", prompt_text(part.content))
         case messages.ToolReturnPart():
             return Turn("tool", part.model_response_str(), tool_call=part.tool_call_id)
         case messages.RetryPromptPart(tool_name=None):

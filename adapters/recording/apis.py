@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import suppress
+from hashlib import blake2b
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -51,6 +52,14 @@ class ModelRequest(NamedTuple):
     def is_a_turn(self) -> bool:
         return self.purpose == "turn"
 
+    @property
+    def limits(self) -> Json:
+        """The settings that bound its cost."""
+        google = self.payload.get("generationConfig")
+        google = google if isinstance(google, dict) else {}
+        given = {"max_tokens": google.get("maxOutputTokens"), "n": google.get("candidateCount")} | self.payload
+        return given | ({"max_tokens": 1} if "embed" in self.path.lower() else {})
+
     def reader(self) -> ReplyReader:
         # Without the request, as a reader would rename a tool call whose id is in it.
         return self.reader_type(encode(_settings(self.payload, self.body)), _ANY_CALL_ID)
@@ -91,6 +100,17 @@ def _model_name(path: str, payload: Json, body: bytes) -> Any:
     if found := _MODEL_IN_PATH.search(path):
         return unquote(found[1] or found[2])
     return (named := _MODEL_IN_FORM.search(body)) and named[1].decode(errors="replace")
+
+
+def with_a_fixed_boundary(request: httpx2.Request, body: bytes) -> bytes:
+    """A form's parts are parted by a random text, with which no two requests would be the same."""
+    kind, found, boundary = request.headers.get("content-type", "").partition("; boundary=")
+    if not found:
+        return body
+    parts = body.split(b"--" + boundary.strip('"').encode())
+    fixed = blake2b(b"".join(parts), digest_size=16).hexdigest()
+    request.headers["content-type"] = f"{kind}{found}{fixed}"
+    return (b"--" + fixed.encode()).join(parts)
 
 
 def asking_for_usage(call: ModelRequest, request: httpx2.Request) -> ModelRequest | None:

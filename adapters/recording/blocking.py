@@ -52,6 +52,10 @@ class Session(Facade[AsyncSession]):
     def id(self) -> str:
         return self.wrapped.id
 
+    @property
+    def labels(self) -> dict[str, str]:
+        return self.wrapped.labels
+
     def http_client(
         self,
         agent: str = "root",

@@ -2,18 +2,19 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 
 import httpx2
 
 from rlmlog.adapters.providers.event_stream import EventStream
-from rlmlog.adapters.providers.failures import describe, usage_of_refusal
+from rlmlog.adapters.providers.failures import describe
 from rlmlog.adapters.recording.apis import ModelRequest
 from rlmlog.adapters.recording.recording import Recording, Served
-from rlmlog.adapters.recording.replies import ReplyReading, was_never_sent
+from rlmlog.adapters.recording.replies import ReplyReading, charge_for_refusal, was_never_sent
 from rlmlog.adapters.recording.streams import EventSplitter, packed
 from rlmlog.core.events import ModelCalled
+from rlmlog.core.ports.provider import Reply
 from rlmlog.core.text import error_text
 from rlmlog.core.usage import NOTHING, Charge
 from rlmlog.runtime.session.model_calls import outcome_of
@@ -24,8 +25,10 @@ _LAST_EVENTS_SECONDS = 2
 class LiveCall(httpx2.AsyncByteStream):
     """As a stream, it passes the server's events on, and the last only once the reply is durable."""
 
-    def __init__(self, recording: Recording, call: ModelRequest, called: ModelCalled) -> None:
-        self._recording, self._call, self._called = recording, call, called
+    def __init__(
+        self, recording: Recording, call: ModelRequest, called: ModelCalled, on_reply: Callable[[Reply], None]
+    ) -> None:
+        self._recording, self._call, self._called, self._on_reply = recording, call, called, on_reply
         self._reading, self._has_ended = ReplyReading(call), False
         self._passed_on: list[bytes] = []
 
@@ -40,7 +43,10 @@ class LiveCall(httpx2.AsyncByteStream):
         text, status = response.content.decode(errors="replace"), response.status_code
         for key in keys:  # A server may echo the one that it refuses.
             text = text.replace(key, "[masked]") if len(key) > 3 else text
-        spent, served = Charge(usage_of_refusal(status, text)), Served(status, _content_type(response), text)
+        spent, served = (
+            charge_for_refusal(self._call, status, response.content),
+            Served(status, _content_type(response), text),
+        )
         self._recording.failed(self._called, "failed", spent, f"HTTP {status}: {describe(text)}", served)
         await self._recording.sync()
 
@@ -55,11 +61,15 @@ class LiveCall(httpx2.AsyncByteStream):
 
     def streaming(self, response: httpx2.Response) -> "LiveCall":
         self._response, self._events = response, self._read(response)
+        self._recording.waits_for_caller(self._called, True)
         return self
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
+        self._recording.waits_for_caller(self._called, False)
         async for events in self._events:
+            self._recording.waits_for_caller(self._called, True)
             yield events
+            self._recording.waits_for_caller(self._called, False)
 
     async def aclose(self) -> None:
         try:
@@ -89,6 +99,8 @@ class LiveCall(httpx2.AsyncByteStream):
             yield bytes(splitter.rest)
         except BaseException as error:
             self.broke(error)
+            if isinstance(error, httpx2.HTTPError):
+                self._recording.require_open()
             raise
 
     def _is_for_caller(self, data: list[str]) -> bool:
@@ -108,7 +120,8 @@ class LiveCall(httpx2.AsyncByteStream):
     async def _end(self, served: Served, *, is_whole: bool) -> None:
         self._has_ended = True
         if is_whole:
-            self._recording.replied(self._called, self._reading.reply(), served, is_a_turn=self._call.is_a_turn)
+            self._on_reply(reply := self._reading.reply())
+            self._recording.replied(self._called, reply, served, is_a_turn=self._call.is_a_turn)
         else:
             so_far = self._reading.broken()
             self._recording.failed(self._called, "failed", Charge(so_far.usage, so_far.terms), so_far.text)

@@ -19,6 +19,7 @@ class GeminiReader(ReplyReader):
         super().__init__(request, call_id)
         self.parts: list[Json] = []
         self.grounded: list[Json] = []
+        self.finished: dict[object, bool] = {}
 
     def read(self, event: Json) -> str:
         self.served_by = event.get("modelVersion") or self.served_by
@@ -26,13 +27,15 @@ class GeminiReader(ReplyReader):
         self.stop_reason = (event.get("promptFeedback") or {}).get("blockReason") or self.stop_reason
         for candidate in event.get("candidates") or ():
             self.grounded += [candidate] if candidate.get("groundingMetadata") else []
-            if not candidate.get("index"):
+            place = candidate.get("index") or 0
+            self.finished[place] = self.finished.get(place) or bool(candidate.get("finishReason"))
+            if not place:
                 self.parts += (candidate.get("content") or {}).get("parts") or ()
                 self.stop_reason = candidate.get("finishReason") or self.stop_reason
         return ""
 
     def is_whole(self) -> bool:
-        return self.stop_reason is not None
+        return self.stop_reason is not None and all(self.finished.values())
 
     def usage(self) -> Usage:
         return google_usage(self.raw_usage, self.grounded).usage

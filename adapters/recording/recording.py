@@ -1,7 +1,6 @@
 """A session's calls at the wire: writing each down, and finding the recorded reply to a request that comes again."""
 
 import asyncio
-import re
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from contextlib import aclosing, suppress
@@ -25,9 +24,6 @@ from rlmlog.runtime.session import arguments
 from rlmlog.runtime.session.http_log import Piece, RequestIndex, digest_of, pieces_of
 from rlmlog.runtime.session.model_calls import CallRules
 
-# The keys of MCP servers and connectors travel in the body.
-_KEY_IN_BODY = re.compile(rb'(?i)"(?:authorization(?:_token)?|(?:x-)?api[-_]?key)": ?"(?:bearer )?([^"\\]{8,4096})"')
-
 
 class Served(NamedTuple):
     """A whole reply. `body` is text, bytes, or a packed stream."""
@@ -44,7 +40,7 @@ class Recording:
         self._transcripts: defaultdict[str, ToldTurns] = defaultdict(ToldTurns)
         self._identities: dict[int, bytes] = {}
         """By seq, the requests that have no reply yet."""
-        self._unanswered: set[bytes] = set()
+        self._asked: set[bytes] = set()
         self._replies: defaultdict[tuple[bytes, bool], deque[tuple[int, int]]] = defaultdict(deque)
         """The seqs of earlier runs' requests and replies that are still unused, by identity and whether they are ok."""
         self._loading, self._is_loaded = asyncio.Lock(), False
@@ -80,18 +76,14 @@ class Recording:
 
     def _take_request(self, event: HttpRequested) -> None:
         self._identities[event.seq] = identity = _identity(event.agent, event.body.name, self._requests.add(event))
-        self._unanswered.add(identity)
+        self._asked.add(identity)
 
     def _take_reply(self, event: HttpReplied) -> bytes:
-        identity = self._identities.pop(event.request)
-        if event.status < 300:
-            self._unanswered.discard(identity)
-        return identity
+        return self._identities.pop(event.request)
 
-    def keep_out(self, keys: Iterable[str], body: bytes) -> None:
+    def keep_out(self, keys: Iterable[str]) -> None:
         """These are masked in all that the session records from now on."""
-        found = {*keys, *(key.decode(errors="replace") for key in _KEY_IN_BODY.findall(body))}
-        if new := {key for key in found - self._journal.secrets.values if not is_guessable(key)}:
+        if new := {key for key in {*keys} - self._journal.secrets.values if not is_guessable(key)}:
             self._journal.secrets = Secrets(self._journal.secrets.values | new)
 
     async def earlier_reply(self, agent: str, call: ModelRequest, *, is_ok: bool = True) -> Served | None:
@@ -116,14 +108,20 @@ class Recording:
 
     async def begin(self, name: str, call: ModelRequest) -> ModelCalled:
         """Returns once the call's start and its request are durable."""
+        await self._rules.wait_for_room()
         agent, pieces = self._state.agent(name), self._pieces(call)
         digests = list(map(digest_of, pieces))
-        is_a_retry = _identity(agent.id, call.path, digests) in self._unanswered
-        told = self.tell(agent, turns_in(call.payload) if call.is_a_turn and not (is_a_retry or call.is_told) else [])
+        is_a_repeat = _identity(agent.id, call.path, digests) in self._asked
+        told = self.tell(agent, turns_in(call.payload) if call.is_a_turn and not (is_a_repeat or call.is_told) else [])
         base, stored = self._requests.shortened(pieces, digests)
-        called = ModelCalled(agent=agent.id, model=call.model, purpose=call.purpose, estimate=len(call.body) // 4)
+        called = ModelCalled(agent=agent.id, model=call.model, purpose=call.purpose)
         requested = HttpRequested(agent=agent.id, base=base, body=replace(arguments.body("", stored), name=call.path))
-        self._journal.stage(self._rules.admit(agent, call.model, call.terms), told, [called, requested])
+        self._journal.stage(
+            self._rules.admit(agent, call.model, call.terms),
+            told,
+            self._rules.started(called, len(call.body), call.limits),
+            [requested],
+        )
         self._take_request(requested)
         try:
             await self._journal.sync()
@@ -141,6 +139,12 @@ class Recording:
         """The caller has an error of its own to raise."""
         with suppress(StoreError):
             self._end(self._rules.failed(called, outcome, spent, error), called, served)
+
+    def waits_for_caller(self, called: ModelCalled, is_waiting: bool) -> None:
+        self._rules.waits_for_caller(called, is_waiting)
+
+    def require_open(self) -> None:
+        self._journal.stage()
 
     async def sync(self) -> None:
         await self._journal.sync()

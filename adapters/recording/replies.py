@@ -5,22 +5,29 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from rlmlog.adapters.providers.failures import usage_of_refusal
 from rlmlog.adapters.recording.apis import ModelRequest
 from rlmlog.adapters.recording.readers import UsageReader
 from rlmlog.core import missing
 from rlmlog.core.ports.provider import ProviderError, Reply
-from rlmlog.core.usage import UNKNOWN
-from rlmlog.core.vendor_usage import with_tool_fees
+from rlmlog.core.usage import UNKNOWN, Charge
+from rlmlog.core.vendor_usage import read_charges, with_tool_fees
 from rlmlog.runtime.session import arguments
 
-RECORDED = "x-rlmlog-recorded"
-"""The header of each reply that a recording client gives: `now` or `earlier`."""
 # By name, as SDKs use both httpx and httpx2.
 _NEVER_SENT = ("ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError", "UnsupportedProtocol")
 
 
 def was_never_sent(error: BaseException) -> bool:
     return type(error).__name__ in _NEVER_SENT
+
+
+def charge_for_refusal(call: ModelRequest, status: int, body: bytes) -> Charge:
+    """Mostly nothing. A few servers state what they had done by then."""
+    with suppress(ValueError, AttributeError, TypeError, RecursionError):
+        if b'"usage"' in body and (stated := read_charges(json.loads(body))[0]).usage.total_tokens:
+            return Charge(stated.usage, (stated.terms or {}) | call.terms)
+    return Charge(usage_of_refusal(status, body.decode(errors="replace")))
 
 
 class ReplyReading:
@@ -59,6 +66,8 @@ class ReplyReading:
         usage = with_tool_fees(reply.usage, reply.terms, getattr(self.reader, "items", None))
         if not (reply.raw_usage or {}).get("speed"):  # A gateway may pass that setting on in any API.
             usage = self.reader.unconfirmed(usage, "speed")
+        if self.reader.stop_reason in ("queued", "in_progress"):  # It goes on in the background.
+            usage = usage.lacking(missing.PROVISIONAL)
         return replace(reply, usage=usage, terms=(reply.terms or {}) | self._call.terms, data=None)
 
     def broken(self) -> Reply:

@@ -2,7 +2,9 @@
 
 import asyncio
 from typing import TYPE_CHECKING, Literal, overload
+from weakref import WeakSet
 
+from rlmlog.core.errors import InvalidInput
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.session.session import BaseSession
 
@@ -12,6 +14,7 @@ if TYPE_CHECKING:
     from rlmlog.adapters.recording.recording import Recording
 
 _CONNECTIONS = 1000
+RECORDING_CLIENTS: WeakSet[object] = WeakSet()
 
 
 class Session(BaseSession):
@@ -19,7 +22,7 @@ class Session(BaseSession):
 
     def __init__(self, journal: Journal) -> None:
         super().__init__(journal)
-        self._loop = asyncio.get_running_loop()
+        self.loop = asyncio.get_running_loop()
         self._recording: Recording | None = None
         self._own_client: httpx2.AsyncClient | None = None
 
@@ -63,6 +66,9 @@ class Session(BaseSession):
 
         from rlmlog.adapters.recording.transports import BlockingTransport, RecordingTransport
 
+        if via is not None and (via in RECORDING_CLIENTS or not isinstance(via, httpx2.AsyncClient)):
+            raise InvalidInput("via must be an httpx2.AsyncClient of your own, which records nothing")
+
         def way_out() -> httpx2.AsyncClient:
             if via is None and self._own_client is None:
                 self._own_client = httpx2.AsyncClient(limits=httpx2.Limits(max_connections=_CONNECTIONS))
@@ -72,9 +78,13 @@ class Session(BaseSession):
         transport = RecordingTransport(
             self.journal, self.recording(), speaker, replay or offline, None if offline else way_out
         )
-        if blocking:
-            return httpx2.Client(transport=BlockingTransport(transport, self._loop), follow_redirects=True)
-        return httpx2.AsyncClient(transport=transport, follow_redirects=True)
+        client: httpx2.AsyncClient | httpx2.Client = (
+            httpx2.Client(transport=BlockingTransport(transport, self.loop), follow_redirects=True)
+            if blocking
+            else httpx2.AsyncClient(transport=transport, follow_redirects=True)
+        )
+        RECORDING_CLIENTS.add(client)
+        return client
 
     def recording(self) -> "Recording":
         """For adapters."""

@@ -10,19 +10,27 @@ from typing import Any
 
 import httpx2
 
-from rlmlog.adapters.recording.apis import ModelRequest, asking_for_usage, may_be_paid, model_request
+from rlmlog.adapters.providers.event_stream import EventStream
+from rlmlog.adapters.recording.apis import (
+    ModelRequest,
+    asking_for_usage,
+    may_be_paid,
+    model_request,
+    with_a_fixed_boundary,
+)
 from rlmlog.adapters.recording.differences import first_difference
+from rlmlog.adapters.recording.keys import keys_in, keys_of
 from rlmlog.adapters.recording.live_calls import LiveCall
 from rlmlog.adapters.recording.recording import Recording, Served
-from rlmlog.adapters.recording.replies import RECORDED
+from rlmlog.adapters.recording.replies import ReplyReading
 from rlmlog.adapters.recording.streams import unpacked
 from rlmlog.core.errors import NotRecorded, RequestRedacted, RlmlogError
+from rlmlog.core.ports.provider import Reply
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.session import blocking
 from rlmlog.runtime.session.http_log import recorded_body
 from rlmlog.runtime.session.model_calls import current_call
 
-_HOLDS_A_KEY = re.compile("authorization|(?<!idempotency-)key$|token$|secret")
 # They describe the bytes as the server sent them, and the caller gets them decoded.
 _OF_THE_BYTES = ("content-encoding", "content-length", "transfer-encoding")
 
@@ -48,29 +56,31 @@ class RecordingTransport(httpx2.AsyncBaseTransport):
             raise _unwrappable(error, request) from error.__cause__
 
     async def _handle(self, request: httpx2.Request) -> httpx2.Response:
-        if (call := model_request(request, await request.aread()) if may_be_paid(request) else None) is None:
+        if (call := await _paid(request)) is None:
             if self._way_out is None:
                 raise NotRecorded(f"{request.method} {request.url.path} is no model call, so it has no recorded reply")
             response = await self._way_out().send(request, stream=True, follow_redirects=False)
             return httpx2.Response(
                 response.status_code, headers=response.headers, stream=response.stream, extensions=response.extensions
             )
-        recording, keys = self._recording, _keys(request)
-        if enclosing := current_call.get():
-            enclosing.is_billed_at_the_wire = True
-            call = (
-                call._replace(purpose=enclosing.purpose, is_told=enclosing.tells_its_turns) if call.is_a_turn else call
-            )
+        recording, keys, enclosing = self._recording, keys_of(request), current_call.get()
+        replies = enclosing.at_the_wire if enclosing else []
+        replies.append(None)
+        on_reply = functools.partial(replies.__setitem__, len(replies) - 1)
+        if enclosing and call.is_a_turn:
+            call = call._replace(purpose=enclosing.purpose, is_told=enclosing.tells_its_turns)
         await recording.load()
-        recording.keep_out(keys, call.body)
+        recording.keep_out([*keys, *keys_in(call.payload)])
         attempts = list(filter(None, (asking_for_usage(call, request), call)))
         for attempt in attempts if self._replays else ():
             if served := await recording.earlier_reply(self._agent, attempt):
+                if enclosing:
+                    on_reply(_reply_in(served, attempt))
                 return _again(served)
         if self._way_out is None:
             return await self._offline(attempts)
         for attempt in attempts:
-            response = await self._live(self._way_out(), request, attempt, keys)
+            response = await self._live(self._way_out(), request, attempt, keys, on_reply)
             if not (
                 attempt.hides_usage
                 and response.is_client_error
@@ -80,14 +90,19 @@ class RecordingTransport(httpx2.AsyncBaseTransport):
         return response
 
     async def _live(
-        self, client: httpx2.AsyncClient, request: httpx2.Request, call: ModelRequest, keys: list[str]
+        self,
+        client: httpx2.AsyncClient,
+        request: httpx2.Request,
+        call: ModelRequest,
+        keys: list[str],
+        on_reply: Callable[[Reply], None],
     ) -> httpx2.Response:
         headers = _without(request.headers, ("content-length", "transfer-encoding"))
         sent = httpx2.Request("POST", request.url, headers=headers, content=call.body, extensions=request.extensions)
-        live = LiveCall(self._recording, call, await self._recording.begin(self._agent, call))
+        live = LiveCall(self._recording, call, await self._recording.begin(self._agent, call), on_reply)
         try:
             response = await client.send(sent, stream=True, follow_redirects=False)
-            headers = [*_without(response.headers, _OF_THE_BYTES), (RECORDED.encode(), b"now")]
+            headers = _without(response.headers, _OF_THE_BYTES)
             passed_on = functools.partial(
                 httpx2.Response, response.status_code, headers=headers, extensions=response.extensions
             )
@@ -129,10 +144,20 @@ class RecordingTransport(httpx2.AsyncBaseTransport):
         )
 
 
-def _keys(request: httpx2.Request) -> list[str]:
-    named = (*request.headers.items(), *request.url.params.items())
-    values = [value.rpartition(" ")[2] for name, value in named if _HOLDS_A_KEY.search(name.lower())]
-    return list(filter(None, [*values, request.url.password]))
+async def _paid(request: httpx2.Request) -> ModelRequest | None:
+    return (
+        model_request(request, with_a_fixed_boundary(request, await request.aread())) if may_be_paid(request) else None
+    )
+
+
+def _reply_in(served: Served, call: ModelRequest) -> Reply:
+    reading = ReplyReading(call)
+    if isinstance(served.body, list):
+        for data in EventStream().feed(b"".join(unpacked(served.body))):
+            reading.take(data)
+    elif isinstance(served.body, str):
+        reading.take_whole(served.body.encode())
+    return reading.reply()
 
 
 def _without(headers: httpx2.Headers, names: tuple[str, ...]) -> list[tuple[bytes, bytes]]:
@@ -140,7 +165,7 @@ def _without(headers: httpx2.Headers, names: tuple[str, ...]) -> list[tuple[byte
 
 
 def _again(served: Served) -> httpx2.Response:
-    headers = {"content-type": served.content_type, RECORDED: "earlier"}
+    headers = {"content-type": served.content_type}
     if isinstance(served.body, list):
         return httpx2.Response(served.status, headers=headers, stream=_Events(unpacked(served.body)))
     return httpx2.Response(served.status, headers=headers, content=served.body)

@@ -11,9 +11,9 @@ from contextvars import ContextVar
 from typing import Any, Protocol
 
 from rlmlog.adapters.providers.event_stream import EventStream
-from rlmlog.adapters.providers.failures import usage_of_refusal
 from rlmlog.adapters.recording.apis import ModelRequest, may_be_paid, model_request
-from rlmlog.adapters.recording.replies import RECORDED, ReplyReading, was_never_sent
+from rlmlog.adapters.recording.replies import ReplyReading, charge_for_refusal, was_never_sent
+from rlmlog.adapters.recording.session import RECORDING_CLIENTS
 from rlmlog.core.ports.provider import Reply
 from rlmlog.core.settings import Settings
 from rlmlog.core.usage import NOTHING, SERVED_BY, Charge
@@ -23,19 +23,15 @@ from rlmlog.runtime.pricing.table import is_another_model
 class Exchange:
     """One paid request. Its reply has what frameworks drop: the model, the tier and the whole usage."""
 
-    def __init__(self, call: ModelRequest) -> None:
-        self.call = call
+    def __init__(self, call: ModelRequest, *, is_billed_elsewhere: bool) -> None:
+        self.call, self.is_billed_elsewhere = call, is_billed_elsewhere
+        """It goes through a session's recording client."""
         self.on_over: Callable[[], object] = lambda: None
         self.is_over = False
         self._response: Any = None
         self._chunks: list[bytes] = []
         self._error: BaseException | None = None
         self._is_read = False
-
-    @property
-    def is_billed_elsewhere(self) -> bool:
-        """It went through a session's recording client."""
-        return self._response is not None and RECORDED in self._response.headers
 
     @property
     def was_answered(self) -> bool:
@@ -90,10 +86,11 @@ class Exchange:
     def reply(self) -> Reply:
         """As far as it has come."""
         body, reading = b"".join(self._chunks), ReplyReading(self.call)
-        if self.is_billed_elsewhere or (self._error is not None and was_never_sent(self._error)):
+        if self._error is not None and was_never_sent(self._error):
             return Reply(text="", usage=NOTHING)
         if self._response is not None and not self.was_answered:
-            return Reply(text="", usage=usage_of_refusal(self._response.status_code, body.decode(errors="replace")))
+            usage, terms, *_ = charge_for_refusal(self.call, self._response.status_code, body)
+            return Reply(text="", usage=usage, terms=terms)
         if self._response is not None and "text/event-stream" in self._response.headers.get("content-type", ""):
             for data in EventStream().feed(body + b"\n\n" * self._is_read):
                 reading.take(data)
@@ -103,12 +100,30 @@ class Exchange:
 
     def charges(self, settings: Settings, model: str | None = None) -> list[Charge]:
         """Its own is the last. `model` is the framework's name for the model, which may also name its provider."""
+        if self.is_billed_elsewhere:
+            return [Charge(NOTHING, model=self.call.model)]
         reply, (maker, _, name) = self.reply(), self.call.model.partition("/")
         model, terms = model if model and model.endswith(f"/{name}") else self.call.model, reply.terms or {}
         if reply.served_by and is_another_model(model, reply.served_by, settings):
             terms = terms | {SERVED_BY: reply.served_by}
         others = [work._replace(model=f"{maker}/{work.model}" if work.model else model) for work in reply.other_work]
         return [*others, Charge(reply.usage, terms or None, model)]
+
+
+class PartOfACall:
+    """A `Watch` that leaves its requests to the call that they belong to."""
+
+    def __init__(self, exchanges: list[Exchange]) -> None:
+        self._exchanges = exchanges
+
+    async def begin(self, exchange: Exchange) -> None:
+        self.begin_blocking(exchange)
+
+    def begin_blocking(self, exchange: Exchange) -> None:
+        self._exchanges.append(exchange)
+
+    async def answered(self) -> None:
+        pass
 
 
 class Watch(Protocol):
@@ -135,7 +150,7 @@ def install(find: Callable[[], Watch | None]) -> None:
     _finders.append(find)
 
 
-def _watch_for(request: Any) -> tuple[Watch, Exchange] | None:
+def _watch_for(client: object, request: Any) -> tuple[Watch, Exchange] | None:
     """A client that sends through another one makes one request, not two."""
     if (
         _sending.get()
@@ -146,13 +161,16 @@ def _watch_for(request: Any) -> tuple[Watch, Exchange] | None:
     body = b""
     with suppress(RuntimeError):  # An upload is streamed.
         body = request.content
-    return (call := model_request(request, body)) and (watch, Exchange(call))
+    return (call := model_request(request, body)) and (
+        watch,
+        Exchange(call, is_billed_elsewhere=client in RECORDING_CLIENTS),
+    )
 
 
 def _watched(send: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
     @functools.wraps(send)
     async def watched(client: object, request: Any, **options: Any) -> Any:
-        if (found := _watch_for(request)) is None:
+        if (found := _watch_for(client, request)) is None:
             return await send(client, request, **options)
         watch, exchange = found
         await watch.begin(exchange)
@@ -173,7 +191,7 @@ def _watched(send: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any
 def _watched_blocking(send: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(send)
     def watched(client: object, request: Any, **options: Any) -> Any:
-        if (found := _watch_for(request)) is None:
+        if (found := _watch_for(client, request)) is None:
             return send(client, request, **options)
         watch, exchange = found
         watch.begin_blocking(exchange)

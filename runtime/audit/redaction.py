@@ -243,11 +243,12 @@ class _Eraser:
         return [shape.structure(event, body.data) for shape in self._shapes]
 
     def _hides_it(self, data: Any) -> bool:
-        leaves = (b64encode(leaf).decode() if isinstance(leaf, bytes) else leaf for leaf in _leaves(data))
-        return any(
-            any(core in leaf for core in self._encoded) if isinstance(leaf, str) else str(leaf) in self._numbers
-            for leaf in leaves
-        )
+        return any(map(self._is_in, _leaves(data)))
+
+    def _is_in(self, leaf: Any) -> bool:
+        if isinstance(leaf, bytes):
+            return any(text.encode(errors="surrogatepass") in leaf for text in self.texts)
+        return any(core in leaf for core in self._encoded) if isinstance(leaf, str) else str(leaf) in self._numbers
 
     def _was_built_from_erased(self, call: ModelCalled) -> bool:
         # A call that an embedding framework made has no recipe and no hash.

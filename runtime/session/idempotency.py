@@ -1,5 +1,6 @@
 """Recording a call once. Its key stands on the first event of its commit, and a repeat gets that commit back."""
 
+import json
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -55,7 +56,9 @@ class KeyedCommits:
         if name == "usage":
             return _is_usage(event, value)
         if name == "data":
-            return bool(event.erased or copied(event.body.data) == map_strings(plain(value, keep_bytes=True), masked))
+            return bool(
+                event.erased or _is_same(copied(event.body.data), map_strings(plain(value, keep_bytes=True), masked))
+            )
         if name == "tool_calls":
             return bool(
                 event.erased or event.body.tool_calls == map_body(Body(tool_calls=tool_calls(value)), masked).tool_calls
@@ -71,6 +74,11 @@ class KeyedCommits:
 
     def _is(self, agent: str, reference: str) -> bool:
         return reference in (agent, self._state.agents[agent].name)
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    """As JSON, in which true is not 1."""
+    return json.dumps(one, sort_keys=True, default=repr) == json.dumps(other, sort_keys=True, default=repr)
 
 
 def _is_usage(event: Metered | UsageCorrected, given: Usage | None) -> bool:

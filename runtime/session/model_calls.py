@@ -1,6 +1,8 @@
 """Model calls that the caller's own code makes: each has its start on the log, and then its end and its bill."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import asyncio
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from types import TracebackType
@@ -22,8 +24,8 @@ from rlmlog.core.events import (
     ToolCall,
     ToolResult,
 )
-from rlmlog.core.ports.provider import Reply
-from rlmlog.core.rules import budgets, lifecycle
+from rlmlog.core.ports.provider import Reply, Request
+from rlmlog.core.rules import budgets, lifecycle, recovery
 from rlmlog.core.rules.accounting import charge
 from rlmlog.core.state import Agent
 from rlmlog.core.text import error_text
@@ -31,15 +33,72 @@ from rlmlog.core.usage import CUT_OFF, NOTHING, UNKNOWN, Charge, Terms, Usage
 from rlmlog.core.vendor_usage import charges_of
 from rlmlog.runtime.agents.call_bills import CallBills
 from rlmlog.runtime.log.journal import Journal
-from rlmlog.runtime.pricing.costs import price
+from rlmlog.runtime.pricing.costs import meter, price
 from rlmlog.runtime.session import arguments
 
 _LONGEST_ERROR = 2000
+_PUT_ASIDE_SECONDS = 1
 
 
 class CallRules:
     def __init__(self, journal: Journal) -> None:
         self._journal, self._state, self._bills = journal, journal.state, CallBills(journal)
+        self._own: dict[int, float | None] = {}
+        """This writer's calls in flight, with the time since which each has waited for its caller to read on."""
+        self._queue, self._has_changed = asyncio.Lock(), asyncio.Event()
+
+    async def wait_for_room(self) -> None:
+        """Until the calls in flight cannot use up the rest of a budget. Stage the call at once afterwards.
+
+        A caller that has put a stream aside may be waiting for this very call, so such a stream holds up nothing.
+        """
+        state, clock = self._state, asyncio.get_running_loop().time
+        if (state.settings.max_total_tokens, state.settings.max_cost_usd) == (None, None) or current_call.get():
+            return
+        async with self._queue:
+            while budgets.must_wait(state, self._bills.overrun, sys.maxsize) and any(
+                since is None or clock() - since < _PUT_ASIDE_SECONDS for since in self._own.values()
+            ):
+                self._has_changed.clear()
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._has_changed.wait(), _PUT_ASIDE_SECONDS)
+
+    def waits_for_caller(self, called: ModelCalled, is_waiting: bool) -> None:
+        if called.seq in self._own:
+            self._own[called.seq] = asyncio.get_running_loop().time() if is_waiting else None
+
+    def started(self, called: ModelCalled, request_bytes: int = 0, settings: Mapping[str, Any] = {}) -> Rule:
+        """`settings` are the request's, such as its limit on output."""
+        request = Request(model=called.model, system=None, turns=[], extra_body=dict(settings))
+        called.reserve, called.estimate_usd = self._bills.worst_case(request, request_bytes)
+        called.estimate = request_bytes // 4
+        yield called
+        self._own[called.seq] = None
+
+    def abandoned(self) -> Rule:
+        """Ends the calls that are still in flight when the session closes."""
+        for seq in list(self._own):
+            del self._own[seq]
+            yield from recovery.interrupt_call(self._state, seq, CUT_OFF)
+
+    def _leave(self, called: ModelCalled) -> None:
+        self._own.pop(called.seq, None)
+        self._has_changed.set()
+
+    def passed_over(self, called: ModelCalled) -> Rule:
+        """Ends a call that another has billed."""
+        self._leave(called)
+        yield CallEnded(agent=called.agent, call=called.seq, model=called.model, purpose=called.purpose, outcome="ok")
+
+    def further(self, agent: Agent, charges: Iterable[Charge], model: str | None) -> Rule:
+        """Bills other work that was part of a call. It is of `model` unless it names its own."""
+        for work in charges:
+            if work.usage != NOTHING:
+                ended = CallEnded(
+                    agent=agent.id, model=work.model or model, purpose=work.purpose or "retry", outcome="ok"
+                )
+                meter(ended, work, self._journal.now, self._state.settings)
+                yield from charge(agent, ended)
 
     def admit(self, agent: Agent, model: str, terms: Terms | None = None) -> Rule:
         """Raises before it yields, if the call must not be made."""
@@ -59,6 +118,7 @@ class CallRules:
 
     def replied(self, called: ModelCalled, reply: Reply, *, in_context: bool) -> Rule:
         """Other models' work in the call, and then its own end."""
+        self._leave(called)
         agent = self._state.agents[called.agent]
         *others, own = self._bills.replied(called, "ok", reply)
         for other in others:
@@ -76,6 +136,7 @@ class CallRules:
         yield from charge(agent, message)
 
     def failed(self, called: ModelCalled, outcome: CallOutcome, spent: Charge, error: str = "") -> Rule:
+        self._leave(called)
         body = Body(error[:_LONGEST_ERROR]) if error else NO_BODY
         yield from charge(self._state.agents[called.agent], self._bills.ended(called, outcome, spent, body, 0))
 
@@ -88,7 +149,12 @@ class CallBlock:
         self._called: ModelCalled | None = None
         self.replied: Reply | None = None
         self.served_by: str | None = None
-        self.is_billed_at_the_wire = self.tells_its_turns = False
+        self.spent_in_vain = Charge(CUT_OFF)
+        """What it cost if it ends in an error."""
+        self.further: list[Charge] = []
+        self.at_the_wire: list[Reply | None] = []
+        """For each request that a recording client has billed meanwhile, its reply if it had one."""
+        self.tells_its_turns = False
 
     def reply(
         self, text: str = "", *, usage: Usage | None = None, tool_calls: Sequence[ToolCall] = (), data: Any = None
@@ -126,6 +192,19 @@ class CallBlock:
             current_call.reset(token)
 
     async def start(self, news: Callable[[Agent], Iterable[Event]] | None = None, key: str | None = None) -> None:
+        await self._rules.wait_for_room()
+        called = self.stage_start(news, key)
+        try:
+            await self._journal.sync()
+        except BaseException:
+            self._called = None
+            with suppress(StoreError):
+                self._journal.stage(self._rules.failed(called, "cancelled", Charge(NOTHING)))
+            raise
+
+    def stage_start(
+        self, news: Callable[[Agent], Iterable[Event]] | None = None, key: str | None = None
+    ) -> ModelCalled:
         """`news` gives the turns that lead to the call. A later attempt with the same `key` leaves them out."""
         agent = self._journal.state.agent(self._agent)
         if (model := self._model or agent.model) is None:
@@ -133,30 +212,34 @@ class CallBlock:
         model, purpose = arguments.label(model, "model"), arguments.label(self.purpose, "purpose")
         called = ModelCalled(agent=agent.id, model=model, purpose=purpose)
         is_first, self.tells_its_turns = key not in self._journal.state.keys, news is not None
-        told = news(agent) if news and is_first else ()
-        self._journal.stage(self._rules.admit(agent, model), told, [called], key=key if is_first else None)
-        try:
-            await self._journal.sync()
-        except BaseException:
-            with suppress(StoreError):
-                self._journal.stage(self._rules.failed(called, "cancelled", Charge(NOTHING)))
-            raise
+        told, rules = news(agent) if news and is_first else (), self._rules
+        self._journal.stage(rules.admit(agent, model), told, rules.started(called), key=key if is_first else None)
         self._called = called
+        return called
 
     def ending(self, error: BaseException | None) -> Rule:
-        if (called := self._called) is None:
+        called, self._called, rules = self._called, None, self._rules
+        if called is None:
             return
-        if self.is_billed_at_the_wire:
-            yield CallEnded(
-                agent=called.agent, call=called.seq, model=called.model, purpose=called.purpose, outcome="ok"
-            )
+        yield from rules.further(self._journal.state.agents[called.agent], self.further, called.model)
+        if self._was_billed_at_the_wire(error):
+            yield from rules.passed_over(called)
         elif self.replied is not None:
             served = replace(called, model=self.served_by or called.model)
-            yield from self._rules.replied(served, self.replied, in_context=self.purpose == "turn")
+            yield from rules.replied(served, self.replied, in_context=self.purpose == "turn")
         elif error is None:
-            yield from self._rules.replied(called, Reply(text=""), in_context=False)
+            yield from rules.replied(called, Reply(text=""), in_context=False)
         else:
-            yield from self._rules.failed(called, outcome_of(error), Charge(CUT_OFF), error_text(error))
+            yield from rules.failed(called, outcome_of(error), self.spent_in_vain, error_text(error))
+
+    def _was_billed_at_the_wire(self, error: BaseException | None) -> bool:
+        """The block may also have made a call of another kind, so that is only so if what it says agrees."""
+        if (own := self.replied) is None:
+            return any(self.at_the_wire) if error is None else self.at_the_wire[-1:] == [None]
+        tokens, seen = own.usage.total_tokens, list(filter(None, self.at_the_wire))
+        if not tokens:
+            return any(reply.text == own.text for reply in seen)
+        return tokens in (*(counts := [reply.usage.total_tokens for reply in seen]), sum(counts))
 
 
 current_call: ContextVar[CallBlock | None] = ContextVar("rlmlog call", default=None)

@@ -3,7 +3,6 @@
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import chain
 from types import TracebackType
 from typing import Any, Self, TypeVar, get_args
 
@@ -94,11 +93,16 @@ class BaseSession(Closing):
 
         return Opening(opener)
 
+    @property
+    def labels(self) -> dict[str, str]:
+        return dict(self._state.settings.labels)
+
     async def close(self, *, after_error: bool = False) -> None:
         """Open tool calls wait for the next writer. `after_error`, only those do that already waited for this one."""
         try:
             with suppress(StoreError):
-                self.journal.stage(opening.suspend(self._state, self._inherited_tools if after_error else None))
+                waiting = opening.suspend(self._state, self._inherited_tools if after_error else None)
+                self.journal.stage(self._call_rules.abandoned(), waiting)
         finally:
             await self.journal.close()
 
@@ -357,13 +361,7 @@ class BaseSession(Closing):
         meter(event, own, now, settings)
         if event.usage is NOTHING:
             event.usage = None
-        calls = [
-            CallEnded(agent=agent.id, model=one.model or event.model, purpose=one.purpose, outcome="ok")
-            for one in others
-        ]
-        for call, work in zip(calls, others, strict=True):
-            meter(call, work, now, settings)
-        return chain.from_iterable(accounting.charge(agent, call) for call in calls) if calls else ()
+        return self._call_rules.further(agent, others, event.model) if others else ()
 
     def _turn_of(self, agent: Agent, seq: int | None) -> int | None:
         if seq is not None and (type(seq) is not int or seq != agent.last_turn):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import dataclasses
 import functools
 import inspect
 import typing
@@ -13,8 +14,9 @@ import msgspec
 
 from rlmlog.core.errors import InvalidInput, StoreError
 from rlmlog.core.events import Body, Event, StepEnded, StepStarted
+from rlmlog.core.masking import MASK
 from rlmlog.core.ports.kernels import OutcomeUnknown
-from rlmlog.core.text import error_text
+from rlmlog.core.text import error_text, plain
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.log.reading import Scan
 from rlmlog.runtime.session import arguments
@@ -49,20 +51,29 @@ class Steps:
                 raise InvalidInput(f"step {name!r} would wait for itself: give the step inside it another name")
             await running.wait()
         running = self._running[name] = asyncio.Event()
+        returned: list[Any] = []
+
+        async def noting() -> Any:
+            returned.append(await work())
+            return returned[0]
+
         enclosing = _enclosing.set((*_enclosing.get(), running))
         try:
             last = await self._fetch(self._state.steps[name]) if name in self._state.steps else None
             if not (isinstance(last, StepEnded) and last.outcome == "ok"):
                 if last and not retry:
                     raise _unknown(name, last)
-                last = await self._attempt(self._state.agent(agent).id, name, work, retry, also)
+                last = await self._attempt(self._state.agent(agent).id, name, noting, retry, also)
         finally:
             _enclosing.reset(enclosing)
             self._running.pop(name).set()
         if last.erased and last.body.data is None:
             raise InvalidInput(f"step {name!r} has run, but its result was erased")
         try:
-            return load(arguments.copied(last.body.data))
+            result = load(arguments.copied(last.body.data))
+            if returned and load is not as_recorded and (change := _change(returned[0], result)):
+                raise ValueError(change)
+            return result
         except (ValueError, msgspec.ValidationError) as error:
             raise InvalidInput(
                 f"the result of step {name!r} is recorded, but does not fit its annotation: {error}\n"
@@ -108,6 +119,38 @@ def _result(name: str, value: Any) -> Body:
         return arguments.body("", value)
     except InvalidInput as error:
         raise InvalidInput(f"step {name!r} ran and returned {value!r:.2000}, which cannot be kept: {error}") from None
+
+
+def as_recorded(data: Any) -> Any:
+    return data
+
+
+def _change(given: Any, loaded: Any) -> str | None:
+    """What a type has lost of a value, as through a hidden field or a validator. A part of no type may become JSON."""
+    if type(given) is type(loaded) and (fields := _fields(given)) is not None:
+        pairs = [(value, getattr(loaded, name, None)) for name, value in fields.items()]
+    elif isinstance(given, dict) and isinstance(loaded, dict) and len(given) == len(loaded):
+        pairs = list(zip(given.values(), loaded.values(), strict=True))
+    elif isinstance(given, list | tuple) and isinstance(loaded, list | tuple) and len(given) == len(loaded):
+        pairs = list(zip(given, loaded, strict=True))
+    elif (
+        given == loaded
+        or MASK in repr(loaded)
+        or arguments.copied(plain(given, keep_bytes=True)) == loaded
+        or (_fields(loaded) is not None and (isinstance(given, dict | type(loaded))))
+    ):
+        return None
+    else:
+        return f"{given!r:.80} comes back as {loaded!r:.80}"
+    return next(filter(None, (_change(*pair) for pair in pairs)), None)
+
+
+def _fields(value: Any) -> dict[str, Any] | None:
+    if isinstance(value, msgspec.Struct):
+        return msgspec.structs.asdict(value)
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return dict(value) if hasattr(type(value), "model_dump") else None
 
 
 def _unknown(name: str, last: Event) -> OutcomeUnknown:
@@ -182,11 +225,11 @@ def _resolved(annotation: Any, function: Any) -> Any:
 @functools.lru_cache(maxsize=1024)
 def _loader(kind: Any) -> Loader:
     if kind is Any:
-        return lambda data: data
+        return as_recorded
     from pydantic import PydanticUserError, TypeAdapter  # A tenth of a second, so only where it is needed.
 
     try:
-        return TypeAdapter(kind).validate_python
+        return functools.partial(TypeAdapter(kind).validate_python, strict=False, by_name=True, by_alias=False)
     except PydanticUserError:
         if "CustomType" in repr(msgspec.inspect.type_info(kind)):
             raise InvalidInput(

@@ -16,7 +16,7 @@ def store(request, tmp_path):
 
 
 def test_every_call_of_a_session_has_a_blocking_twin():
-    written_apart = {"open", "close", "step", "call", "http_client"}
+    written_apart = {"open", "close", "step", "call", "http_client", "labels"}
     assert written_apart <= set(dir(blocking.Session))
     for name in set(dir(rlmlog.Session)) - written_apart - {"recording"}:
         if not name.startswith("_"):

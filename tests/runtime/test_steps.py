@@ -123,3 +123,30 @@ def test_a_blocking_step_runs_in_the_callers_thread(tmp_path):
             session.step("bad", lambda: 1 / 0)
         with pytest.raises(errors.OutcomeUnknown):
             session.step("bad", int)
+
+
+class Aliased(pydantic.BaseModel, strict=True):
+    cents: int = pydantic.Field(0, validation_alias="amount", serialization_alias="total")
+    at: tuple[datetime, ...] = ()
+
+
+class Hidden(pydantic.BaseModel):
+    token: pydantic.SecretStr
+
+
+@dataclass
+class Scaled:
+    cents: int
+
+    def __post_init__(self):
+        self.cents *= 100
+
+
+async def test_a_value_comes_back_as_it_was_or_the_step_says_so(store):
+    async with Session.open(store, "s") as session:
+        value = Aliased(amount=990, at=(RECEIPT.at,))
+        assert await session.step("aliased", lambda: value, returns=Aliased) == value
+        assert await session.step("loose", lambda: {"a": (Decimal(1),)}, returns=dict) == {"a": ["1"]}
+        for value in (Hidden(token="abc"), Scaled(5)):
+            with pytest.raises(errors.InvalidInput, match="comes back as"):
+                await session.step(type(value).__name__, lambda value=value: value, returns=type(value))

@@ -4,7 +4,9 @@ import asyncio
 from collections import Counter
 
 import pytest
-from pydantic_ai import Agent, RunContext
+from openai import OpenAI
+from pydantic_ai import Agent, ModelResponse, RunContext
+from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
@@ -93,3 +95,39 @@ async def test_a_spent_budget_stops_the_run_and_a_higher_one_carries_it_on(serve
         with durable(session, "order"):
             assert (await agent.run("tea")).output == "tea: paid"
     assert len(server.requests) == 2
+
+
+@pytest.mark.parametrize("at_the_wire", [False, True])
+async def test_each_attempt_of_a_fallback_and_a_tools_own_agent_are_billed(server, at_the_wire):
+    def script(seen):
+        if seen.body["model"] == "gpt-4o":
+            return Answer("Rejected", usage=Usage(1000, 1))
+        return Answer(
+            tool_calls=[("charge", {})] if seen.has_tools and seen.messages[-1].role != "tool" else (), text="ok"
+        )
+
+    def is_rejected(response: ModelResponse) -> bool:
+        return response.text == "Rejected"
+
+    def charge() -> str:
+        client = OpenAI(base_url=server.base_url, api_key="none")
+        return client.chat.completions.create(model="gpt-4o-mini", messages=[{"role": "user", "content": "?"}]).id
+
+    server.script, store = script, rlmlog.open_store("memory:")
+    async with Session.open(store, "s") as session:
+        options = {"http_client": session.http_client(replay=True)} if at_the_wire else {}
+        first = OpenAIChatModel("gpt-4o", provider=OpenAIProvider(base_url=server.base_url, api_key="none", **options))
+        model = FallbackModel(first, shop(server).model, fallback_on=is_rejected)
+        with durable(session, "order"):
+            await Agent(model, name="shop", tools=[charge], capabilities=[Durability()]).run("tea")
+    total = (await rlmlog.verify(store, "s")).state.total
+    assert (len(server.requests), total.total_tokens, total.complete) == (5, server.bill().total_tokens, True)
+
+
+async def test_a_run_is_known_by_its_task_and_not_by_its_place(server):
+    store, agent = rlmlog.open_store("memory:"), shop(server)
+    for order in (["a", "b"], ["b", "c", "a"]):
+        async with Session.open(store, "s") as session:
+            with durable(session, "order"):
+                assert [(await agent.run(task)).output for task in order] == [f"{task}: {task}" for task in order]
+    assert len(server.requests) == 3

@@ -119,6 +119,9 @@ async def test_embeddings_are_billed_uploads_are_not_recorded_and_other_paid_wor
     assert [call.purpose for call in calls] == ["embeddings", "transcriptions", "batches"]
     assert b"\xff\x00" in await rlmlog.request(store, "s", calls[1].seq)
     assert b"private" not in b"".join(store.logs["s"])
+    async with Session.open(store, "s") as session:
+        offline = client.with_options(http_client=session.http_client(offline=True))
+        assert (await offline.audio.transcriptions.create(file=b"\xff\x00", model="whisper-1")).text == "heard"
 
 
 @pytest.mark.parametrize("size", [1, 3, 1000])

@@ -16,6 +16,7 @@ import pytest
 import rlmlog
 from rlmlog import Session, Usage, blocking, errors
 from rlmlog.adapters.providers.scripted import Answer, ScriptedModel
+from rlmlog.testkit.apps import assert_recovers
 
 pytestmark = pytest.mark.anyio
 KEY = "sk-planted-4f9a1c7e2b6d8035"
@@ -299,3 +300,68 @@ def test_a_script_that_is_killed_pays_only_for_the_call_in_flight_again(model, t
         total = blocking.replay(store, "s").total
         assert [turn.text for turn in blocking.context(store, "s")] == list("aAbBcC")
     assert (total.input, [one.reason for one in total.missing]) == (30, ["cut_off"])
+
+
+async def test_calls_at_once_pass_a_budget_by_at_most_one(model, store):
+    model.script = lambda _: Answer("ok", usage=Usage(10, 90), delay=0.05)
+    async with Session.open(store, "s", max_total_tokens=950) as session:
+        client = sdk(model, session.http_client())
+        asked = (ask(client, str(n), max_tokens=90) for n in range(40))
+        replies = await asyncio.gather(*asked, return_exceptions=True)
+    assert replies.count("ok") == len(model.requests) == 10
+
+
+async def test_a_stream_that_is_put_aside_holds_up_no_call_and_ends_with_its_session(model, store):
+    model.script = lambda seen: Answer("word " * 9, fault="stall" if seen.body.get("stream") else None)
+    async with Session.open(store, "s", max_total_tokens=1000) as session:
+        client = sdk(model, session.http_client())
+        messages = [{"role": "user", "content": "Hi"}]
+        chunks = await client.chat.completions.create(model="gpt-4o-mini", messages=messages, stream=True)
+        assert await ask(client, "Meanwhile")
+    with pytest.raises(errors.SessionClosed):
+        [chunk async for chunk in chunks]
+    assert [one.reason for one in (await rlmlog.verify(store, "s")).state.total.missing] == ["cut_off"]
+
+
+async def test_a_block_that_makes_another_call_besides_is_billed_for_both(model, store):
+    async with Session.open(store, "s") as session:
+        async with session.call(model="anthropic/claude-sonnet-4-6") as call:
+            await ask(sdk(model, session.http_client()), "Is this safe?")
+            call.reply("the answer", usage=Usage(5000, 500))
+        assert ((await session.tree()).total.input, (await session.context("root"))[-1].text) == (5200, "the answer")
+        with pytest.raises(errors.InvalidInput, match="via"):
+            session.http_client(via=session.http_client())
+
+
+async def test_keys_in_the_body_stay_off_the_log(model, store):
+    keys = [f"k{n}9f3A7c1e5B2d8046aa" for n in range(4)]
+    server = {"server_url": f"https://mcp.invalid/?t={keys[0]}", "headers": {"X-Auth": f"Bearer {keys[1]}"}}
+    body = {"mcp": [server], "domain_secrets": [{"value": keys[2]}], "sources": [{"authentication": {"key": keys[3]}}]}
+    async with Session.open(store, "s") as session:
+        await ask(sdk(model, session.http_client()), extra_body=body)
+    assert [key for key in keys if key in stored(store)] == [] and all(
+        key.encode() in model.requests[0].raw for key in keys
+    )
+
+
+async def test_a_stream_that_ends_before_its_second_choice_is_a_lower_bound(model, store):
+    choices = [
+        {"index": 1, "delta": {"content": "b"}},
+        {"index": 0, "delta": {"content": "a"}, "finish_reason": "stop"},
+    ]
+    model.script = lambda _: Answer(
+        events=[{"choices": choices, "usage": {"prompt_tokens": 9, "completion_tokens": 2}}]
+    )
+    async with Session.open(store, "s") as session:
+        request = {"model": "gpt-4o-mini", "messages": [{"role": "user", "content": "Hi"}], "n": 2, "stream": True}
+        assert [chunk async for chunk in await sdk(model, session.http_client()).chat.completions.create(**request)]
+        assert (await session.tree()).total.missing == (("cut_off", 1),)
+
+
+async def test_identical_calls_at_once_survive_every_crash(model):
+    async def vote(store, session_id):
+        async with Session.open(store, session_id) as session:
+            client = sdk(model, session.http_client(replay=True))
+            return await asyncio.gather(*(ask(client) for _ in range(3)))
+
+    assert (await assert_recovers(vote)).crashes == 14
