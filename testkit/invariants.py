@@ -228,6 +228,9 @@ class _Auditor:
         begun: set[object] = {
             (id, call) for id, books in self._agents.items() for call, started in books.open_tools.items() if started
         }
+        if self._state.mode == "embedded":  # A writer that closes in good order leaves its open calls waiting.
+            waiting = (agent for agent in self._state.agents.values() if agent.status == "waiting")
+            begun -= {(agent.id, call) for agent in waiting for call in agent.open_tools}
         closed: set[object] = set()
         for event in recovery.recover(self._state):
             if isinstance(event, kinds.ToolResult):

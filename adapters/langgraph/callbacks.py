@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from rlmlog.adapters.langgraph import charges, steps
 from rlmlog.adapters.langgraph.calls import CallRecorder, ModelCall, PendingWrite
 from rlmlog.adapters.langgraph.messages_recorder import LONGEST_ERROR
 from rlmlog.adapters.langgraph.requests import OwnRequest, as_sent
-from rlmlog.adapters.langgraph.runs import BILLED, SeenReply
+from rlmlog.adapters.langgraph.runs import BILLED, SeenReply, providers_id
 from rlmlog.adapters.recording import watching
 from rlmlog.core.errors import RlmlogError
 from rlmlog.core.events import Body, CallOutcome
@@ -45,6 +46,7 @@ class _Open:
     """No other call began in its context while it was open, as the rest of a batch does."""
     is_detached: bool = False
     has_ended: bool = False
+    since: int = field(default_factory=time.monotonic_ns)
 
 
 class _Begun(NamedTuple):
@@ -73,7 +75,7 @@ def _watch() -> watching.Watch | None:
         if detached:
             opened = detached[0]
             opened.is_alone &= len(detached) == 1
-    return OwnRequest(step, step.place) if opened is None else watching.PartOfACall(opened.exchanges)
+    return OwnRequest(step, step.place) if opened is None else watching.PartOfACall(opened.exchanges, opened.since)
 
 
 def _started(
@@ -132,6 +134,7 @@ def _end(
     for reply in replies:
         text, tokens = str.__str__(reply.text), charges.of_reply(reply)[0].usage.total_tokens
         BILLED.add(reply.id, tokens, text)
+        BILLED.add(providers_id(reply), tokens, "")
         call.run.replies[reply.id or object()] = SeenReply(text.strip(), tokens)
         if reply.id is not None:
             ids.append([str(reply.id), tokens])

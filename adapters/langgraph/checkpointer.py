@@ -176,6 +176,7 @@ class Checkpointer(Pooled[Thread], BaseCheckpointSaver[int]):
         shown, run = is_transparent(self.serde), self._calls.runs.get(name)
         # A graph's config outside a run is that of `update_state`.
         is_given = bool(run and run.skipped(task_id)) if _is_of_a_run(config) else "recursion_limit" in config
+        is_given |= "CallLimitMiddleware" in task_path  # LangChain's own notices that a limit was reached.
 
         def decide(thread: Thread, journal: Journal) -> Rule:
             draft, earlier = thread.draft(self.serde), thread.writes.get((namespace, id), {})
@@ -257,7 +258,7 @@ class Checkpointer(Pooled[Thread], BaseCheckpointSaver[int]):
     ) -> builtins.list[GraphMessage]:
         """Replies that the graph is given, and does not make, were paid for elsewhere."""
         runs = self._calls.runs
-        owed = (lambda *_: ()) if is_given else functools.partial(runs.owed, name)
+        owed = (lambda *_: ()) if is_given else functools.partial(runs.owed, name, thread.seen_counts)
         found = unrecorded(thread, messages, owed, with_text=is_transparent(self.serde))
         runs.remember((said.id, said.tokens, said.text) for said in found if said.role == "assistant")
         return found

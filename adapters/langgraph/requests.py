@@ -39,6 +39,7 @@ class OwnRequest:
 
     def __init__(self, step: RunnableStep, place: Place) -> None:
         self._place, self._purpose = place, as_label(step.tool[0] if step.tool else step.node)
+        self.since = step.since
 
     async def begin(self, exchange: Exchange) -> None:
         try:
@@ -62,7 +63,7 @@ class OwnRequest:
         def end() -> None:
             *others, own = exchange.charges(Settings())
             # A message that the node builds from it is not billed again.
-            run.replies[object()] = SeenReply(exchange.reply().text.strip(), own.usage.total_tokens)
+            run.replies[object()] = SeenReply((reply := exchange.reply()).text.strip(), reply.usage.total_tokens)
             if not calls.is_closed:
                 calls.end(call, "ok" if exchange.was_answered else "failed", (own, *others), own.model, NO_BODY)
 

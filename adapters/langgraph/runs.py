@@ -7,8 +7,9 @@ not see, such as one made with a provider's own client.
 import re
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 from langchain_core.messages import AIMessage
@@ -40,6 +41,12 @@ class Replies:
 
 BILLED = Replies()
 """By the callbacks, on any thread of any checkpointer."""
+
+
+def providers_id(message: AIMessage) -> str | None:
+    """It stays in the metadata of a message that is made from a reply."""
+    given = message.response_metadata.get("id")
+    return given if isinstance(given, str) else None
 
 
 @dataclass(slots=True)
@@ -76,7 +83,8 @@ class GraphRun:
         """Then its writes come from the node cache, or from the caller."""
         return bool(self._tasks) and task.rpartition("-")[2] not in self._tasks
 
-    def owed(self, message: AIMessage, charges: Charges) -> Charges:
+    def owed(self, message: AIMessage, charges: Charges, seen_counts: Container[int]) -> Charges:
+        """`seen_counts` has the tokens of each call of the thread that was billed when it ended."""
         text, tokens = message.text.strip(), charges[0].usage.total_tokens
         if reply := self.replies.get(message.id):
             reply.in_state = True
@@ -87,13 +95,18 @@ class GraphRun:
         if made:
             return () if int(made[1] + made[2], 16) < self.started else charges
         # A node may have built a new message from a reply.
-        alike = [reply for reply in list(self.replies.values()) if tokens in (0, reply.tokens)]
-        for reply in sorted(alike, key=lambda reply: reply.in_state):
-            if reply.text == text or (tokens and reply.text and reply.text in text and not reply.in_state):
+        replies = list(self.replies.values())
+        for reply in sorted((one for one in replies if tokens in (0, one.tokens)), key=lambda one: one.in_state):
+            if reply.text == text or (tokens and reply.text and reply.text in text):
                 reply.in_state = True
                 return ()
-        may_be_one = tokens and not all(reply.in_state for reply in alike)
-        return (Charge(UNKNOWN),) if may_be_one else charges
+        # With the counts of a call that is on the bill, or of the last few together, it may or may not be a new one.
+        sums = accumulate(reply.tokens for reply in reversed(replies))
+        return (
+            (Charge(UNKNOWN),)
+            if tokens and (tokens in seen_counts or tokens in sums or any(one.tokens == tokens for one in replies))
+            else charges
+        )
 
 
 class GraphRuns:
@@ -125,11 +138,13 @@ class GraphRuns:
         for reply in replies:
             self._recorded.add(*reply)
 
-    def owed(self, thread: str, message: AIMessage, charges: Charges) -> Charges:
+    def owed(self, thread: str, seen_counts: Container[int], message: AIMessage, charges: Charges) -> Charges:
         """What is still to be billed for a message that is new to the thread."""
         tokens, text = charges[0].usage.total_tokens, str.__str__(message.text)
         if run := self.get(thread):
-            charges = run.owed(message, charges)
+            charges = run.owed(message, charges, seen_counts)
         # An encrypted thread records its replies without text.
         is_copy = any(self._recorded.has(message.id, tokens, recorded) for recorded in (text, ""))
-        return () if is_copy or is_cache_hit(message) or BILLED.has(message.id, tokens, text) else charges
+        was_billed = BILLED.has(message.id, tokens, text) or BILLED.has(providers_id(message), tokens, "")
+        is_stated_free = message.usage_metadata is not None and not tokens and not message.response_metadata
+        return () if is_copy or was_billed or is_stated_free or is_cache_hit(message) else charges

@@ -4,9 +4,10 @@ Callbacks are not told a graph's checkpointer. But a graph's first act after it 
 checkpoint, in the same context, and the checkpointer then claims it.
 """
 
+import time
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -45,6 +46,7 @@ class RunnableStep:
     """Kept only while it may yet turn out to be a graph."""
     may_be_graph: bool = False
     is_claimed: bool = False
+    since: int = field(default_factory=time.monotonic_ns)
 
 
 helpers: HelperThreads[RunnableStep] = HelperThreads()

@@ -60,6 +60,7 @@ class Thread(View):
         """The text, role and tokens of each message in the transcript that the graph has not yet given an id."""
         self.billed: dict[str, int] = {}
         """The ids and tokens of the replies that were billed when their calls ended."""
+        self.seen_counts: set[int] = set()
         self.has_unerased = False
         """Whether a checkpoint has been dropped whose header is still there."""
         self._new_replies: list[tuple[str, int, str]] = []
@@ -67,8 +68,9 @@ class Thread(View):
 
     def apply(self, event: Event) -> None:
         super().apply(event)
-        if isinstance(event, CallEnded) and isinstance(event.body.data, list):
-            self.billed.update(event.body.data)
+        if isinstance(event, CallEnded):
+            self.billed.update(event.body.data if isinstance(event.body.data, list) else ())
+            self.seen_counts.add(event.usage.total_tokens if event.usage else 0)
         elif isinstance(event, Redacted):
             self._was_erased = True
 

@@ -86,10 +86,15 @@ class PaidCall:
         self.items = self._reported["output"] = items
         self.outcome = "ok"
 
+    def tokens_billed_elsewhere(self) -> int | None:
+        if self.exchanges and all(exchange.is_billed_elsewhere for exchange in self.exchanges):
+            return sum(exchange.reply().usage.total_tokens for exchange in self.exchanges)
+        return None
+
     def charges(self, settings: Settings) -> list[Charge]:
         """The call's own is the last. The others are for requests before it, such as those that the client retried."""
         reported = _charge(self._reported, self.model, self._tier, settings)
-        if self.exchanges and all(exchange.is_billed_elsewhere for exchange in self.exchanges):
+        if self.tokens_billed_elsewhere() is not None:
             return [Charge(NOTHING, model=self.model)]
         seen = [charge for exchange in self.exchanges for charge in exchange.charges(settings, self.model)]
         tokens = [charge.usage.total_tokens for charge in seen]

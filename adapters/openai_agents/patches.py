@@ -239,7 +239,7 @@ class _Request:
     """A request in a run. Unless it is part of a turn, it is a call of its own."""
 
     def __init__(self, scope: Scope, recorder: Recorder) -> None:
-        self._turn, self._recorder = scope.call, recorder
+        self._turn, self._recorder, self.since = scope.call, recorder, scope.run.since
 
     async def begin(self, exchange: watching.Exchange) -> None:
         call = self._call_for(exchange)

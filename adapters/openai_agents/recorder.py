@@ -204,6 +204,7 @@ class Recorder:
 
         *earlier, own = call.charges(state.settings)
         self._top._accounted += sum(charge.usage.total_tokens for charge in (*earlier, own))
+        self._top._accounted += call.tokens_billed_elsewhere() or 0
         for charge in earlier:
             yield from ended(charge, is_own=False)
         if call.items is None:

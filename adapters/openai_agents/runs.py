@@ -1,5 +1,6 @@
 """Which run the current task works for. Tasks and threads inherit that from whatever starts them."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,6 +15,7 @@ class SdkRun:
 
     def __init__(self, parent: "SdkRun | None", config: Any = None) -> None:
         self.parent, self.config = parent, config
+        self.since = time.monotonic_ns()
         self.recorder: Recorder | None = None
         self.agent: Any = None
         """The SDK's agent whose turn it is."""

@@ -5,6 +5,7 @@ A step is named by where it stands in its run, not by when it started, so units 
 
 import asyncio
 import itertools
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -37,7 +38,7 @@ from rlmlog.adapters.recording.session import Session
 from rlmlog.core.errors import InvalidInput
 from rlmlog.core.events import ROOT
 from rlmlog.core.text import MAX_LABEL, check_label, map_strings
-from rlmlog.runtime.session.model_calls import CallBlock, current_call
+from rlmlog.runtime.session.model_calls import CallBlock
 from rlmlog.runtime.session.steps import as_recorded
 
 Deps = TypeVar("Deps")
@@ -57,6 +58,7 @@ class _Scope:
     runs: dict[object, int] = field(default_factory=dict)
     recorded_runs: dict[int, object] = field(default_factory=dict)
     numbering: asyncio.Lock = field(default_factory=asyncio.Lock)
+    since: int = field(default_factory=time.monotonic_ns)
     counts: Counter[str] = field(default_factory=Counter)
 
     def step_name(self, unit: str, context: RunContext[Any] | None) -> str:
@@ -168,9 +170,13 @@ async def _ask(
 
 
 def _watch() -> watching.Watch | None:
-    if (scope := _scope.get()) is None or (scope.exchanges is None and current_call.get()):
+    if (scope := _scope.get()) is None:
         return None
-    return ToolRequest(scope.session, scope.agent) if scope.exchanges is None else watching.PartOfACall(scope.exchanges)
+    return (
+        ToolRequest(scope.session, scope.agent, scope.since)
+        if scope.exchanges is None
+        else watching.PartOfACall(scope.exchanges, scope.since)
+    )
 
 
 watching.install(_watch)

@@ -42,8 +42,8 @@ def _is_source(exchange: Exchange, reply: Reply, model: str) -> bool:
 class ToolRequest:
     """One that is no part of a model request, such as that of an agent without `Durability`."""
 
-    def __init__(self, session: Session, agent: str) -> None:
-        self._session, self._agent, self._loop = session, agent, session.loop
+    def __init__(self, session: Session, agent: str, since: int) -> None:
+        self._session, self._agent, self._loop, self.since = session, agent, session.loop, since
 
     async def begin(self, exchange: Exchange) -> None:
         if exchange.is_billed_elsewhere:

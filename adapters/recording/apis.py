@@ -30,6 +30,9 @@ _FREE = re.compile(
 )
 # These are paid for, and need name no model, or not in JSON.
 _PAID = re.compile(r"/(batches|runs|submit_tool_outputs|interactions|videos|images/\w+|audio/\w+|batchPredictionJobs)$")
+_OTHER_MODEL_APIS = re.compile(
+    r"(?i)/(completions|compact|rerank|chat|generate)$|embed\w*$|:\w*predict$|/model/.*/(invoke|converse)"
+)
 _MODEL_IN_PATH = re.compile(r"/(?:models|tunedModels|endpoints)/([^/:]+):\w+$|/(?:model|deployments)/([^/]+)/")
 _MODEL_IN_FORM = re.compile(rb'name="model"\r\n\r\n([^\r]{1,200})')
 _ANY_CALL_ID = re.compile("[!-~]{1,256}")
@@ -51,6 +54,13 @@ class ModelRequest(NamedTuple):
     @property
     def is_a_turn(self) -> bool:
         return self.purpose == "turn"
+
+    @property
+    def is_surely_paid(self) -> bool:
+        """Another service may also take a field that is named `model`."""
+        return self.reader_type is not UsageReader or bool(
+            _PAID.search(self.path) or _OTHER_MODEL_APIS.search(self.path)
+        )
 
     @property
     def limits(self) -> Json:

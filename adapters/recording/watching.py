@@ -18,6 +18,7 @@ from rlmlog.core.ports.provider import Reply
 from rlmlog.core.settings import Settings
 from rlmlog.core.usage import NOTHING, SERVED_BY, Charge
 from rlmlog.runtime.pricing.table import is_another_model
+from rlmlog.runtime.session.model_calls import current_call
 
 
 class Exchange:
@@ -25,7 +26,7 @@ class Exchange:
 
     def __init__(self, call: ModelRequest, *, is_billed_elsewhere: bool) -> None:
         self.call, self.is_billed_elsewhere = call, is_billed_elsewhere
-        """It goes through a session's recording client."""
+        """It goes through a session's recording client, or is made in a block of `Session.call`."""
         self.on_over: Callable[[], object] = lambda: None
         self.is_over = False
         self._response: Any = None
@@ -113,8 +114,8 @@ class Exchange:
 class PartOfACall:
     """A `Watch` that leaves its requests to the call that they belong to."""
 
-    def __init__(self, exchanges: list[Exchange]) -> None:
-        self._exchanges = exchanges
+    def __init__(self, exchanges: list[Exchange], since: int) -> None:
+        self._exchanges, self.since = exchanges, since
 
     async def begin(self, exchange: Exchange) -> None:
         self.begin_blocking(exchange)
@@ -128,6 +129,9 @@ class PartOfACall:
 
 class Watch(Protocol):
     """Told of a request before it is sent, by the call that suits the client."""
+
+    since: int
+    """When its run or call began, by `time.monotonic_ns`. If one framework runs in another, the later one pays."""
 
     async def begin(self, exchange: Exchange) -> None: ...
 
@@ -152,19 +156,16 @@ def install(find: Callable[[], Watch | None]) -> None:
 
 def _watch_for(client: object, request: Any) -> tuple[Watch, Exchange] | None:
     """A client that sends through another one makes one request, not two."""
-    if (
-        _sending.get()
-        or not may_be_paid(request)
-        or (watch := next(filter(None, (find() for find in _finders)), None)) is None
-    ):
+    if _sending.get() or not may_be_paid(request) or not (watches := [*filter(None, (find() for find in _finders))]):
         return None
     body = b""
     with suppress(RuntimeError):  # An upload is streamed.
         body = request.content
-    return (call := model_request(request, body)) and (
-        watch,
-        Exchange(call, is_billed_elsewhere=client in RECORDING_CLIENTS),
-    )
+    if (call := model_request(request, body)) is None or not call.is_surely_paid:
+        return None
+    in_a_block = (block := current_call.get()) is not None and not block.tells_its_turns
+    exchange = Exchange(call, is_billed_elsewhere=in_a_block or client in RECORDING_CLIENTS)
+    return max(watches, key=lambda watch: watch.since), exchange
 
 
 def _watched(send: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:

@@ -136,13 +136,19 @@ def _change(given: Any, loaded: Any) -> str | None:
     elif (
         given == loaded
         or MASK in repr(loaded)
-        or arguments.copied(plain(given, keep_bytes=True)) == loaded
+        or _is_its_json(given, loaded)
         or (_fields(loaded) is not None and (isinstance(given, dict | type(loaded))))
     ):
         return None
     else:
         return f"{given!r:.80} comes back as {loaded!r:.80}"
     return next(filter(None, (_change(*pair) for pair in pairs)), None)
+
+
+def _is_its_json(given: Any, loaded: Any) -> bool:
+    with suppress(InvalidInput):
+        return bool(arguments.copied(plain(given, keep_bytes=True)) == loaded)
+    return False
 
 
 def _fields(value: Any) -> dict[str, Any] | None:

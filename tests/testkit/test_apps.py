@@ -64,7 +64,7 @@ async def test_a_script_with_a_key_on_every_call_survives_every_crash():
 
 
 async def test_one_without_keys_does_not():
-    with pytest.raises(AssertionError, match=r'(?s)crash after commit 2 \(message\): .*crash="after:2"'):
+    with pytest.raises(AssertionError, match=r'(?s)crash after commit 3 \(message\): it repeats work.*crash="after:3"'):
         await assert_recovers(keyed_script(lambda _: None))
 
 

@@ -11,10 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import anthropic
+import httpx2
 import openai
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import SummarizationMiddleware
+from langchain.agents.middleware import ModelCallLimitMiddleware, SummarizationMiddleware
 from langchain_core.caches import InMemoryCache
 from langchain_core.callbacks import BaseCallbackHandler, CallbackManager
 from langchain_core.language_models import BaseChatModel
@@ -310,6 +311,7 @@ async def test_a_cancelled_run_ends_its_call(server, model, location):
             running = asyncio.create_task(chain(answer, saver=saver).ainvoke({"messages": "Go"}, thread("t")))
             while not server.requests:
                 await asyncio.sleep(0.01)
+            await asyncio.sleep(0.3)  # LangChain loses a cancellation that comes together with a chunk.
             running.cancel()
             await asyncio.wait([running])
         assert [one.reason for one in (await verify(store, "t")).state.total.missing] == ["cut_off"]
@@ -437,3 +439,62 @@ def test_a_call_through_a_recording_client_is_billed_only_to_that_session(server
         model = ChatOpenAI(model="gpt-5", base_url=server.base_url, api_key="-", http_client=session.http_client())
         run(create_agent(model, checkpointer=saver), "Hi")
     assert_exact(server, tree(store), tree(store, "wire"))
+
+
+@pytest.mark.parametrize(
+    ("rewritten", "is_exact"),
+    [
+        (lambda said: said.model_copy(update={"id": None, "content": "Shorter"}), True),
+        (lambda said: AIMessage(f"Scout: {said.text}", usage_metadata=said.usage_metadata), True),
+        (
+            lambda said: AIMessage(
+                "Hello", usage_metadata=dict.fromkeys(("input_tokens", "output_tokens", "total_tokens"), 0)
+            ),
+            True,
+        ),
+        (lambda said: AIMessage("Other words", usage_metadata=said.usage_metadata), False),
+    ],
+)
+def test_a_reply_that_a_later_node_rewrites_is_never_billed_again(server, model, store, saver, rewritten, is_exact):
+    def edit(state):
+        return {"messages": [rewritten(state["messages"][-1])]}
+
+    run(chain(saver=saver, answer=answering(model), edit=edit), "Go")
+    assert (tree(store).total.total_tokens, tree(store).total.complete) == (server.bill().total_tokens, is_exact)
+
+
+def test_a_limits_notice_and_another_services_request_leave_the_total_exact(server, model, store, saver):
+    @tool
+    def look(question: str) -> str:
+        """Asks a service that is no model."""
+        cars = httpx2.Client(transport=httpx2.MockTransport(lambda _: httpx2.Response(200, json={})))
+        return cars.post("http://cars.invalid/search", json={"model": "Focus"}).text
+
+    limit = ModelCallLimitMiddleware(run_limit=1, exit_behavior="end")
+    run(create_agent(model, [look], middleware=[limit], checkpointer=saver), "look")
+    assert_exact(server, tree(store))
+
+
+def test_where_recorders_nest_only_the_innermost_pays(server, model, store, saver):
+    from agents import Agent, OpenAIChatCompletionsModel, Runner, function_tool, set_tracing_disabled
+
+    from rlmlog.adapters.openai_agents import Sessions
+    from support.agents_sdk import client_of
+
+    def in_a_block(state):
+        with blocking.Session.open(store, "block") as session, session.call(model="openai/gpt-5") as call:
+            call.reply(usage=Usage.of(model.invoke("In a block")))
+
+    @function_tool
+    def look(question: str) -> str:
+        run(chain(saver=saver, answer=answering(model), work=in_a_block), "Go")
+        return "done"
+
+    set_tracing_disabled(True)
+    agent = Agent("a", model=OpenAIChatCompletionsModel("gpt-5", client_of(server.base_url)), tools=[look])
+    with Sessions(store) as sessions:
+        session = sessions.session("outer")
+        asyncio.run(Runner.run(agent, "look", session=session, hooks=session.hooks))
+    trees = [tree(store, name) for name in ("outer", "t", "block")]
+    assert_exact(server, *trees)
+    assert [one.total.input // 1000 for one in trees] == [2, 1, 1]
