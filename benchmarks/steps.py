@@ -5,6 +5,7 @@ import itertools
 import multiprocessing
 import sqlite3
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 from dbos import DBOS
@@ -53,18 +54,37 @@ async def _their_lane(steps):
         assert await _their_step() == _TEXT
 
 
+@DBOS.step()
+def _their_blocking_step():
+    return _TEXT
+
+
+@DBOS.workflow()
+def _their_blocking_lane(steps):
+    for _ in range(steps):
+        assert _their_blocking_step() == _TEXT
+
+
+def _their_blocking_rate(lanes, count):
+    began = time.perf_counter()
+    with ThreadPoolExecutor(lanes) as threads:
+        list(threads.map(_their_blocking_lane, [count // lanes] * lanes))
+    return count / (time.perf_counter() - began)
+
+
 def _compare_steps(directory, run):
     location = f"sqlite:{directory}/rlmlog.db"
     for label, lanes, target in (("in sequence", 1, 4), ("64 at once", 64, 20)):
         contenders = {
-            "DBOS": lambda lanes=lanes: run(_rate(_their_lane, lanes, 640)),
+            "DBOS, async": lambda lanes=lanes: run(_rate(_their_lane, lanes, 640)),
+            "DBOS, blocking": lambda lanes=lanes: _their_blocking_rate(lanes, 640),
             "retry=True": lambda lanes=lanes: run(_ours(location, work, True, lanes, 6400)),
             "at most once": lambda lanes=lanes: run(_ours(location, work, False, lanes, 6400)),
             "retry=True, in a thread": lambda lanes=lanes: run(_ours(location, work_in_a_thread, True, lanes, 6400)),
         }
         rates = medians(contenders, 5)
         for name, rate in rates.items():
-            ratio = rate / rates["DBOS"]
+            ratio = rate / max(rates["DBOS, async"], rates["DBOS, blocking"])
             goal = f"; {target}x: {verdict(ratio >= target)}" if name == "retry=True" else ""
             report(f"{label}, {name}", f"{rate:,.0f} a second", f"{ratio:.1f}x{goal}")
 

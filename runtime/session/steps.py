@@ -5,8 +5,10 @@ import contextvars
 import dataclasses
 import functools
 import inspect
+import os
 import typing
 from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from typing import Any
 
@@ -24,6 +26,7 @@ from rlmlog.stores.threads import until_done
 
 Loader = Callable[[Any], Any]
 Ending = Callable[[BaseException | None], Iterable[Event]]
+_MOST_THREADS = 256
 _enclosing: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("rlmlog steps", default=())
 
 
@@ -174,12 +177,18 @@ class _Finished(BaseException):
         self.result = result
 
 
+@functools.cache
+def _threads(_process: int) -> ThreadPoolExecutor:
+    """Not the loop's own few, which steps could fill while they wait for a request that needs one."""
+    return ThreadPoolExecutor(_MOST_THREADS, "rlmlog step")
+
+
 async def called(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A function that is not async runs in a thread."""
     if inspect.iscoroutinefunction(function):
         return await function(*args, **kwargs)
     work = functools.partial(contextvars.copy_context().run, function, *args, **kwargs)
-    running = asyncio.get_running_loop().run_in_executor(None, work)
+    running = asyncio.get_running_loop().run_in_executor(_threads(os.getpid()), work)
     result = await _outlasting_cancellation(running)
     return await result if inspect.isawaitable(result) else result
 

@@ -150,3 +150,9 @@ async def test_a_value_comes_back_as_it_was_or_the_step_says_so(store):
         for value in (Hidden(token="abc"), Scaled(5)):
             with pytest.raises(errors.InvalidInput, match="comes back as"):
                 await session.step(type(value).__name__, lambda value=value: value, returns=type(value))
+
+
+async def test_many_blocking_steps_run_at_once(store):
+    everyone = threading.Barrier(64, timeout=30)
+    async with Session.open(store, "s") as session:
+        assert sorted(await asyncio.gather(*(session.step(str(n), everyone.wait) for n in range(64)))) == [*range(64)]
