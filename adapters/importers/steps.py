@@ -28,6 +28,15 @@ class Content(Struct, gc=False):
     blocks: tuple[Any, ...] = ()
 
 
+class Workplace(Struct, frozen=True, gc=False):
+    """Where an agent worked, as far as the source says. The labels `project` and `branch` come from it."""
+
+    directory: str = ""
+    branch: str = ""
+    repository: str = ""
+    """The URL or the root folder of its repository."""
+
+
 class SourceStep(Struct, gc=False):
     key: str
     at: str
@@ -53,6 +62,8 @@ class ReplyStep(SourceStep):
     call: str = ""
     terms: Terms | None = None
     is_forked: bool = False
+    workplace: Workplace | None = None
+    """If it is not the transcript's."""
 
 
 class ResultStep(SourceStep):
@@ -129,6 +140,9 @@ class Transcript(Struct):
     remarks: list[str] = []
     continuations: list[str] = []
     """The sessions that an agent's later files would be, if they were imported alone."""
+    title: str = ""
+    """The source's own title, or else the first words that its user typed, if the first user message is not those."""
+    workplace: Workplace | None = None
 
     @property
     def parts(self) -> list[str]:
@@ -149,6 +163,8 @@ class SourceFile(Struct):
     format: str = ""
     size: int = 0
     modified_ns: int = 0
+    digest: str = ""
+    """For a file that many sessions share, such as a database: the SHA-256 of this session's part of it."""
 
 
 class Source(Struct):

@@ -22,6 +22,8 @@ class Configured(Event, kw_only=True, tag="configured"):
     """`body.data` holds the settings that changed."""
 
     traits = Traits("detail", body_is_folded=True, data_is_content=True)
+    since: int | None = None
+    """For labels that are given afterwards, as by a second import: the first event that they hold for."""
 
 
 class SkillsCompiled(Event, kw_only=True, tag="skills_compiled"):
