@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from rlmlog.adapters.operations.copying import copy_all as copy_all
     from rlmlog.adapters.operations.exporting import export as export
     from rlmlog.adapters.operations.importing import import_transcripts as import_transcripts
+    from rlmlog.adapters.operations.pruning import prune as prune
     from rlmlog.adapters.operations.redacting import redact as redact
+    from rlmlog.adapters.operations.redacting import redact_all as redact_all
     from rlmlog.adapters.operations.removing import remove as remove
     from rlmlog.adapters.operations.repricing import reprice as reprice
     from rlmlog.adapters.operations.requests import request as request
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from rlmlog.adapters.operations.running import run as run
     from rlmlog.adapters.operations.sealing import seal as seal
     from rlmlog.adapters.operations.sealing import verify_all as verify_all
+    from rlmlog.adapters.operations.searching import search as search
     from rlmlog.adapters.operations.spend import usage as usage
     from rlmlog.adapters.operations.submitting import submit as submit
     from rlmlog.adapters.recording.session import Session as Session
@@ -32,9 +35,10 @@ if TYPE_CHECKING:
     from rlmlog.projections.state import State as State
     from rlmlog.runtime.audit.copying import fork as fork
     from rlmlog.runtime.audit.verification import verify as verify
+    from rlmlog.runtime.catalogue.listing import sessions as sessions
+    from rlmlog.runtime.catalogue.refreshing import build_catalogue as build_catalogue
     from rlmlog.runtime.log.reading import events as events
     from rlmlog.runtime.log.replay import replay as replay
-    from rlmlog.runtime.log.summaries import sessions as sessions
     from rlmlog.runtime.session.contexts import context as context
     from rlmlog.runtime.session.projection import Projection as Projection
     from rlmlog.stores import open_store as open_store
@@ -51,6 +55,7 @@ _HOMES = {
     "Turn": "core.ports.provider",
     "Usage": "core.usage",
     "Writer": "core.ports.store",
+    "build_catalogue": "runtime.catalogue.refreshing",
     "context": "runtime.session.contexts",
     "copy": "adapters.operations.copying",
     "copy_all": "adapters.operations.copying",
@@ -59,7 +64,9 @@ _HOMES = {
     "fork": "runtime.audit.copying",
     "import_transcripts": "adapters.operations.importing",
     "open_store": "stores",
+    "prune": "adapters.operations.pruning",
     "redact": "adapters.operations.redacting",
+    "redact_all": "adapters.operations.redacting",
     "remove": "adapters.operations.removing",
     "replay": "runtime.log.replay",
     "reprice": "adapters.operations.repricing",
@@ -67,7 +74,8 @@ _HOMES = {
     "resume": "adapters.operations.running",
     "run": "adapters.operations.running",
     "seal": "adapters.operations.sealing",
-    "sessions": "runtime.log.summaries",
+    "search": "adapters.operations.searching",
+    "sessions": "runtime.catalogue.listing",
     "submit": "adapters.operations.submitting",
     "usage": "adapters.operations.spend",
     "verify": "runtime.audit.verification",

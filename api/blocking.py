@@ -12,6 +12,7 @@ from rlmlog.runtime.session.blocking import Store, blocking_call, blocking_funct
 __all__ = [
     "Session",
     "Store",
+    "build_catalogue",
     "context",
     "copy",
     "copy_all",
@@ -20,7 +21,9 @@ __all__ = [
     "fork",
     "import_transcripts",
     "open_store",
+    "prune",
     "redact",
+    "redact_all",
     "remove",
     "replay",
     "reprice",
@@ -28,6 +31,7 @@ __all__ = [
     "resume",
     "run",
     "seal",
+    "search",
     "sessions",
     "submit",
     "usage",
@@ -43,16 +47,20 @@ def open_store(location: str | os.PathLike[str]) -> Store:
 copy_all: Callable[..., Iterator[Copied]] = blocking_iterator(rlmlog.copy_all)
 events = blocking_iterator(rlmlog.events)
 
+build_catalogue = blocking_call(rlmlog.build_catalogue)
 context = blocking_call(rlmlog.context)
 export = blocking_call(rlmlog.export)
 fork = blocking_call(rlmlog.fork)
 import_transcripts = blocking_call(rlmlog.import_transcripts)
+prune = blocking_call(rlmlog.prune)
 redact = blocking_call(rlmlog.redact)
+redact_all = blocking_call(rlmlog.redact_all)
 remove = blocking_call(rlmlog.remove)
 replay = blocking_call(rlmlog.replay)
 reprice = blocking_call(rlmlog.reprice)
 request = blocking_call(rlmlog.request)
 seal = blocking_call(rlmlog.seal)
+search = blocking_call(rlmlog.search)
 sessions = blocking_call(rlmlog.sessions)
 usage = blocking_call(rlmlog.usage)
 verify = blocking_call(rlmlog.verify)

@@ -43,6 +43,7 @@ class Secrets:
     def __init__(self, values: Iterable[str] = (), public: str = "") -> None:
         """A value that is part of the `public` paths and names is masked only as a password, or it would break them."""
         self.values = frozenset(filter(None, values))
+        self.masks_anything = bool(self.values)
         words = {one for one in self.values if len(one) < SHORTEST_SECRET or _ONE_WORD.fullmatch(one) or one in public}
         self._in_output = Spellings(distinct := self.values - words)
         self._anywhere = Spellings([one for one in distinct if not is_guessable(one)])

@@ -161,6 +161,9 @@ def as_data(settings: Settings) -> dict[str, Any]:
     return data
 
 
+PROSE_KEYS = frozenset(key for key in RECORDED_KEYS if key.endswith(("system_prompt", "project_notes")))
+
+
 def at_start(settings: Settings) -> dict[str, Any]:
     """No text can be erased that is part of a key here, so the keys with everyday words are left out if empty."""
     return {key: value for key, value in as_data(settings).items() if value or key not in ("labels", "project_notes")}

@@ -6,7 +6,7 @@ no list of spellings is whole. Instead the escapes are undone in what is searche
 
 import re
 from bisect import bisect_right
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import accumulate
 
 # JSON in a JSON string in a printed value, for instance.
@@ -16,6 +16,9 @@ _ESCAPE = re.compile(
     rf"""(\\(?:u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"""
     rf"""|u{_HEX}{{4}}|x{_HEX}{{2}}|U00(?:0{_HEX}|10){_HEX}{{4}}|[\\/"'bfnrt]))"""
 )
+_PLAIN = re.compile("[A-Za-z0-9]+")
+_PLAIN_ESCAPED = ("\\u00", "\\U00", "\\x")
+_PIECE_BYTES, _LONGEST_ESCAPE = 4 * 2**20, 20
 _CONTROLS = {"b": "\b", "f": "\f", "n": "\n", "r": "\r", "t": "\t"}
 
 
@@ -30,9 +33,28 @@ def replace_spans(text: str, spans: list[tuple[int, int]], replacement: str) -> 
 
 
 class Spellings:
-    def __init__(self, texts: Collection[str]) -> None:
+    def __init__(self, texts: Collection[str], levels: int = _LEVELS) -> None:
+        self._levels = levels
         # Python shows bytes with an escape for each, and undoing those gives a character for each.
         self._texts = {*texts, *(text.encode(errors="surrogatepass").decode("latin-1") for text in texts)}
+
+    @property
+    def signs(self) -> list[str]:
+        """Whatever has a spelling has one of these. There are none if some text has no letter or digit of ASCII."""
+        longest = {max(_PLAIN.findall(text), key=len, default="") for text in self._texts}
+        return [*longest, *_PLAIN_ESCAPED] if all(longest) else []
+
+    def are_in(self, read: Callable[[int], bytes]) -> bool:
+        """Whether a file holds any. It is read in pieces that overlap by more than the longest spelling."""
+        overlap, piece = _LONGEST_ESCAPE * max(map(len, self._texts), default=0), b""
+        exact, signs = [text.encode(errors="surrogatepass") for text in self._texts], [*map(str.encode, self.signs)]
+        while overlap and (more := read(_PIECE_BYTES)):
+            piece = piece[-overlap:] + more
+            for start, stop in _around(piece, signs, overlap) if signs else [(0, len(piece))]:
+                near = piece[start:stop]
+                if any(text in near for text in exact) or (b"\\" in near and self.spans(near.decode(errors="replace"))):
+                    return True
+        return False
 
     def replace(self, replacement: str, text: str) -> str:
         return replace_spans(text, self.spans(text), replacement)
@@ -41,7 +63,7 @@ class Spellings:
         """Where each spelling starts and stops, in order."""
         if not (self._texts and ("\\" in text or any(map(text.__contains__, self._texts)))):
             return []
-        return sorted(self._spans(text, _LEVELS))
+        return sorted(self._spans(text, self._levels))
 
     def _spans(self, text: str, levels: int) -> Iterator[tuple[int, int]]:
         for sought in self._texts:
@@ -62,6 +84,24 @@ class Spellings:
                 return starts[piece] + position - plain_starts[piece]
 
             yield from ((traced(start), traced(stop)) for start, stop in found)
+
+
+def unescaped(text: str) -> Iterator[str]:
+    """The text, and what it becomes as each level of escapes is undone."""
+    yield text
+    for _ in range(_LEVELS):
+        if "\\" not in text:
+            return
+        yield (text := _ESCAPE.sub(lambda escape: _character(escape[0]), text))
+
+
+def _around(data: bytes, signs: list[bytes], reach: int) -> Iterator[tuple[int, int]]:
+    """Stretches that cover all within `reach` of each sign."""
+    for sign in signs:
+        start = data.find(sign)
+        while start >= 0:
+            yield max(start - reach, 0), start + 2 * reach
+            start = data.find(sign, start + reach)
 
 
 def _character(escape: str) -> str:

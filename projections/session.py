@@ -27,6 +27,13 @@ def started(state: State, event: SessionStarted) -> None:
 def configured(state: State, event: SessionStarted | Configured) -> None:
     state.settings = settings.with_recorded(state.settings, event.body.data or {})
     state.root.model = state.settings.model
+    since, labels = getattr(event, "since", None) or event.seq, state.settings.labels
+    for key in {**state.label_history, **labels} if "labels" in (event.body.data or ()) else ():
+        history = state.label_history.setdefault(key, [])
+        while history and history[-1][0] >= since:
+            history.pop()
+        if labels.get(key) != (history[-1][1] if history else None):
+            history.append((since, labels.get(key)))
 
 
 def skills_compiled(state: State, event: SkillsCompiled) -> None:

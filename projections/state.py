@@ -12,6 +12,9 @@ from rlmlog.core.state import Agent, Residency, RuleState
 from rlmlog.core.usage import NOTHING, UNKNOWN, Tally, Usage, total
 from rlmlog.projections.turns import TurnIndex
 
+LabelHistory = dict[str, list[tuple[int, str | None]]]
+"""Each label's values, with the event from which each holds. The first also holds for all that came before."""
+
 
 class Child(Struct, frozen=True):
     """A row of the child registry."""
@@ -86,6 +89,7 @@ class State(RuleState, kw_only=True):
     last_spend: int = 0
     """Of an import. It has not finished unless `last_import` is later."""
     gap_reasons: dict[int, str] = {}
+    label_history: LabelHistory = {}
     goes_on: bool = False
     """Whether this is the state at a chosen point, and not at the end of the log."""
 
@@ -124,17 +128,20 @@ class State(RuleState, kw_only=True):
     def own_usage(self, agent: Agent) -> Usage:
         return total([*(spend.usage() for spend in agent.spend), *self.doubts(agent)])
 
-    def doubts(self, agent: Agent, after: int = 0) -> list[Usage]:
+    def doubts(self, agent: Agent) -> list[Usage]:
+        return [UNKNOWN.lacking(reason) for _, reason in self.doubt_reasons(agent)]
+
+    def doubt_reasons(self, agent: Agent) -> list[tuple[int, str]]:
         """All that keeps the agent's usage from being complete, other than that of the calls that have ended.
 
-        Gaps up to event `after` are left out.
+        Each is an event and a code of `rlmlog.core.missing`.
         """
-        reasons = [missing.IN_FLIGHT for call in self.calls.values() if call.agent == agent.id]
-        reasons += [self.gap_reasons.get(seq, missing.UNSTATED) for seq in agent.gaps if seq > after]
+        reasons = [(seq, missing.IN_FLIGHT) for seq, call in self.calls.items() if call.agent == agent.id]
+        reasons += [(seq, self.gap_reasons.get(seq, missing.UNSTATED)) for seq in agent.gaps]
         is_a_whole_import = self.mode == "imported" and not (self.forked_from or self.goes_on)
         if agent.parent is None and is_a_whole_import and (self.last_import or -1) < self.last_spend:
-            reasons.append(missing.UNFINISHED_IMPORT)
-        return [UNKNOWN.lacking(reason) for reason in reasons if reason != missing.IN_USAGE]
+            reasons.append((self.seq, missing.UNFINISHED_IMPORT))
+        return [one for one in reasons if one[1] != missing.IN_USAGE]
 
     def registry(self, parent: str) -> list[Child]:
         """The parent's children in the order of their spawns, without the deleted ones."""

@@ -9,9 +9,9 @@ from rlmlog.core.events import ROOT, Body, Custom
 from rlmlog.runtime.audit.copying import fork
 from rlmlog.runtime.audit.redaction import Redaction, erase
 from rlmlog.runtime.audit.verification import verify
+from rlmlog.runtime.catalogue.listing import sessions
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.log.replay import replay
-from rlmlog.runtime.log.summaries import sessions
 from rlmlog.stores.jsonl.store import JsonlStore
 from rlmlog.stores.session_directory import AGENT_FILES, LOG
 from rlmlog.testkit.disk import Killed, SimulatedDisk

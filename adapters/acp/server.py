@@ -18,8 +18,8 @@ from rlmlog.adapters.task_groups import concurrently
 from rlmlog.core import errors
 from rlmlog.core.ports.store import Closing, Store
 from rlmlog.core.text import check_session_id, valid_unicode
+from rlmlog.runtime.catalogue.listing import sessions
 from rlmlog.runtime.log.replay import replay
-from rlmlog.runtime.log.summaries import sessions
 from rlmlog.stores.threads import until_done
 
 PAGE = 100

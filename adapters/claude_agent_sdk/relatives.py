@@ -24,8 +24,8 @@ from rlmlog.core.events import ROOT, Event, Gap, Imported, Message, Metered, Ses
 from rlmlog.core.format.lines import split
 from rlmlog.core.ports.store import Store
 from rlmlog.core.usage import NOTHING
+from rlmlog.runtime.catalogue.listing import sessions
 from rlmlog.runtime.log.reading import Scan, head_at
-from rlmlog.runtime.log.summaries import sessions
 
 Mark = tuple[str, tuple[int, ...]]
 """A call's id and prompt counts, or the id of an agent or a tool call. Settling needs one in common."""

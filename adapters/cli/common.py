@@ -4,6 +4,7 @@ import asyncio
 import functools
 import inspect
 import signal
+import sys
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from datetime import datetime
@@ -11,10 +12,12 @@ from typing import Any
 
 import click
 
-from rlmlog.adapters.cli.terminal import say
+from rlmlog.adapters.cli.terminal import progress_line, say
+from rlmlog.core.errors import InvalidInput
 from rlmlog.projections.state import State
+from rlmlog.runtime.catalogue import refreshing
+from rlmlog.runtime.catalogue.listing import find_session
 from rlmlog.runtime.log.replay import Point
-from rlmlog.runtime.log.summaries import find_session
 from rlmlog.stores import open_store
 
 session_argument = click.argument("session", required=False)
@@ -47,6 +50,7 @@ def store_command(name: str) -> Callable[[Callable[..., Coroutine[Any, Any, None
         @functools.wraps(body)
         def command(store: str | None, **arguments: Any) -> None:
             async def run() -> None:
+                refreshing.progress.set(progress_line("Reading sessions"))
                 async with open_store(_default_store() if store is None else store) as opened:
                     if "session" in inspect.signature(body).parameters:
                         arguments["session"] = await find_session(opened, arguments["session"])
@@ -70,6 +74,21 @@ def interruptible() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGINT, previous)
+
+
+def confirm_session(question: str, given: str | None, session: str, *, always: bool = False) -> None:
+    """A prefix is never taken on trust: once job-1 is removed, the same command would match job-17."""
+    is_prefix = given not in (None, session)
+    if is_prefix and not sys.stdin.isatty():
+        raise InvalidInput(f"no session has the id {given}, though {session} starts with it: give the whole id")
+    if is_prefix or always or (given is None and sys.stdin.isatty()):
+        confirm(question)
+
+
+def confirm(question: str) -> bool:
+    """Anything but a yes ends the command."""
+    with interruptible():
+        return click.confirm(question, abort=True, err=True)
 
 
 def _point(ctx: click.Context, param: click.Parameter, text: str | None) -> Point:
@@ -101,5 +120,5 @@ def _labels(_context: click.Context, _parameter: click.Parameter, given: tuple[s
 
 
 label_option = click.option(
-    "--label", "labels", multiple=True, metavar="KEY=VALUE", callback=_labels, help="Only sessions with this label."
+    "--label", "labels", multiple=True, metavar="KEY=VALUE", callback=_labels, help="Only what has this label."
 )

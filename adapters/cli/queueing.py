@@ -13,7 +13,7 @@ from rlmlog.adapters.cli.terminal import say, show, show_json
 from rlmlog.adapters.config.sources import Config
 from rlmlog.adapters.operations import submitting
 from rlmlog.core.ports.store import Store
-from rlmlog.runtime.log.summaries import find_session
+from rlmlog.runtime.catalogue.listing import find_session
 
 
 @store_command("submit")

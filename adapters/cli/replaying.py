@@ -16,9 +16,9 @@ from rlmlog.core.events import EVENT_TYPES, Event
 from rlmlog.core.ports.store import Store
 from rlmlog.projections.state import State
 from rlmlog.projections.transcript import text_of
+from rlmlog.runtime.catalogue.listing import find_session
 from rlmlog.runtime.log import reading, tails
 from rlmlog.runtime.log.replay import Point, fold_checked, replay, up_to
-from rlmlog.runtime.log.summaries import find_session
 
 
 @store_command("replay")

@@ -9,7 +9,7 @@ from rlmlog.adapters.presentation.amounts import counted, dollars
 from rlmlog.adapters.presentation.plain_text import table
 from rlmlog.core.ports.store import Store
 from rlmlog.core.usage import total
-from rlmlog.runtime.log.summaries import find_session
+from rlmlog.runtime.catalogue.listing import find_session
 
 
 @store_command("reprice")

@@ -1,12 +1,16 @@
 """Printing to stdout and stderr."""
 
 import sys
+import time
+from collections.abc import Callable
 
 import click
 import msgspec
 
 from rlmlog.adapters.presentation.plain_text import safe
 from rlmlog.core.text import valid_unicode
+
+_QUIET_SECONDS = 0.4
 
 
 def show(text: str) -> None:
@@ -22,6 +26,23 @@ def show_answer(text: str) -> None:
 def say(text: str) -> None:
     """Progress and errors, on stderr."""
     click.echo(safe(text), err=True)
+
+
+def progress_line(what: str) -> Callable[[int, int], None]:
+    """Takes how much is done and due. At a terminal it shows that, once the work proves long, and then clears it."""
+    due_at, is_shown = None, False
+
+    def progress(done: int, due: int) -> None:
+        nonlocal due_at, is_shown
+        now = time.monotonic()
+        if done == due:
+            click.echo("\r\x1b[K" * is_shown, nl=False, err=True)
+            due_at, is_shown = None, False
+        elif now > (due_at := due_at or now + _QUIET_SECONDS) and sys.stderr.isatty():
+            click.echo(f"\r{what}: {done:,} of {due:,}", nl=False, err=True)
+            due_at, is_shown = now + _QUIET_SECONDS / 2, True
+
+    return progress
 
 
 def show_json(data: object) -> None:

@@ -1,56 +1,59 @@
 """`usage`: spend across sessions."""
 
-from datetime import datetime
+from typing import get_args
 
 import click
 
-from rlmlog.adapters.cli.common import json_option, label_option, store_command
+from rlmlog.adapters.cli.common import json_option, store_command
+from rlmlog.adapters.cli.filters import Filters, filter_options, is_filtered, limit_option, page_size
 from rlmlog.adapters.cli.terminal import say, show, show_json
 from rlmlog.adapters.exporters.spreadsheet import USAGE_COLUMNS, as_csv, usage_cells
 from rlmlog.adapters.operations import spend
-from rlmlog.adapters.presentation.amounts import dollars, lacks, lower_bound_note
+from rlmlog.adapters.presentation.amounts import counted, dollars, lacks, lower_bound_note
 from rlmlog.adapters.presentation.plain_text import MISSING, table
 from rlmlog.core.errors import InvalidInput
 from rlmlog.core.ports.store import Store
 from rlmlog.core.usage import Usage
 
-_DAY = click.DateTime(["%Y-%m-%d", "%Y%m%d"])
 _FIGURES = ("input", "output", "cache read", "cache write", "tokens", "cost")
 
 
 @store_command("usage")
 @click.option(
     "--by",
-    default="session",
-    show_default=True,
+    "groups",
+    multiple=True,
     metavar="GROUP",
-    help="One row for each session, agent, model, day or label:KEY.",
+    help="One row for each session (the default), agent, model, project, branch, label:KEY, day, week or month. "
+    "It can be repeated.",
 )
-@label_option
-@click.option("--since", type=_DAY, metavar="YYYY-MM-DD", help="The first UTC day to count.")
-@click.option("--until", type=_DAY, metavar="YYYY-MM-DD", help="The last UTC day to count.")
+@filter_options
+@click.option("--sort", type=click.Choice(get_args(spend.Order)), default="group", help="Or the largest first.")
+@limit_option("rows")
 @json_option
 @click.option("--csv", "csv", is_flag=True, help="Print CSV, without a total row.")
 async def usage(
     store: Store,
-    by: str,
-    labels: dict[str, str],
-    since: datetime | None,
-    until: datetime | None,
+    groups: tuple[str, ...],
+    filters: Filters,
+    sort: spend.Order,
+    limit: int | None,
     as_json: bool,
     csv: bool,
 ) -> None:
     """Report spend across sessions. Each call counts once, under the agent that made it and the day that it ended."""
     if as_json and csv:
         raise InvalidInput("--json and --csv exclude each other: give one")
-    first, last = (day and day.date().isoformat() for day in (since, until))
-    report = await spend.usage(store, by=by, since=first, until=last, labels=labels)
+    by = groups or ("session",)
+    # Only the oldest days would be left of a table of days, and those have few rows anyway.
+    page = page_size(limit, is_a_table=not (as_json or csv) and by[0] not in ("day", "week", "month"))
+    report = await spend.usage(store, by=by, sort=sort, limit=page, **filters)
     if as_json:
         show_json(
             {
-                "by": by,
-                "since": first,
-                "until": last,
+                "by": ",".join(by),
+                "since": filters["since"],
+                "until": filters["until"],
                 "rows": [{**row.group, **row.usage.as_json()} for row in report.rows],
                 "total": report.total.as_json(),
                 "damaged": list(report.damaged),
@@ -63,9 +66,11 @@ async def usage(
     elif report.rows:
         _show_table(report)
     elif report.sessions:
-        say("Nothing was spent on those days." if first or last else "This store holds no spend.")
+        say("No spend matches." if is_filtered(filters) else "This store holds no spend.")
     if not report.sessions:
-        say("No session has those labels." if labels else "This store has no sessions, and so no spend: check --store.")
+        say("This store has no sessions, and so no spend: check --store.")
+    if report.left_out:
+        say(f"note: the total includes {counted(report.left_out, 'more row')}, which --limit 0 shows")
     if report.notice:
         say(f"note: {report.notice}")
     for session, payer in report.counted_under.items():

@@ -11,7 +11,7 @@ from rlmlog.core.format.lines import NOT_COVERED
 from rlmlog.core.ports.store import Store
 from rlmlog.runtime.audit import verification
 from rlmlog.runtime.audit.verification import Verified
-from rlmlog.runtime.log.summaries import find_session
+from rlmlog.runtime.catalogue.listing import find_session
 
 
 @store_command("verify")

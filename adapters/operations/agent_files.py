@@ -1,6 +1,5 @@
 """The files that a session's agents keep. A cell may have left anything there, so no link is followed."""
 
-import mmap
 import os
 import shutil
 import stat
@@ -15,9 +14,6 @@ from rlmlog.core.spellings import Spellings
 from rlmlog.stores.disk import Disk, failure
 from rlmlog.stores.session_directory import agent_entries
 from rlmlog.stores.threads import in_thread
-
-_PIECE_BYTES = 4 * 2**20
-_LONGEST_ESCAPE = 16
 
 
 def copy_files(source: Store, session: str, target: Store, name: str) -> None:
@@ -92,6 +88,18 @@ def purge_variables(store: Store, session: str, texts: list[str], agents: set[st
     return sorted(left)
 
 
+def hold(store: Store, session: str, texts: list[str]) -> bool:
+    """Whether any of the agents' files, saved variables too, holds a text or cannot be read."""
+    try:
+        found = _walk([] if store.in_memory else agent_entries(agents_directory(store, session)))
+        return any(
+            any(text in path.name for text in texts) or (stat.S_ISREG(mode) and _holds(path, texts))
+            for path, _, mode in found
+        )
+    except OSError:
+        return True
+
+
 def _walk(entries: Iterable[Path]) -> Iterator[tuple[Path, Path, int]]:
     """The entries and all beneath them, parents first, each with its relative path and its mode."""
     pending = [(entry, Path(entry.name)) for entry in entries]
@@ -103,12 +111,5 @@ def _walk(entries: Iterable[Path]) -> Iterator[tuple[Path, Path, int]]:
 
 
 def _holds(path: Path, texts: list[str]) -> bool:
-    """In any spelling. Pieces overlap by more than the longest."""
-    if not texts or not path.stat().st_size:
-        return False
-    spellings, overlap = Spellings(texts), _LONGEST_ESCAPE * max(map(len, texts))
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        if any(content.find(text.encode(errors="surrogatepass")) >= 0 for text in texts):
-            return True
-        pieces = (content[start : start + _PIECE_BYTES + overlap] for start in range(0, len(content), _PIECE_BYTES))
-        return any(spellings.spans(piece.decode(errors="replace")) for piece in pieces if b"\\" in piece)
+    with path.open("rb") as file:
+        return Spellings(texts).are_in(file.read)

@@ -1,7 +1,8 @@
 """Importing files and folders into a store."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
+from functools import partial
 
 from msgspec import Struct
 
@@ -16,11 +17,14 @@ from rlmlog.adapters.importers.steps import Source
 from rlmlog.adapters.operations.repricing import reprice_session
 from rlmlog.core import missing
 from rlmlog.core.errors import RlmlogError
+from rlmlog.core.ports.catalogue import Catalogue
 from rlmlog.core.ports.store import Store
 from rlmlog.core.settings import Prices
 from rlmlog.core.usage import UNKNOWN, Usage, total
+from rlmlog.runtime.catalogue.days import as_time
+from rlmlog.runtime.catalogue.listing import sessions
+from rlmlog.runtime.catalogue.refreshing import ask
 from rlmlog.runtime.log.journal import Journal
-from rlmlog.runtime.log.summaries import sessions
 from rlmlog.runtime.pricing.table import staleness
 from rlmlog.runtime.session.arguments import one_or_several
 from rlmlog.stores.disk import check_path
@@ -86,15 +90,24 @@ async def import_transcripts(
         if earlier.result in ("updated", "unchanged"):
             await _apply_prices(store, earlier, table)
     stored = await sessions(store) if jobs or table else stored
-    started, unpriced, last_day = {}, set(), ""
+    started = {}
     for summary in stored:
         if (outcome := outcomes.get(summary.session)) and outcome.result != "failed":
             outcome.agents, outcome.total, started[summary.session] = summary.agents, summary.total, summary.started_at
-            rows = (row for row in summary.spend if row.usage.cost_usd is None and row.usage.total_tokens)
-            unpriced |= {row.model or "calls that name no model" for row in rows}
-            last_day = max([last_day, *(row.day for row in summary.spend)])
+    unpriced, last_day = await ask(store, partial(_prices_needed, started), calls=True)
     listed = sorted(outcomes.values(), key=lambda one: (started.get(one.session, ""), one.session))
     return ImportReport(listed, unreadable, sorted(unpriced), skipped, None if table else staleness(last_day))
+
+
+async def _prices_needed(imported: Container[str], catalogue: Catalogue) -> tuple[set[str], str]:
+    """Of these sessions: the models that used tokens at an unknown price, and the UTC day of the last call."""
+    rows = await catalogue.query("""
+        SELECT session, model, max(epoch), count(missing) > 0 AND sum(nanodollars) = 0 AND count(rest) = 0
+            AND sum(input + output + cache_read + cache_write) > 0
+        FROM @.spend GROUP BY session, model""")
+    rows = [row for row in rows if row[0] in imported]
+    unpriced = {model or "calls that name no model" for _, model, _, is_unpriced in rows if is_unpriced}
+    return unpriced, as_time(max((row[2] for row in rows), default=0))[:10]
 
 
 async def _apply_prices(store: Store, outcome: SessionImport, prices: Prices) -> None:

@@ -1,32 +1,43 @@
 """Spend across sessions."""
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping
-from datetime import date, datetime
+from collections.abc import Callable, Mapping, Sequence
+from datetime import date
+from decimal import Decimal
+from operator import itemgetter
+from typing import Any, Literal, get_args
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from rlmlog.core import missing
 from rlmlog.core.errors import InvalidInput
+from rlmlog.core.missing import Missing
+from rlmlog.core.ports.catalogue import Catalogue, Rows
 from rlmlog.core.ports.store import Store
-from rlmlog.core.text import check_labels, valid_unicode
-from rlmlog.core.usage import UNKNOWN, Tally, Usage, total
-from rlmlog.runtime.audit.shared_spend import bills
-from rlmlog.runtime.log.summaries import SpendRow, Summary
+from rlmlog.core.text import check_label, check_labels
+from rlmlog.core.usage import EXACT, UNKNOWN, Usage, total
+from rlmlog.runtime.audit.shared_spend import Shared, shared_events
+from rlmlog.runtime.catalogue.days import Day, Period, Zone, as_time
+from rlmlog.runtime.catalogue.listing import LEDGER, Where, check_page
+from rlmlog.runtime.catalogue.refreshing import ask
+from rlmlog.runtime.catalogue.rows import add_counts, add_decimals
 from rlmlog.runtime.pricing.table import staleness
 
-_Key = tuple[str | None, ...]
-_KeyOf = Callable[[Summary, SpendRow], _Key]
-_GROUPS: dict[str, tuple[tuple[str, ...], _KeyOf]] = {
-    "session": (("session",), lambda one, spend: (one.session,)),
-    "agent": (("session", "agent", "name"), lambda one, spend: (one.session, spend.agent, valid_unicode(spend.name))),
-    "model": (("model",), lambda one, spend: (spend.model,)),
-    "day": (("day",), lambda one, spend: (spend.day,)),
+Order = Literal["group", "cost", "tokens"]
+_GROUPS = ("session", "agent", "model", "project", "branch", "day", "week", "month")
+_PERIODS: dict[str, Callable[[int], str]] = {
+    "day": lambda day: date.fromordinal(day).isoformat(),
+    "week": lambda day: date.fromordinal(day - (day - 1) % 7).isoformat(),
+    "month": lambda day: date.fromordinal(day).isoformat()[:7],
 }
+_COUNTS = ("input", "output", "cache_read", "cache_write", "nanodollars")
+_FIELDS = f"session, seq, agent, model, epoch, {', '.join(_COUNTS)}, rest, missing"
+_FIGURES = len(_COUNTS) + 3
+_SESSIONS = f"""SELECT (SELECT count(*) FROM @.sessions) - count(*) FROM @.sessions
+                WHERE id > '{LEDGER}' AND id < '{LEDGER}~'"""
+_UNREADABLE = UNKNOWN.lacking(missing.DAMAGED)
 
 
-class UsageRow(Struct, frozen=True):
+class UsageRow(Struct, frozen=True, gc=False):
     group: dict[str, str | None]
     """A value for each of the report's columns. None is unknown."""
     usage: Usage
@@ -35,71 +46,196 @@ class UsageRow(Struct, frozen=True):
 class UsageReport(Struct, frozen=True):
     columns: tuple[str, ...]
     rows: list[UsageRow]
-    """Days in order, models by name, and sessions newest first."""
+    """Unless sorted otherwise: days in order, models and labels by name, and sessions newest first."""
     total: Usage
+    """Of all rows, also those past the limit."""
     sessions: int
-    """How many sessions were looked at."""
+    """How many sessions the store has."""
     damaged: dict[str, str]
     """Why each of these sessions cannot be read. They make the total a lower bound."""
     counted_under: dict[str, str]
     """For each copy of another session: the one under which the events that they share are counted."""
     notice: str | None = None
     """Says so if the price table is older than the calls."""
+    left_out: int = 0
+    """How many rows are past the limit."""
 
 
 async def usage(
     store: Store,
     *,
-    by: str = "session",
-    since: date | str | None = None,
-    until: date | str | None = None,
+    by: str | Sequence[str] = "session",
+    since: Day = None,
+    until: Day = None,
+    tz: Zone = None,
     labels: Mapping[str, str] | None = None,
+    sort: Order = "group",
+    limit: int | None = None,
 ) -> UsageReport:
-    """Each call counts once, under the agent that made it and the UTC day that it ended. Both days are included.
+    """Each call counts once, under the agent that made it, the labels that it had, and the day in `tz` that it ended.
 
-    With `labels`, only the sessions that have them count, and those that cannot be read, as they may have.
+    Both days are included. A session that cannot be read always counts as unknown, as it may match.
     """
-    (columns, key_of), wanted = _grouping(by), check_labels(labels)
-    first, last = _day(since, "since") or "", _day(until, "until") or "9999-99-99"
-    if first > last:
-        raise InvalidInput(f"since {first} is after until {last}: swap them")
-    listed, counted_under = await bills(store)
-    listed = [one for one in listed if one.has(wanted) or one.status == "damaged"]
-    grouped = _grouped(listed, columns, key_of, first, last)
-    rows = [UsageRow(dict(zip(columns, key, strict=True)), spent) for key, spent in grouped]
-    damaged = {one.session: one.title for one in listed if one.status == "damaged"}
-    notice = staleness(min(max((spend.day for one in listed for spend in one.spend), default=""), last))
-    return UsageReport(columns, rows, total(row.usage for row in rows), len(listed), damaged, counted_under, notice)
+    columns, wanted, period = _columns(by), check_labels(labels), Period.of(since, until, tz)
+    check_page(limit)
+    if sort not in get_args(Order):
+        raise InvalidInput(f"sort must be one of {', '.join(get_args(Order))}, not {sort!r:.40}")
+
+    async def report(catalogue: Catalogue) -> UsageReport:
+        copies = await shared_events(store, catalogue)
+        odd = await catalogue.query(
+            "SELECT id, status, title FROM @.sessions WHERE status = 'damaged' OR unsettled = 1"
+        )
+        damaged = {session: why for session, status, why in sorted(odd) if status == "damaged"}
+        unsettled = [session for session, status, _ in odd if status != "damaged"]
+        statement, arguments = _Query(catalogue, period, copies, unsettled).grouped(columns, wanted)
+        found = await catalogue.query(statement, *arguments)
+        rows = _in_order(_by_period(found, columns), columns, sort)
+        shown = [UsageRow(dict(zip(columns, row, strict=False)), _sum([row])) for row in rows[:limit]]
+        shown += _unreadable_rows(columns, damaged)
+        [(count,)] = await catalogue.query(_SESSIONS)
+        bill = total([_sum(rows), *[_UNREADABLE] * len(damaged)])
+        notice = staleness(as_time(max(row[-1] for row in found))[:10]) if found else None
+        payers = {copy: shared.payer for copy, shared in copies.items()}
+        return UsageReport(columns, _merged(shown), bill, count, damaged, payers, notice, len(rows) - len(rows[:limit]))
+
+    return await ask(store, report, calls=True)
 
 
-def _grouping(by: str) -> tuple[tuple[str, ...], _KeyOf]:
-    if isinstance(by, str) and by.startswith("label:") and (key := by.removeprefix("label:")):
-        return (by,), lambda one, spend: (one.labels.get(key),)
-    if not isinstance(by, str) or by not in _GROUPS:
-        raise InvalidInput(f"by must be one of {', '.join(_GROUPS)} or label:KEY, not {by!r:.40}")
-    return _GROUPS[by]
+def _columns(by: str | Sequence[str]) -> tuple[str, ...]:
+    columns: list[str] = []
+    for group in by if isinstance(by, list | tuple) and by else [by]:
+        if isinstance(group, str) and group.startswith("label:") and group != "label:":
+            check_label(group, "by", 1024)
+        elif not isinstance(group, str) or group not in _GROUPS:
+            raise InvalidInput(f"by must be one of {', '.join(_GROUPS)} or label:KEY, not {group!r:.40}")
+        columns += ("session", "agent", "name") if group == "agent" else (group,)
+    return tuple(dict.fromkeys(columns))
 
 
-def _day(given: date | str | None, what: str) -> str | None:
-    try:
-        if isinstance(given, datetime):
-            raise TypeError  # Spend is kept by the day, so a time could not be honoured.
-        return given if given is None else (given if isinstance(given, date) else date.fromisoformat(given)).isoformat()
-    except (TypeError, ValueError):
-        raise InvalidInput(f"{what} must be a date, or text such as 2027-01-31, not {given!r:.60}") from None
+class _Query:
+    """A row of its result has the groups, what they are ordered by, and then the figures that `_sum` reads."""
 
+    def __init__(self, catalogue: Catalogue, period: Period, copies: dict[str, Shared], unsettled: list[str]) -> None:
+        self._catalogue, self._period, self._where = catalogue, period, Where()
+        self._copies, self._unsettled = copies, unsettled
 
-def _grouped(
-    listed: list[Summary], columns: tuple[str, ...], key_of: _KeyOf, first: str, last: str
-) -> list[tuple[_Key, Usage]]:
-    tallies: defaultdict[_Key, Tally] = defaultdict(Tally)
-    for summary in listed:
-        if summary.status == "damaged":
-            tallies[tuple(summary.session if column == "session" else None for column in columns)].add(
-                UNKNOWN.lacking(missing.DAMAGED)
+    def grouped(self, columns: tuple[str, ...], labels: Mapping[str, str]) -> tuple[str, list[object]]:
+        where, join_lines = self._where, self._catalogue.join_lines.format
+        for key, value in labels.items():
+            key_mark, value_mark = where.mark(key), where.mark(value)
+            where.add(f"session IN (SELECT session FROM @.labels WHERE key = {key_mark} AND value = {value_mark})")
+            where.add(f"{self._label(key_mark)} = {value_mark}")
+        groups = [self._group(column) for column in columns]
+        places = [str(place) for place, column in enumerate(columns, 1)]
+        order = [
+            "(SELECT updated_at FROM @.sessions WHERE id = spent.session)" if "session" in columns else "''",
+            self._of_agent("seq") if "agent" in columns else "0",
+        ]
+        sums = [f"CAST(sum({count}) AS bigint)" for count in _COUNTS]
+        selected = [*groups, *order, *sums, join_lines("rest"), join_lines("missing"), "max(epoch)"]
+        statement = (
+            f"SELECT {', '.join(selected)} FROM ({self._spent()}) AS spent WHERE {where} GROUP BY {', '.join(places)}"
+        )
+        return statement, where.arguments
+
+    def _group(self, column: str) -> str:
+        if column in _PERIODS:
+            return self._period.day_number("epoch")
+        if column == "name":
+            return self._of_agent("name")
+        is_a_label = column not in ("session", "agent", "model")
+        return self._label(self._where.mark(column.removeprefix("label:"))) if is_a_label else column
+
+    def _label(self, key_mark: str) -> str:
+        return f"""(SELECT value FROM @.labels WHERE session = spent.session AND key = {key_mark} AND since <= spent.seq
+                    ORDER BY since DESC LIMIT 1)"""
+
+    def _of_agent(self, column: str) -> str:
+        return f"(SELECT {column} FROM @.agents WHERE session = spent.session AND agent = spent.agent)"
+
+    def _spent(self) -> str:
+        """All spend of the period. A copy's comes call by call, as only a part of it counts."""
+        start, end, mark = self._period.start, self._period.end, self._where.mark
+        marks = {session: mark(session) for session in (*self._copies, *self._unsettled)}
+        within = f"epoch >= {start} AND epoch < {end}" if self._period.is_bounded else "TRUE"
+        whole = f"session NOT IN ({', '.join(marks.values())})" if marks else "TRUE"
+        parts, own = [f"SELECT {_FIELDS} FROM @.spend WHERE {within} AND {whole}"], "TRUE"
+        if self._copies:
+            cases = " ".join(f"WHEN {marks[copy]} THEN {shared.last}" for copy, shared in self._copies.items())
+            own = f"seq > CASE session {cases} ELSE 0 END"
+        if settled := [marks[copy] for copy in self._copies if copy not in self._unsettled]:
+            parts.append(
+                f"SELECT {_FIELDS} FROM @.calls WHERE session IN ({', '.join(settled)}) AND {own} AND {within}"
             )
-        for spend in summary.spend:
-            if first <= spend.day and (spend.since or spend.day) <= last:
-                tallies[key_of(summary, replace(spend, day=last) if spend.day > last else spend)].add(spend.usage)
-    rows = [(key, tally.usage()) for key, tally in tallies.items()]
-    return rows if "session" in columns else sorted(rows, key=lambda row: (row[0][0] is None, row[0][0]))
+        parts.append(f"""SELECT session, seq, agent, model, CASE WHEN epoch < {end} THEN epoch ELSE {end - 1} END,
+                             0, 0, 0, 0, 0, NULL, missing
+                         FROM @.gaps WHERE epoch >= {start} AND first_epoch < {end} AND {own}""")
+        return " UNION ALL ".join(parts)
+
+
+def _by_period(rows: Rows, columns: tuple[str, ...]) -> Rows:
+    """Turn the numbers of days into days, weeks or months, with one row for each."""
+    if not _PERIODS.keys() & columns:
+        return rows
+    alike: dict[tuple[Any, ...], Rows] = {}
+    for row in rows:
+        groups = (
+            _PERIODS[column](value) if column in _PERIODS else value
+            for column, value in zip(columns, row, strict=False)
+        )
+        alike.setdefault((*groups, *row[len(columns) : -_FIGURES]), []).append(row)
+    return [(*key, *_figures(same)) for key, same in alike.items()]
+
+
+def _figures(rows: Rows) -> tuple[Any, ...]:
+    *counts, rest, reasons, epoch = [*zip(*rows, strict=True)][-_FIGURES:] if rows else [()] * _FIGURES
+    return (*map(sum, counts), "\n".join(filter(None, rest)), "\n".join(filter(None, reasons)), max(epoch, default=0))
+
+
+def _sum(rows: Rows) -> Usage:
+    figures = rows[0][-_FIGURES:] if len(rows) == 1 else _figures(rows)
+    input, output, cache_read, cache_write, nanodollars, rest, reasons, _ = figures
+    cost = Decimal(nanodollars).scaleb(-9, EXACT)
+    if rest:
+        cost = EXACT.add(cost, add_decimals(rest.split("\n")))
+    if not reasons:
+        return Usage(input, output, cache_read, cache_write, cost)
+    lacks = tuple(map(Missing._make, sorted(add_counts(reasons.split("\n")).items())))
+    return Usage(input, output, cache_read, cache_write, cost or None, False, lacks)  # Unknown is never shown as zero.
+
+
+def _in_order(rows: Rows, columns: tuple[str, ...], sort: Order) -> Rows:
+    """Stable sorts, the least significant first."""
+    newest, spawned = len(columns), len(columns) + 1
+    for place, column in reversed([*enumerate(columns)]):
+        if column == "session":
+            rows.sort(key=itemgetter(newest, place), reverse=True)
+        elif column == "agent":
+            rows.sort(key=itemgetter(spawned))
+        else:
+            rows.sort(key=lambda row: (row[place] is None, row[place]))
+    if sort == "tokens":
+        rows.sort(key=lambda row: sum(row[-_FIGURES:-4]), reverse=True)
+    elif sort == "cost":
+        rows.sort(
+            key=lambda row: row[-4] + (float(add_decimals(row[-3].split())) * 1e9 if row[-3] else 0), reverse=True
+        )
+    return rows
+
+
+def _unreadable_rows(columns: tuple[str, ...], damaged: Mapping[str, str]) -> list[UsageRow]:
+    return [
+        UsageRow({name: session if name == "session" else None for name in columns}, _UNREADABLE) for session in damaged
+    ]
+
+
+def _merged(rows: list[UsageRow]) -> list[UsageRow]:
+    """What cannot be read joins the row whose groups are all unknown."""
+    unknown = [row for row in rows if row.group.get("session") is None and not any(row.group.values())]
+    if len(unknown) < 2:
+        return rows
+    return [
+        *(row for row in rows if any(row.group.values())),
+        UsageRow(unknown[0].group, total(row.usage for row in unknown)),
+    ]

@@ -53,5 +53,5 @@ def lower_bound_note(usage: Usage) -> str:
     return f"The {what}. Missing: {'; '.join(reasons)}." if reasons else ""
 
 
-def first_few(seqs: list[int]) -> str:
+def first_few(seqs: list[int] | list[str]) -> str:
     return ", ".join(map(str, seqs[:20])) + (", ..." if len(seqs) > 20 else "")

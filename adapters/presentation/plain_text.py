@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import repeat
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -20,19 +21,25 @@ MISSING = "missing"
 """The heading of the column on why a figure is a lower bound. It is left out where it would be empty."""
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[str]], align: str) -> str:
-    """`align` has a < or a > for each column."""
-    cells = [header, *([safe(cell).replace("\n", " ").replace("\t", " ") for cell in row] for row in rows)]
-    if MISSING in header and not any(row[header.index(MISSING)] for row in rows):
-        empty = header.index(MISSING)
-        cells, align = [[*row[:empty], *row[empty + 1 :]] for row in cells], align[:empty] + align[empty + 1 :]
-    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+def table(
+    header: Sequence[str], rows: Sequence[Sequence[str]], align: str, optional: Collection[str] = (MISSING,)
+) -> str:
+    """`align` has a < or a > for each column. The `optional` ones are left out if they are empty."""
+    columns = [
+        _padded(column, side)
+        for column, side in zip(zip(header, *rows, strict=True), align, strict=True)
+        if column[0] not in optional or any(column[1:])
+    ]
+    return "\n".join(map(str.rstrip, map("  ".join, zip(*columns, strict=True))))
 
-    def pad(cell: str, width: int, side: str) -> str:
-        room = " " * (width - _width(cell))
-        return cell + room if side == "<" else room + cell
 
-    return "\n".join("  ".join(map(pad, row, widths, align)).rstrip() for row in cells)
+def _padded(cells: Sequence[str], side: str) -> list[str]:
+    pad = str.ljust if side == "<" else str.rjust
+    if (whole := "".join(cells)).isascii() and whole.isprintable():
+        return [*map(pad, cells, repeat(max(map(len, cells))))]
+    cells = [safe(cell).replace("\n", " ").replace("\t", " ") for cell in cells]
+    width = max(widths := [*map(_width, cells)])
+    return [pad(cell, len(cell) + width - own) for cell, own in zip(cells, widths, strict=True)]
 
 
 def _width(text: str) -> int:

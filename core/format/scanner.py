@@ -80,6 +80,20 @@ def _decode_head(head: bytes) -> Event:
     return event
 
 
+def decode_alone(line: bytes) -> Event | None:
+    """A line's event, if it can be read. Nothing is checked against the chain."""
+    head, _, tail = split(line)
+    try:
+        try:
+            event: Event = _decoder.decode(head + b"}")
+        except msgspec.ValidationError:
+            event = _decode_head(head)
+        event.body, event.erased = decode_body(tail), bool(ERASED.match(tail))
+    except (*_UNDECODABLE, ValueError):
+        return None
+    return event
+
+
 class Scanner:
     """Feed it the lines that follow event `seq`, whose hash is `head`; then call `end`.
 

@@ -5,11 +5,14 @@ A backend implements the abstract methods; the others are optional. Failures are
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+from hashlib import sha256
 from pathlib import Path
 from types import TracebackType
 from typing import NamedTuple, Self
 
 from rlmlog.core.errors import InvalidInput, StoreError
+from rlmlog.core.ports.catalogue import Catalogue
 
 
 class _Done:
@@ -18,6 +21,8 @@ class _Done:
 
 
 DONE: Awaitable[None] = _Done()
+Found = tuple[str, list[bytes] | StoreError]
+"""A session, and some of its lines or why it cannot be read."""
 
 
 class Footprint(NamedTuple):
@@ -29,6 +34,13 @@ class Footprint(NamedTuple):
     """The TCP port of its server, unless that is on another machine and asks for a password."""
     open_to_all: bool = False
     """The server asked for no password."""
+
+
+class Stamps(NamedTuple):
+    lines: list[str]
+    """For each session: its id, a space, and a text that changes whenever its log does, or nothing if there is none."""
+    size: int = 0
+    """The store's bytes, roughly."""
 
 
 class Closing(ABC):
@@ -118,6 +130,25 @@ class Store(Closing):
     @abstractmethod
     async def sessions(self) -> dict[str, bytes | None]:
         """Every session's id, with its summary if the log has not changed since that was saved."""
+
+    async def stamps(self) -> Stamps:
+        listed = (await self.sessions()).items()
+        return Stamps([f"{session} {sha256(summary).hexdigest() if summary else ''}" for session, summary in listed])
+
+    def catalogue(self) -> Catalogue | None:
+        """One that outlasts the process. Without it, each process builds its own in memory."""
+        return None
+
+    def lines_with(self, sessions: Sequence[str], words: Sequence[str]) -> AsyncGenerator[Found, None] | None:
+        """For a store that can search faster than it reads: at least the lines that hold any of the words, in any case.
+
+        They come in the order of `sessions`, and then of the log.
+        """
+        return None
+
+    def erasing_in_bulk(self) -> AbstractAsyncContextManager[object]:
+        """Meanwhile, old copies of what is erased or removed may stay. They go at its end."""
+        return nullcontext()
 
     async def snapshot(self, session: str) -> bytes | None:
         return None

@@ -19,6 +19,7 @@ from rlmlog.core.events import (
     Body,
     Configured,
     Event,
+    Imported,
     Message,
     MessageSent,
     ModelCalled,
@@ -35,10 +36,12 @@ from rlmlog.projections.fold import BrokenRule, fold
 from rlmlog.projections.state import State
 from rlmlog.projections.transcript import REDACTED
 from rlmlog.runtime.agents.requests import Recipe
+from rlmlog.runtime.catalogue.rows import without_text
 from rlmlog.runtime.log.clock import SYSTEM_CLOCK
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.log.reading import Scan, fetch, not_found
 from rlmlog.runtime.log.replay import replay
+from rlmlog.runtime.log.summaries import forgetting
 
 SHORTEST_TEXT = 4
 # An erased event's text is sought elsewhere too, unless it is so short that others may hold it by chance.
@@ -75,6 +78,12 @@ class Redaction(Struct):
     """It stays in these as a number or in base64, which only erasing the whole event removes."""
     in_files: list[Path] = []
     """It stays in these files, which the agents wrote."""
+    in_sources: list[Path] = []
+    """It stays in these files, which the session was imported from. rlmlog never changes those."""
+    sources: list[str] = []
+    """All files that it was imported from."""
+    is_rewritten: bool = False
+    """The log was changed, so the store has old copies to purge."""
     relatives: list[str] = []
     """The forks and copies in the same store, which need an erasure of their own."""
     beyond_reach: str = ""
@@ -94,10 +103,10 @@ async def erase(
     """Erase `texts` wherever they stand, and the whole bodies of events `seqs`.
 
     `purge` removes copies of the texts that lie outside the store. It runs under the lock, before the log changes.
-    In a dry run it must only look.
+    In a dry run it must only look. The caller purges the store.
     """
-    if any(len(text.strip()) < SHORTEST_TEXT for text in texts) or not (texts or seqs):
-        raise InvalidInput(f"name what to erase: a text of at least {SHORTEST_TEXT} characters, or an event's seq")
+    if texts or not seqs:
+        check_texts(texts)
     if dry_run:  # A writer would move an unfinished tail aside, and so change the log.
         eraser = await _rehearse(store, session, await replay(store, session, cache=False), texts, seqs, shapes)
         await purge(eraser.texts, eraser.found)
@@ -111,9 +120,33 @@ async def erase(
         await purge(eraser.texts, eraser.found)
         if eraser.replacements or eraser.may_have_left_traces:
             await replace_lines(journal, eraser.replacements)
-            eraser.found.beyond_reach = await store.purge()
+            eraser.found.is_rewritten = True
     await (await Journal.open(store, session)).close()
     return eraser.found
+
+
+async def erase_all_text(store: Store, session: str, prepare: Callable[[], Awaitable[None]]) -> None:
+    """Erase all that spend can do without. `prepare` runs first, under the lock."""
+    journal, replacements = await Journal.open(store, session, cache=False), {}
+    async with journal.writer:
+        await prepare()
+        async with aclosing(Scan(store, session, bodies=False).batches()) as scanned:
+            async for events, stored in scanned:
+                for event, line in zip(events, stored, strict=True):
+                    if (left := without_text(event, line)) is not None:
+                        replacements[event.seq] = lines.erase(line, left, journal.clock.salt)
+        await replace_lines(journal, replacements)
+    await (await Journal.open(store, session)).close()
+
+
+def check_texts(texts: Collection[str]) -> None:
+    if not texts or any(len(text.strip()) < SHORTEST_TEXT for text in texts):
+        raise InvalidInput(f"name what to erase: a text of at least {SHORTEST_TEXT} characters, or an event's seq")
+
+
+def sources_named_in(event: Event) -> list[str]:
+    data = event.body.data if isinstance(event, Imported) and isinstance(event.body.data, dict) else {}
+    return [one["path"] for one in (data, *data.get("files", ())) if "path" in one]
 
 
 async def replace_lines(journal: Journal, replacements: dict[int, bytes]) -> None:
@@ -121,7 +154,8 @@ async def replace_lines(journal: Journal, replacements: dict[int, bytes]) -> Non
     state, remains = journal.state, {seq: lines.remains_digest(line) for seq, line in replacements.items()}
     record = Redacted(seq=state.seq + 1, at=journal.clock.now(), agent=ROOT, remains=remains)
     line, _ = lines.seal_event(state.head.encode(), record, journal.clock.salt, synced=state.seq)
-    await journal.writer.erase(replacements, record.seq, line)
+    async with forgetting(journal.store, journal.session):
+        await journal.writer.erase(replacements, record.seq, line)
 
 
 async def _rehearse(
@@ -145,7 +179,7 @@ async def _rehearse(
     return eraser
 
 
-def _in_base64(text: str) -> Iterator[str]:
+def in_base64(text: str) -> Iterator[str]:
     """How the text reads inside longer base64, which takes bytes in threes: once for each place in a three.
 
     The characters at either end also depend on the neighbouring bytes, and are left off.
@@ -193,7 +227,7 @@ class _Eraser:
         self.replacements: dict[int, bytes] = {}
         self.may_have_left_traces = False
         self.texts, self._mask = texts, partial(Spellings(texts).replace, REDACTED)
-        self._encoded = [core for text in texts for core in _in_base64(text)]
+        self._encoded = [core for text in texts for core in in_base64(text)]
         self._numbers = {text for text in texts if re.fullmatch(r"-?[\d.]+", text)}
         self._state = State()
         self._changed: set[int] = set()
@@ -205,6 +239,7 @@ class _Eraser:
     def take(self, event: Event, line: bytes) -> None:
         if any(self._mask(fact) != fact for fact in _leaves([getattr(event, name, None) for name in _NAMING_FACTS])):
             self.found.in_facts.append(event.seq)
+        self.found.sources += sources_named_in(event)
         # An interrupted redaction, or torn bytes that were moved aside, can hold text that the log does not.
         if isinstance(event, Redacted) or (isinstance(event, Recovered) and event.torn_bytes):
             self.may_have_left_traces = True

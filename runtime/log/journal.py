@@ -28,7 +28,7 @@ from rlmlog.runtime.log import reading, tails
 from rlmlog.runtime.log.clock import SYSTEM_CLOCK, Clock
 from rlmlog.runtime.log.replay import load
 from rlmlog.runtime.log.snapshots import SnapshotSchedule
-from rlmlog.runtime.log.summaries import SUMMARIES, summarise
+from rlmlog.runtime.log.summaries import SUMMARIES, forgetting, summarise
 from rlmlog.stores.threads import until_done
 
 _RECENT_EVENTS, _RECENT_BYTES = 512, 256 * 1024
@@ -118,7 +118,7 @@ class Journal(Closing):
                     events[-1].more = True
                 else:
                     event.key = key
-                if secrets.values and event.body is not NO_BODY:
+                if secrets.masks_anything and event.body is not NO_BODY:
                     mask = secrets.masked_output if event.traits.is_output else secrets.masked
                     event.body = lines.map_body(event.body, mask)
                 entry = (event, lines.encode_head(event), lines.encode_tail(event.body, self.clock.salt))
@@ -160,7 +160,8 @@ class Journal(Closing):
         """Delete the session. Nothing more is written, not even a cache."""
         await self.sync()
         self._fail(SessionClosed("it was removed"))
-        await self.writer.remove()
+        async with forgetting(self.store, self.session):
+            await self.writer.remove()
 
     async def close(self, *, save_caches: bool = True) -> None:
         if self._closed:

@@ -1,39 +1,32 @@
-"""A few lines on each session, for listing and for spend across sessions."""
+"""A few lines on a session. Its writer saves them on closing, which spares the catalogue a replay."""
 
-import asyncio
-from collections.abc import Mapping
-from operator import attrgetter
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from msgspec import Struct
 
 from rlmlog.core import missing
-from rlmlog.core.errors import InvalidInput, RlmlogError, SessionNotFound
 from rlmlog.core.events import Event
-from rlmlog.core.ports.store import Store, check_store
-from rlmlog.core.text import check_labels, is_session_id, valid_unicode
-from rlmlog.core.usage import UNKNOWN, Usage, total
-from rlmlog.projections.state import State
+from rlmlog.core.ports.store import Store
+from rlmlog.core.text import valid_unicode
+from rlmlog.core.usage import UNKNOWN, Usage
+from rlmlog.projections.state import LabelHistory, State
 from rlmlog.projections.transcript import REDACTED
 from rlmlog.runtime.log.caches import CacheCodec
-from rlmlog.runtime.log.reading import fetch, head_at, not_found
-from rlmlog.runtime.log.replay import replay
+from rlmlog.runtime.log.reading import fetch
 
 _TITLE_LENGTH = 100
-_NO_EVENTS = "it has no events: a fork, copy or rm was stopped half-way, or its log was deleted. rm removes the rest"
-_SESSIONS_A_TURN = 250
-"""How many summaries are decoded before other tasks get the event loop."""
 
 
-class SpendRow(Struct, frozen=True, array_like=True, gc=False):
-    """What one agent spent on one model on one UTC day. Spend that a fork inherited has no row."""
+class Doubt(Struct, frozen=True, array_like=True, gc=False):
+    """Why an agent's spend is not all known, other than for its calls that have ended. It holds since event `seq`."""
 
+    seq: int
     agent: str
-    name: str
     model: str | None
-    day: str
-    usage: Usage
-    since: str = ""
-    """For what is missing: it may be of any day from this one to `day`."""
+    reason: str
+    times: int
 
 
 class Summary(Struct, array_like=True, gc=False):
@@ -50,15 +43,28 @@ class Summary(Struct, array_like=True, gc=False):
     mode: str = ""
     forked_from: str | None = None
     fingerprint: str | None = None
-    spend: list[SpendRow] = []
-    forked_at: int = 0
     labels: dict[str, str] = {}
+    label_history: LabelHistory = {}
+    head: str = ""
+    doubts: list[Doubt] = []
+    """Other than those that a fork inherited."""
+    is_unsettled: bool = False
+    """An import that may repeat other sessions' calls. Until those are found, its spend is left out of totals."""
+    live: bool = False
+    """A process is writing it. Only a listing sets this."""
 
-    def has(self, labels: Mapping[str, str]) -> bool:
-        return labels.items() <= self.labels.items()
+
+SUMMARIES = CacheCodec(Summary, version=6)
 
 
-SUMMARIES = CacheCodec(Summary, version=5)
+@asynccontextmanager
+async def forgetting(store: Store, session: str) -> AsyncIterator[None]:
+    """Around an erasure or a removal. The session's rows leave the catalogue, also if the change fails half-way."""
+    try:
+        yield
+    finally:
+        if catalogue := store.catalogue():
+            await catalogue.forget([session])
 
 
 async def summarise(store: Store, session: str, state: State, first_prompt: Event | None = None) -> Summary:
@@ -80,65 +86,15 @@ async def summarise(store: Store, session: str, state: State, first_prompt: Even
         state.mode,
         state.forked_from,
         state.fingerprint,
-        spend_rows(state),
-        state.forked_at,
         state.settings.labels,
+        state.label_history,
+        state.head,
+        [
+            Doubt(seq, agent.id, agent.model, reason, times)
+            for agent in state.agents.values()
+            if (reasons := state.doubt_reasons(agent))
+            for (seq, reason), times in Counter(reasons).items()
+            if seq > state.forked_at or seq not in agent.gaps
+        ],
+        missing.UNSETTLED in state.gap_reasons.values(),
     )
-
-
-def spend_rows(state: State) -> list[SpendRow]:
-    # Until its repeats are found, counting such an import could take a total over the truth.
-    is_unsettled = missing.UNSETTLED in state.gap_reasons.values()
-    rows, first_day = [], state.started_at[:10]
-    for agent in state.agents.values():
-        own = (spend for spend in agent.spend if not spend.inherited and not is_unsettled)
-        rows += [SpendRow(agent.id, agent.name, spend.model, spend.day, spend.usage()) for spend in own]
-        if unknown := state.doubts(agent, after=state.forked_at):
-            last_day = max([state.updated_at[:10], *(spend.day for spend in agent.spend)])
-            rows.append(SpendRow(agent.id, agent.name, agent.model, last_day, total(unknown), first_day))
-    return rows
-
-
-async def sessions(store: Store, *, labels: Mapping[str, str] | None = None, limit: int | None = None) -> list[Summary]:
-    """The sessions that have all these labels, the most recently written first."""
-    wanted = check_labels(labels)
-    if limit is not None and (type(limit) is not int or limit < 1):
-        raise InvalidInput(f"limit must be a whole number from 1, not {limit!r:.40}")
-    summaries, without_events = [], set()
-    for count, (session, cached) in enumerate((await check_store(store).sessions()).items(), 1):
-        if not count % _SESSIONS_A_TURN:
-            await asyncio.sleep(0)
-        try:
-            summary = SUMMARIES.unpack(cached) or await summarise(store, session, await replay(store, session))
-        except SessionNotFound:
-            without_events.add(session)
-            continue
-        except RlmlogError as error:
-            summary = Summary(session, "damaged", str(error).partition("\n")[0])
-        summary.session = session
-        summaries.append(summary)
-    if without_events:  # Those that are no longer listed were removed meanwhile.
-        summaries += [Summary(session, "damaged", _NO_EVENTS) for session in without_events & {*await store.sessions()}]
-    chosen = [summary for summary in summaries if summary.has(wanted)] if wanted else summaries
-    return sorted(chosen, key=attrgetter("updated_at", "session"), reverse=True)[:limit]
-
-
-async def find_session(store: Store, reference: str | None) -> str:
-    """The session with that id or unique prefix, or else the latest."""
-    if reference is None:
-        listed = await sessions(store)
-        if not listed:
-            raise SessionNotFound("this store has no sessions: start one with rlmlog run, or name another --store")
-        return listed[0].session
-    if not reference:
-        raise InvalidInput("the session's id is empty: rlmlog ls lists them")
-    if is_session_id(reference) and await head_at(store, reference, 1):
-        return reference
-    matches = sorted(session for session in await store.sessions() if session.startswith(reference))
-    if reference in matches or len(matches) == 1:
-        return matches[0]
-    if matches:
-        raise InvalidInput(
-            f"{len(matches)} sessions start with {reference!r}: pick one, such as {', '.join(matches[:3])}"
-        )
-    raise not_found(reference)

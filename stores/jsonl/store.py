@@ -4,19 +4,23 @@ import asyncio
 import contextlib
 import errno
 import os
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from rlmlog.core.errors import SessionLocked
-from rlmlog.core.ports.store import Footprint, Store, Writer
+from rlmlog.core.ports.store import Footprint, Found, Stamps, Store, Writer
 from rlmlog.core.text import check_session_id, is_session_id
+from rlmlog.stores.catalogue import sqlite as catalogue
 from rlmlog.stores.disk import QUICK_SESSIONS, Disk, Stat, failure
 from rlmlog.stores.jsonl.line_file import LineFile
 from rlmlog.stores.jsonl.writer import JsonlWriter, stamp
 from rlmlog.stores.session_directory import AGENT_FILES, LOG, SNAPSHOT, SUMMARY, has_remains
 from rlmlog.stores.threads import in_thread
+from rlmlog.stores.word_search import lines_in_file
 
+T = TypeVar("T")
 _REMEMBERED_LOGS = 10_000
 _SAMPLED_ENTRIES = 20
 
@@ -30,6 +34,7 @@ class JsonlStore(Store):
         self.writers: dict[Writer, None] = {}
         self._latest_writer: WeakValueDictionary[str, JsonlWriter] = WeakValueDictionary()
         self.last_appender: Writer | None = None
+        self._catalogue = catalogue.SqliteCatalogue(f"{self.path}/{catalogue.FILE}")
         self._has_written = False
         self._shares_folder = False
         """The store's folder holds other things than sessions."""
@@ -63,7 +68,8 @@ class JsonlStore(Store):
     def _holds_other_things(self) -> bool:
         try:
             for name in self.disk.names(self.path)[:_SAMPLED_ENTRIES]:
-                if name != ".DS_Store" and LOG not in (self.disk.names(f"{self.path}/{name}") or [LOG]):
+                is_ignored = name.startswith((".DS_Store", catalogue.FILE))
+                if not is_ignored and LOG not in (self.disk.names(f"{self.path}/{name}") or [LOG]):
                     return True
         except OSError:
             return True
@@ -107,28 +113,59 @@ class JsonlStore(Store):
             del self._synced[next(iter(self._synced))]
 
     async def sessions(self) -> dict[str, bytes | None]:
+        def summaries(names: list[str]) -> dict[str, bytes | None]:
+            return {session: log and self.summary(session, log) for session, log in self._logs(names)}
+
+        return await self._from_listing(summaries)
+
+    async def stamps(self) -> Stamps:
+        def stamps(names: list[str]) -> Stamps:
+            logs = self._logs(names)
+            lines = [f"{session} {log.size} {log.modified_ns}" if log else f"{session} " for session, log in logs]
+            return Stamps(lines, sum(log.size for _, log in logs if log))
+
+        return await self._from_listing(stamps)
+
+    async def _from_listing(self, work: Callable[[list[str]], T]) -> T:
         try:
             names = self.disk.names(self.path)
-            if len(names) <= QUICK_SESSIONS:
-                return self._summaries(names)
-            return await in_thread(lambda: self._summaries(names), abandon=True)
+            return work(names) if len(names) <= QUICK_SESSIONS else await in_thread(lambda: work(names), abandon=True)
         except FileNotFoundError:
-            return {}
+            return work([])
         except OSError as error:
             raise failure("read", self.path, error) from error
 
-    def _summaries(self, names: list[str]) -> dict[str, bytes | None]:
-        found: dict[str, bytes | None] = {}
+    def _logs(self, names: list[str]) -> list[tuple[str, Stat | None]]:
+        found: list[tuple[str, Stat | None]] = []
         for session in filter(is_session_id, names):
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 if (log := self.disk.stat(f"{self.path}/{session}/{LOG}")).size:
-                    found[session] = self.summary(session, log)
+                    found.append((session, log))
                     continue
             # What a killed fork or a deleted log has left is listed too, or nothing could remove it.
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 if has_remains(self.disk.names(f"{self.path}/{session}")):
-                    found[session] = None
+                    found.append((session, None))
         return found
+
+    def catalogue(self) -> catalogue.SqliteCatalogue:
+        return self._catalogue
+
+    async def purge(self) -> str:
+        await self._catalogue.purge()
+        return ""
+
+    async def lines_with(self, sessions: Sequence[str], words: Sequence[str]) -> AsyncGenerator[Found, None]:
+        for session in sessions:
+            path = self.file(session, LOG)
+            try:
+                for lines in lines_in_file(path, words):
+                    yield session, lines
+                    await asyncio.sleep(0)
+            except FileNotFoundError:
+                continue
+            except OSError as error:
+                yield session, failure("read", path, error)
 
     def summary(self, session: str, log: Stat) -> bytes | None:
         saved_for, _, summary = (self._cache(session, SUMMARY) or b"").partition(b"\n")

@@ -10,14 +10,16 @@ from typing import Any
 from psycopg_pool import AsyncConnectionPool
 
 from rlmlog.core.errors import Displaced, NewerFormat, SessionLocked, StoreError
-from rlmlog.core.ports.store import Footprint, Store, Writer
+from rlmlog.core.ports.store import Footprint, Found, Store, Writer
 from rlmlog.core.text import check_session_id
+from rlmlog.stores.postgres.catalogue import PostgresCatalogue
 from rlmlog.stores.postgres.connection import Connections, Rows, Unreachable, stop
 from rlmlog.stores.postgres.footprint import footprint
 from rlmlog.stores.postgres.lease import LEASE_SECONDS, PING_SECONDS, Lease, random_id
 from rlmlog.stores.postgres.notifications import Notifications
 from rlmlog.stores.postgres.schema import DEFINITIONS, LAYOUT
 from rlmlog.stores.postgres.vacuum import vacuum
+from rlmlog.stores.postgres.word_search import lines_with
 
 # The server takes a moment to notice that a killed writer's connection has closed.
 _CLAIM_PAUSES = (0.01, 0.04, 0.15, 0.3)
@@ -31,6 +33,8 @@ _STAMP = """convert_to('at ' || md5(
     concat(seq, ' ', octet_length(line), ' ', CASE WHEN octet_length(line) < 65536 THEN md5(line) END)), 'UTF8')"""
 _STAMP_BYTES = 35
 _LAST_STAMP = f"SELECT {_STAMP} AS stamp FROM @.rlmlog_lines WHERE key = session.key ORDER BY seq DESC LIMIT 1"
+_STAMPS = f"""SELECT id, encode(stamp, 'escape') AS stamp
+              FROM @.rlmlog_sessions AS session, LATERAL ({_LAST_STAMP}) AS last"""
 # A range of seqs bounds the work whatever the plan. It starts at a row that exists, so a gap cannot end a read.
 _BATCH = f"""
     SELECT seq, line, ({_LAST}) AS last FROM (
@@ -56,6 +60,7 @@ class PostgresStore(Store):
         self._writers: dict[str, PostgresWriter] = {}
         self._lease = Lease(self.database, lease, lambda: bool(self._writers), self._lose_all)
         self._notifications = Notifications(self.database)
+        self._catalogue = PostgresCatalogue(self.database, _STAMPS, self._has_layout)
         self._watcher: asyncio.Task[None] | None = None
         self._releases: set[asyncio.Task[None]] = set()
         self._exists = False
@@ -104,8 +109,14 @@ class PostgresStore(Store):
         saved: bytes = (rows and rows[0][0]) or b""
         return (saved[_STAMP_BYTES:] if saved.startswith(b"at ") else saved) or None  # Release 0.1.0 had no stamp.
 
+    def catalogue(self) -> PostgresCatalogue:
+        return self._catalogue
+
+    def lines_with(self, sessions: Sequence[str], words: Sequence[str]) -> AsyncGenerator[Found, None]:
+        return lines_with(self.database, sessions, words)
+
     async def purge(self) -> str:
-        return await vacuum(self.database)
+        return await vacuum(self.database, await self._catalogue.tables_with_text())
 
     async def footprint(self) -> Footprint:
         return await self.database.run(partial(footprint, self.database))

@@ -19,11 +19,11 @@ _STILL_VISIBLE = """
       AND greatest(age(backend_xmin), age(backend_xid)) > age($1::text::xid)"""
 
 
-async def vacuum(database: Connections) -> str:
+async def vacuum(database: Connections, catalogue: list[str]) -> str:
     """Rewrite the tables without their old rows. Returns where copies stay, which a failure adds to."""
     try:
         obstacle = None if await _outlast_readers(database) else "an older transaction is still open"
-        for table in _TABLES:
+        for table in (*_TABLES, *catalogue):
             [(size,)] = await database.query(f"SELECT pg_total_relation_size('@.{table}')")
             if size > LARGEST_REWRITE:
                 obstacle = f"{table} is too large to rewrite while in use"
@@ -36,7 +36,7 @@ async def vacuum(database: Connections) -> str:
         obstacle = str(error)
     if not obstacle:
         return _BEYOND_REACH
-    tables = database.qualified(", ".join(f"@.{table}" for table in _TABLES))
+    tables = database.qualified(", ".join(f"@.{table}" for table in (*_TABLES, *catalogue)))
     return (
         f"Old copies remain in PostgreSQL's table files ({obstacle}). As their owner, run: VACUUM FULL {tables}\n"
         f"{_BEYOND_REACH}"

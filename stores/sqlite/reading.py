@@ -8,10 +8,10 @@ import weakref
 from collections.abc import Callable, Iterator
 
 from rlmlog.stores.disk import QUICK_BYTES, Disk, Stat
+from rlmlog.stores.process_forks import disconnect_at_forks
 from rlmlog.stores.sqlite import connections
 from rlmlog.stores.sqlite.bulk_reads import ReadConnection, Rows, fetch_all
 from rlmlog.stores.sqlite.connections import NO_SPACE, PAGE_SIZE, Busy, code_of, connect, has_layout, patiently
-from rlmlog.stores.sqlite.process_forks import disconnect_at_forks
 
 
 class TooLarge(Exception):

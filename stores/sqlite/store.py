@@ -4,18 +4,20 @@ import asyncio
 import contextlib
 import os
 import sqlite3
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from rlmlog.core.errors import Displaced, SessionLocked, StoreError
-from rlmlog.core.ports.store import Footprint, Store, Writer
+from rlmlog.core.ports.store import Footprint, Stamps, Store, Writer
 from rlmlog.core.text import check_session_id, is_session_id
 from rlmlog.stores import session_directory
+from rlmlog.stores.catalogue import sqlite as catalogue
 from rlmlog.stores.disk import QUICK_BYTES, QUICK_SESSIONS, Disk, failure
 from rlmlog.stores.sqlite import queries
 from rlmlog.stores.sqlite.backlog import Backlog
+from rlmlog.stores.sqlite.bulk_reads import Rows
 from rlmlog.stores.sqlite.connections import StillLocked
 from rlmlog.stores.sqlite.line_ranges import lines_between
 from rlmlog.stores.sqlite.queries import SPAN
@@ -45,6 +47,7 @@ class SqliteStore(Store):
         self.writers: dict[Writer, None] = {}
         self.last_appender: Writer | None = None
         self.summaries: list[tuple[int, int, int, bytes]] = []
+        self._catalogue = catalogue.SqliteCatalogue(f"{self.path}.files/{catalogue.FILE}")
         self._waiting: list[_Append] = []
         self._flusher: asyncio.Task[None] | None = None
 
@@ -188,9 +191,37 @@ class SqliteStore(Store):
     async def sessions(self) -> dict[str, bytes | None]:
         await self._save_summaries()
         waiting = dict.fromkeys(self._sessions_in_backlog())
-        many = await self.reader.read("SELECT 1 FROM rlmlog_sessions LIMIT 1 OFFSET ?", QUICK_SESSIONS)
-        rows = await (self.reader.read_in_bulk if many else self.reader.read_any_size)(queries.SUMMARIES)
+        rows = await self._for_each_session(queries.SUMMARIES)
         return {session.decode(): summary for session, summary in rows} | waiting
+
+    async def stamps(self) -> Stamps:
+        waiting = self._sessions_in_backlog()
+        rows = await self._for_each_session(queries.STAMPS)
+        lines = rows[0][0].decode(errors="replace").split("\n") if rows and rows[0][0] else []
+        if waiting:
+            lines = [line for line in lines if line.partition(" ")[0] not in waiting] + [f"{one} " for one in waiting]
+        return Stamps(lines, sum(os.path.getsize(path) for path in self._paths[:2] if os.path.exists(path)))
+
+    async def _for_each_session(self, statement: str) -> Rows:
+        many = await self.reader.read("SELECT 1 FROM rlmlog_sessions LIMIT 1 OFFSET ?", QUICK_SESSIONS)
+        return await (self.reader.read_in_bulk if many else self.reader.read_any_size)(statement)
+
+    def catalogue(self) -> catalogue.SqliteCatalogue:
+        return self._catalogue
+
+    @contextlib.asynccontextmanager
+    async def erasing_in_bulk(self) -> AsyncIterator[None]:
+        self.database.bulk_erasures += 1
+        try:
+            yield
+        finally:
+            self.database.bulk_erasures -= 1
+            if os.path.exists(self.path):
+                await self.database.wipe_old_bytes()
+
+    async def purge(self) -> str:
+        await self._catalogue.purge()
+        return ""
 
     async def snapshot(self, session: str) -> bytes | None:
         rows = await self.reader.read_any_size(queries.SNAPSHOT, session)

@@ -22,6 +22,7 @@ from typing import TypeVar
 from rlmlog.core.errors import StoreError
 from rlmlog.stores.disk import Disk
 from rlmlog.stores.per_loop import PerLoop
+from rlmlog.stores.process_forks import disconnect_at_forks
 from rlmlog.stores.sqlite import connections
 from rlmlog.stores.sqlite.connections import (
     LAPSE_SUMMARIES,
@@ -35,7 +36,6 @@ from rlmlog.stores.sqlite.connections import (
     raise_unless_busy,
 )
 from rlmlog.stores.sqlite.open_files import OpenFiles, join_writers
-from rlmlog.stores.sqlite.process_forks import disconnect_at_forks
 
 T = TypeVar("T")
 Job = Callable[[sqlite3.Connection], T]
@@ -61,6 +61,8 @@ class DatabaseWriter:
         self.changes: list[str] = []
         """What has been done to the files behind our back. Each entry ends every session that was open then."""
         self.has_written = False
+        self.bulk_erasures = 0
+        """While there are any, old bytes are left to the end of the last."""
         self._connection: sqlite3.Connection | None = None
         self._anchor: sqlite3.Connection | None = None
         """A read-only connection. While it is open, no close can checkpoint or delete the side files."""
@@ -111,6 +113,8 @@ class DatabaseWriter:
 
     async def wipe_old_bytes(self) -> None:
         """After a commit that deleted text: leave none of it in the WAL or in the unused parts of pages."""
+        if self.bulk_erasures:
+            return
         try:
             await self.write(self._wipe_old_bytes, transaction=False)
         except StoreError as error:

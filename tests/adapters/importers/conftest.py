@@ -4,8 +4,8 @@ from rlmlog.adapters.operations.importing import import_transcripts
 from rlmlog.adapters.operations.spend import usage
 from rlmlog.core.usage import total
 from rlmlog.runtime.audit.verification import verify
+from rlmlog.runtime.catalogue.listing import sessions
 from rlmlog.runtime.log import reading
-from rlmlog.runtime.log.summaries import sessions
 from rlmlog.stores.memory import MemoryStore
 
 

@@ -1,0 +1,189 @@
+"""Searching every session. The logs themselves are scanned, so there is no second copy of their text to erase."""
+
+import re
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
+from contextlib import aclosing
+
+from msgspec import Struct
+
+from rlmlog.adapters.presentation.passages import Kind, passages
+from rlmlog.core.errors import InvalidInput, StoreError
+from rlmlog.core.events import Event
+from rlmlog.core.format.lines import seq_of
+from rlmlog.core.format.scanner import decode_alone
+from rlmlog.core.ports.catalogue import Catalogue, Rows
+from rlmlog.core.ports.store import Found, Store
+from rlmlog.core.required_words import ESCAPE, required_words
+from rlmlog.core.text import check_labels, valid_unicode
+from rlmlog.runtime.catalogue.days import Day, Period, Zone
+from rlmlog.runtime.catalogue.listing import check_page, sessions_where
+from rlmlog.runtime.catalogue.refreshing import ask
+from rlmlog.stores.word_search import holds, lines_holding
+
+SCOPES: dict[str, tuple[Kind, ...]] = {
+    "messages": ("message",),
+    "calls": ("command", "file", "call"),
+    "commands": ("command",),
+    "files": ("file",),
+    "results": ("result",),
+    "data": ("data",),
+}
+LONGEST_QUERY = 10_000
+_BEFORE, _SNIPPET = 50, 200
+
+
+class Hit(Struct, gc=False):
+    """The first match in a message, a tool call or a result."""
+
+    session: str
+    seq: int
+    agent: str
+    at: str
+    snippet: str
+    kind: Kind
+    tool: str | None
+    start: int
+    """The match is `snippet[start:end]`."""
+    end: int
+    erased: bool
+    """Part of the event was erased, so no hash covers what is left."""
+
+
+class Hits(list[Hit]):
+    """Sessions newest first, and each in the order of its log."""
+
+    def __init__(self) -> None:
+        self.damaged: dict[str, str] = {}
+        """Why each of these sessions may hold more."""
+
+
+async def search(
+    store: Store,
+    text: str,
+    *,
+    regex: bool = False,
+    case_sensitive: bool = False,
+    within: str | Iterable[str] = (),
+    tool: str | None = None,
+    session: str | None = None,
+    labels: Mapping[str, str] | None = None,
+    since: Day = None,
+    until: Day = None,
+    tz: Zone = None,
+    limit: int | None = None,
+) -> Hits:
+    """`within` names `SCOPES`. `labels` and the days are those of the event, and `tool` is a name in any case."""
+    matcher, wanted, period = (
+        _Matcher(text, regex, case_sensitive, within),
+        check_labels(labels),
+        Period.of(since, until, tz),
+    )
+    check_page(limit)
+    where, (start, end) = sessions_where(wanted, period, latest=False), period.times
+    if session is not None:
+        where.add(f"id = {where.mark(session)}")
+
+    async def find(catalogue: Catalogue) -> Hits:
+        query = f"SELECT id, events FROM @.sessions WHERE {where} ORDER BY updated_at DESC, id DESC"
+        lengths: dict[str, int] = dict(await catalogue.query(query, *where.arguments))
+        hits = Hits()
+        damaged = await catalogue.query("SELECT id, title FROM @.sessions WHERE status = 'damaged' ORDER BY id")
+        hits.damaged = {one: why for one, why in damaged if session in (None, one)}
+        details = _Details(catalogue)
+        async with aclosing(lines_that_may_hold(store, [*lengths], matcher.words)) as found:
+            async for one, lines in found:
+                if isinstance(lines, StoreError):
+                    hits.damaged.setdefault(one, str(lines))
+                    continue
+                for line in filter(matcher.may_match, lines):
+                    # A damaged session has no length, and is searched as far as its lines can be read.
+                    if (seq := seq_of(line)) and 0 < lengths[one] < seq:
+                        continue
+                    if (event := decode_alone(line)) is None:
+                        hits.damaged.setdefault(one, "a line that may match cannot be read: verify says more")
+                        continue
+                    for hit in matcher.hits(one, event) if start <= event.at < end else ():
+                        if hit.kind == "result":
+                            hit.tool = await details.tool_of(hit)
+                        if (tool is None or (hit.tool or "").lower() == tool.lower()) and await details.has(
+                            hit, wanted
+                        ):
+                            hits.append(hit)
+                        if len(hits) == limit:
+                            return hits
+        return hits
+
+    return await ask(store, find, calls=True)
+
+
+async def lines_that_may_hold(
+    store: Store, sessions: Sequence[str], words: Sequence[str]
+) -> AsyncGenerator[Found, None]:
+    """With no words, all lines. They are not checked against their hashes."""
+    if words and (quicker := store.lines_with(sessions, words)) is not None:
+        async with aclosing(quicker):
+            async for found in quicker:
+                yield found
+        return
+    for session in sessions:
+        try:
+            async with aclosing(store.read(session)) as batches:
+                async for lines in batches:
+                    yield session, lines_holding(b"\n".join(lines), words) if words else lines
+        except StoreError as error:
+            yield session, error
+
+
+class _Matcher:
+    def __init__(self, text: str, regex: bool, case_sensitive: bool, within: str | Iterable[str]) -> None:
+        if not isinstance(text, str) or not 0 < len(text) <= LONGEST_QUERY:
+            raise InvalidInput(f"give a text of 1 to {LONGEST_QUERY:,} characters to search for")
+        scopes = [within] if isinstance(within, str) else [*within]
+        if unknown := [scope for scope in scopes if scope not in SCOPES]:
+            raise InvalidInput(f"search in {', '.join(SCOPES)}, not in {unknown[0]!r:.40}")
+        self._kinds = {kind for scope in scopes or SCOPES for kind in SCOPES[scope]}
+        source = text if regex else re.escape(text)
+        try:
+            self._pattern = re.compile(source, re.MULTILINE | (0 if case_sensitive else re.IGNORECASE))
+            first, *self._further = required_words(source) or [[]]
+        except (re.error, RecursionError, OverflowError) as error:
+            raise InvalidInput(f"{text!r:.80} is no regular expression: {error}") from None
+        self.words = [*first, ESCAPE] if first else []
+
+    def may_match(self, line: bytes) -> bool:
+        if self._kinds <= {*SCOPES["calls"]} and b'"tool_calls":' not in line and not line.startswith(b'{"type":"mcp_'):
+            return False
+        return all(any(holds(line, word) for word in words) for words in self._further) or holds(line, ESCAPE)
+
+    def hits(self, session: str, event: Event) -> Iterator[Hit]:
+        for views in passages(event):
+            for kind, text, tool in views:
+                if text and kind in self._kinds and (match := self._pattern.search(text)):
+                    first = max(match.start() - _BEFORE, text.rfind("\n", 0, match.start()) + 1)
+                    line_end = text.find("\n", match.end()) % (len(text) + 1)
+                    last = min(first + _SNIPPET, line_end)
+                    span = match.start() - first, min(match.end(), last) - first
+                    snippet, tool = valid_unicode(text[first:last]), tool and valid_unicode(tool)
+                    yield Hit(session, event.seq, event.agent, event.at, snippet, kind, tool, *span, event.erased)
+                    break
+
+
+class _Details:
+    """What the catalogue knows of a hit. Hits come session by session."""
+
+    def __init__(self, catalogue: Catalogue) -> None:
+        self._catalogue = catalogue
+        self._tools: tuple[str, dict[int, str]] = "", {}
+        self._labels: tuple[str, Rows] = "", []
+
+    async def tool_of(self, hit: Hit) -> str | None:
+        if self._tools[0] != hit.session:
+            query = "SELECT result_seq, name FROM @.tool_calls WHERE session = $1"
+            self._tools = hit.session, dict(await self._catalogue.query(query, hit.session))
+        return self._tools[1].get(hit.seq)
+
+    async def has(self, hit: Hit, labels: Mapping[str, str]) -> bool:
+        if labels and self._labels[0] != hit.session:
+            query = "SELECT since, key, value FROM @.labels WHERE session = $1 ORDER BY since"
+            self._labels = hit.session, await self._catalogue.query(query, hit.session)
+        return labels.items() <= {key: value for since, key, value in self._labels[1] if since <= hit.seq}.items()

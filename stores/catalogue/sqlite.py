@@ -1,0 +1,230 @@
+"""The catalogue in an SQLite file beside the logs, or in memory.
+
+The file has a rollback journal and no connection outlives its statement. So it is one plain file that `cp` can copy and
+anyone can delete, and a process that is stopped holds others up only until they turn to a catalogue in memory.
+"""
+
+import contextlib
+import itertools
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec.structs import astuple
+
+from rlmlog.core.errors import StoreError
+from rlmlog.core.ports.catalogue import Catalogue, CatalogueUnavailable, Entry, Rows, Staleness
+from rlmlog.core.ports.store import Store
+from rlmlog.stores import git
+from rlmlog.stores.catalogue.tables import INDEXES, TABLES, VERSION
+from rlmlog.stores.process_forks import disconnect_at_forks
+from rlmlog.stores.threads import in_thread
+
+T = TypeVar("T")
+FILE = ".catalogue.db"
+# A store below both sizes is read whole in a moment, so it gets no file unless one is asked for.
+SMALL_SESSIONS, SMALL_BYTES = 256, 4 * 2**20
+_WAIT_SECONDS = 2
+_LOOP_SECONDS, _LOOP_ROWS = 0.004, 300
+_TYPES = {str: "TEXT", int: "INTEGER", float: "REAL", bytes: "BLOB"}
+_GIVES_WAY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_INTERRUPT)
+_UNUSABLE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+_DEFINITIONS = (
+    "CREATE TABLE state (generation INTEGER)",
+    "INSERT INTO state VALUES (random())",
+    *(
+        f"CREATE TABLE {table.name} ({table.columns(_TYPES)}, PRIMARY KEY ({', '.join(table.key)}))"
+        + " WITHOUT ROWID" * (table.name != "sessions")
+        for table in TABLES
+    ),
+    *(f"CREATE INDEX {name} ON {definition}" for name, definition in INDEXES.items()),
+    f"PRAGMA user_version = {VERSION}",
+)
+
+
+class SqliteCatalogue(Catalogue):
+    """Without a `path` it is in memory, and starts as a copy of the file `seed` if that can be read."""
+
+    join_lines = "group_concat({}, char(10))"
+
+    def __init__(self, path: str | None, seed: str | None = None) -> None:
+        self._path, self._seed, self.location = path, seed, path or "memory"
+        self._memory: sqlite3.Connection | None = None
+        self._in_use = threading.Lock()
+        disconnect_at_forks(self)
+
+    def seed(self) -> str | None:
+        return self._path
+
+    async def stale(self, store: Store, *, calls: bool, create: bool) -> Staleness:
+        stamps, size = await store.stamps()
+        if self._path and not os.path.exists(self._path):
+            if not stamps or (not create and len(stamps) <= SMALL_SESSIONS and size <= SMALL_BYTES):
+                raise CatalogueUnavailable("this store has no sessions" if not stamps else "this store is small")
+            await in_thread(self._create)
+
+        def compare(connection: sqlite3.Connection) -> Staleness:
+            [(generation,)] = connection.execute("SELECT generation FROM state")
+            [(joined,)] = connection.execute("SELECT group_concat(id || ' ' || stamp, char(10)) FROM sessions")
+            (unknown := {*stamps}).symmetric_difference_update(joined.split("\n") if joined else ())
+            changed: dict[str, str | None] = dict.fromkeys(line.partition(" ")[0] for line in unknown)
+            again = "SELECT id FROM sessions WHERE behind = 1" if calls else "SELECT 1 WHERE 0"
+            changed |= {session: None for (session,) in connection.execute(again)}
+            # An empty stamp never says that a log is as it was.
+            if changed or (joined and " \n" in f"{joined}\n"):
+                pairs = (line.split(" ", 1) for line in stamps)
+                changed |= {session: stamp for session, stamp in pairs if session in changed or not stamp}
+            return Staleness(generation, changed, len(stamps))
+
+        return await self._read(compare)
+
+    async def query(self, statement: str, *arguments: object) -> Rows:
+        statement = statement.replace("@.", "").replace("$", "?")
+        return await self._read(lambda connection: connection.execute(statement, arguments).fetchall())
+
+    async def write(self, generation: int, entries: Sequence[Entry]) -> list[str]:
+        def write_all(connection: sqlite3.Connection) -> list[str]:
+            is_current = connection.execute("SELECT generation FROM state").fetchall() == [(generation,)]
+            lost, won = [], []
+            for entry in entries:
+                session = entry.sessions[0].id
+                (revision,) = connection.execute(
+                    "SELECT (SELECT revision FROM sessions WHERE id = ?)", (session,)
+                ).fetchone()
+                won.append(entry) if is_current and revision == entry.was else lost.append(session)
+            for table in TABLES:
+                old = (entry for entry in won if entry.was is not None and (table.is_replaced or entry.from_start))
+                delete = f"DELETE FROM {table.name} WHERE {table.key[0]} = ?"
+                connection.executemany(delete, ((entry.sessions[0].id,) for entry in old))
+                rows = itertools.chain.from_iterable(getattr(entry, table.name) for entry in won)
+                marks = ", ".join("?" * len(table.row.__struct_fields__))
+                connection.executemany(f"REPLACE INTO {table.name} VALUES ({marks})", map(astuple, rows))
+            return lost
+
+        rows = sum(3 + len(entry.calls) + len(entry.tool_calls) + len(entry.agents) for entry in entries)
+        if self._path is None and rows <= _LOOP_ROWS and not self._in_use.locked():
+            return self._run(write_all, "IMMEDIATE")
+        return await in_thread(lambda: self._run(write_all, "IMMEDIATE"))
+
+    async def forget(self, sessions: Sequence[str]) -> None:
+        def delete(connection: sqlite3.Connection) -> None:
+            for table in TABLES:
+                connection.executemany(f"DELETE FROM {table.name} WHERE {table.key[0]} = ?", zip(sessions))
+            connection.execute("UPDATE state SET generation = random()")
+
+        await self._erase(delete, "IMMEDIATE")
+
+    async def purge(self) -> None:
+        """Even with `secure_delete`, pages keep stale copies of rows that were moved."""
+        await self._erase(lambda connection: connection.execute("VACUUM"), None)
+
+    @contextlib.contextmanager
+    def disconnected(self) -> Iterator[None]:
+        with self._in_use:
+            yield
+
+    async def _erase(self, work: Callable[[sqlite3.Connection], object], begin: str | None) -> None:
+        """A file that cannot be changed is deleted instead."""
+        if self._path is None:
+            await self._read(work) if begin else None
+        elif os.path.exists(self._path):
+            try:
+                await in_thread(lambda: self._run(work, begin))
+            except CatalogueUnavailable:
+                self._delete()
+
+    async def _read(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        """On the event loop if it proves quick, which saves a command the import of anyio."""
+        if not self._in_use.locked() and not (self._seed and self._memory is None):
+            with contextlib.suppress(TimeoutError):
+                return self._run(work, "DEFERRED", deadline=time.perf_counter() + _LOOP_SECONDS)
+        return await in_thread(lambda: self._run(work, "DEFERRED"), abandon=True)
+
+    def _run(self, work: Callable[[sqlite3.Connection], T], begin: str | None, deadline: float | None = None) -> T:
+        try:
+            with self._in_use, self._connected(0 if deadline else _WAIT_SECONDS) as connection, connection:
+                if begin:
+                    connection.execute(f"BEGIN {begin}")
+                if connection.execute("PRAGMA user_version").fetchall() != [(VERSION,)]:
+                    raise _OtherVersion
+                connection.set_progress_handler((lambda: time.perf_counter() > deadline) if deadline else None, 2000)
+                try:
+                    return work(connection)
+                finally:
+                    connection.set_progress_handler(None, 0)
+        except (sqlite3.Error, _OtherVersion, OSError) as error:
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            if deadline and code in _GIVES_WAY:
+                raise TimeoutError from None
+            if code in _UNUSABLE or isinstance(error, _OtherVersion):
+                with contextlib.suppress(StoreError):
+                    self._delete()
+            raise CatalogueUnavailable(f"cannot use the catalogue in {self.location}: {error}") from None
+
+    @contextlib.contextmanager
+    def _connected(self, wait: float) -> Iterator[sqlite3.Connection]:
+        if self._path is None:
+            self._memory = self._memory or self._in_memory()
+            yield self._memory
+        else:
+            with contextlib.closing(_connect(self._path, wait)) as connection:
+                connection.execute("PRAGMA secure_delete = ON")
+                connection.execute("PRAGMA temp_store = MEMORY")  # No text goes to a temporary folder.
+                yield connection
+
+    def _in_memory(self) -> sqlite3.Connection:
+        if self._seed:
+            copy = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+            with contextlib.suppress(sqlite3.Error), contextlib.closing(_connect(self._seed, 0)) as source:
+                source.execute("BEGIN")  # Or the backup would wait for a lock without end.
+                if source.execute("PRAGMA user_version").fetchall() == [(VERSION,)]:
+                    source.backup(copy)
+                    if copy.execute("PRAGMA quick_check(1)").fetchall() == [("ok",)]:
+                        return copy
+            copy.close()
+        return _with_tables(sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False))
+
+    def _create(self) -> None:
+        """It appears whole, so no one takes a new file for a damaged one."""
+        assert self._path
+        draft = f"{self._path}.{os.urandom(4).hex()}"
+        try:
+            os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
+            Path(draft).touch(0o600)
+            with contextlib.closing(_with_tables(sqlite3.connect(":memory:", isolation_level=None))) as empty:
+                Path(draft).write_bytes(empty.serialize())
+            with contextlib.suppress(FileExistsError):
+                os.link(draft, self._path)
+            git.exclude([self._path])
+        except OSError as error:
+            raise CatalogueUnavailable(f"cannot create {self._path}: {error.strerror}") from None
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(draft)
+
+    def _delete(self) -> None:
+        self._memory = self._seed = None
+        for path in (f"{self._path}-journal", self._path) if self._path else ():
+            try:
+                Path(path).unlink(missing_ok=True)
+            except OSError as error:
+                raise StoreError(f"{path} may still hold erased text ({error.strerror}): delete it") from None
+
+
+class _OtherVersion(Exception):
+    def __str__(self) -> str:
+        return "another release wrote it"
+
+
+def _connect(path: str, wait: float) -> sqlite3.Connection:
+    return sqlite3.connect(f"{Path(path).as_uri()}?mode=rw", wait, isolation_level=None, uri=True)
+
+
+def _with_tables(connection: sqlite3.Connection) -> sqlite3.Connection:
+    for statement in _DEFINITIONS:
+        connection.execute(statement)
+    return connection
