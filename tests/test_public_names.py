@@ -15,7 +15,7 @@ from rlmlog import blocking, errors, plugins
 from rlmlog.stores import BUILT_IN
 
 CHECKOUT = Path(__file__).parents[1]
-FUNCTIONS = """context copy copy_all events export fork import_transcripts open_store redact remove replay reprice
+FUNCTIONS = """build_catalogue prune redact_all search context copy copy_all events export fork import_transcripts open_store redact remove replay reprice
     request resume run seal sessions submit usage verify verify_all"""
 CLASSES = "Event Projection RlmlogError Session State Store ToolCall Turn Usage Writer"
 ERRORS = """BadSettings DamagedLog DepthLimit Displaced HeadMissing InvalidInput KernelError LimitReached MissingExtra

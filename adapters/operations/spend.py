@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from datetime import date
-from decimal import Decimal
 from operator import itemgetter
 from typing import Any, Literal, get_args
 
@@ -196,7 +195,7 @@ def _figures(rows: Rows) -> tuple[Any, ...]:
 def _sum(rows: Rows) -> Usage:
     figures = rows[0][-_FIGURES:] if len(rows) == 1 else _figures(rows)
     input, output, cache_read, cache_write, nanodollars, rest, reasons, _ = figures
-    cost = Decimal(nanodollars).scaleb(-9, EXACT)
+    cost = EXACT.divide(nanodollars, 10**9)
     if rest:
         cost = EXACT.add(cost, add_decimals(rest.split("\n")))
     if not reasons:

@@ -78,7 +78,7 @@ class AgentRow(Struct, gc=False):
     parent: str | None
 
 
-class SpendRow(Struct, gc=False):
+class QuarterRow(Struct, gc=False):
     """The calls of one agent, model, set of labels and quarter of an hour, the first of which is `seq`.
 
     SQLite has no decimals, so the cost is whole `nanodollars` plus `rest`, a decimal for what does not fit those.
@@ -99,7 +99,7 @@ class SpendRow(Struct, gc=False):
     missing: str | None
 
 
-class CallRow(SpendRow, gc=False):
+class CallRow(QuarterRow, gc=False):
     at: str
     purpose: str
     cost_usd: str | None
@@ -118,7 +118,7 @@ class ToolCallRow(Struct, gc=False):
     result_bytes: int | None = None
 
 
-class Entry(Struct, gc=False):
+class CatalogueEntry(Struct, gc=False):
     """What to write of one session. Its labels and gaps are replaced; the other rows are added."""
 
     was: int | None
@@ -130,7 +130,7 @@ class Entry(Struct, gc=False):
     """Its earlier rows of the following tables go."""
     agents: list[AgentRow] = []
     calls: list[CallRow] = []
-    spend: list[SpendRow] = []
+    spend: list[QuarterRow] = []
     tool_calls: list[ToolCallRow] = []
 
 
@@ -158,7 +158,7 @@ class Catalogue(ABC):
         """`@.` goes before each table's name, and the arguments are `$1`, `$2`, ..."""
 
     @abstractmethod
-    async def write(self, generation: int, entries: Sequence[Entry]) -> list[str]:
+    async def write(self, generation: int, entries: Sequence[CatalogueEntry]) -> list[str]:
         """Returns the sessions that were not written, as someone else came first."""
 
     @abstractmethod

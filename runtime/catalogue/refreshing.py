@@ -12,7 +12,14 @@ from weakref import WeakKeyDictionary
 from msgspec.structs import replace
 
 from rlmlog.core.errors import RlmlogError, SessionNotFound
-from rlmlog.core.ports.catalogue import Catalogue, CatalogueUnavailable, Entry, SessionRow, Staleness, ToolCallRow
+from rlmlog.core.ports.catalogue import (
+    Catalogue,
+    CatalogueEntry,
+    CatalogueUnavailable,
+    SessionRow,
+    Staleness,
+    ToolCallRow,
+)
 from rlmlog.core.ports.store import Store, check_store
 from rlmlog.runtime.catalogue.rows import EarlierRowsChanged, Indexer, summary_entry
 from rlmlog.runtime.log.reading import Scan, head_at
@@ -102,7 +109,7 @@ class _Refresh:
         lost: list[str] = []
         for start in range(0, len(sessions), _BATCH_SESSIONS):
             batch = sessions[start : start + _BATCH_SESSIONS]
-            known, entries, size = await self._known(batch), list[Entry](), 0
+            known, entries, size = await self._known(batch), list[CatalogueEntry](), 0
             for done, session in enumerate(batch, start + 1):
                 if entry := await self._entry(session, known.get(session)):
                     entries.append(entry)
@@ -120,7 +127,7 @@ class _Refresh:
         rows = await self._catalogue.query(f"SELECT * FROM @.sessions WHERE id IN ({marks(sessions)})", *sessions)
         return {row[0]: SessionRow(*row) for row in rows}
 
-    async def _entry(self, session: str, known: SessionRow | None) -> Entry | None:
+    async def _entry(self, session: str, known: SessionRow | None) -> CatalogueEntry | None:
         """None if the session's rows are right as they are."""
         stamp, revision = self._stale.stamps[session] or "", int.from_bytes(os.urandom(7))
         is_unchanged = known is not None and stamp != "" and known.stamp == stamp
@@ -152,7 +159,7 @@ class _Refresh:
         row = entry.sessions[0]
         return None if known and replace(row, revision=known.revision) == known else entry
 
-    async def _index(self, entry: Entry) -> None:
+    async def _index(self, entry: CatalogueEntry) -> None:
         row, waiting = entry.sessions[0], []
         if row.indexed:
             if row.indexed >= row.events or await head_at(self._store, row.id, row.indexed) != row.indexed_head:

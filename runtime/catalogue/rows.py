@@ -30,7 +30,16 @@ from rlmlog.core.events import (
     UsageCorrected,
 )
 from rlmlog.core.format.lines import decode_body, split
-from rlmlog.core.ports.catalogue import AgentRow, CallRow, Entry, GapRow, LabelRow, SessionRow, SpendRow, ToolCallRow
+from rlmlog.core.ports.catalogue import (
+    AgentRow,
+    CallRow,
+    CatalogueEntry,
+    GapRow,
+    LabelRow,
+    QuarterRow,
+    SessionRow,
+    ToolCallRow,
+)
 from rlmlog.core.settings import PROSE_KEYS
 from rlmlog.core.text import valid_unicode
 from rlmlog.core.usage import EXACT, Usage
@@ -47,7 +56,7 @@ class EarlierRowsChanged(Exception):
     """An event changes rows that were written before this pass, so the session is indexed from its start."""
 
 
-def summary_entry(summary: Summary, stamp: str, revision: int, known: SessionRow | None) -> Entry:
+def summary_entry(summary: Summary, stamp: str, revision: int, known: SessionRow | None) -> CatalogueEntry:
     session, total = summary.session, summary.total
     row = SessionRow(
         session,
@@ -64,7 +73,7 @@ def summary_entry(summary: Summary, stamp: str, revision: int, known: SessionRow
         revision,
         unsettled=int(summary.is_unsettled),
     )
-    entry = Entry(known.revision if known else None, [row], from_start=summary.status == "damaged")
+    entry = CatalogueEntry(known.revision if known else None, [row], from_start=summary.status == "damaged")
     if entry.from_start:
         row.behind = 0
     elif known:
@@ -87,7 +96,7 @@ def summary_entry(summary: Summary, stamp: str, revision: int, known: SessionRow
 class Indexer:
     """Adds to an entry the rows of the events that follow its `indexed`. `waiting` are earlier tool calls."""
 
-    def __init__(self, entry: Entry, waiting: Iterable[ToolCallRow] = ()) -> None:
+    def __init__(self, entry: CatalogueEntry, waiting: Iterable[ToolCallRow] = ()) -> None:
         self._entry, self._row = entry, entry.sessions[0]
         self._after = self._row.indexed
         self._calls: dict[int, tuple[Metered, Usage]] = {}
@@ -202,9 +211,9 @@ def _call_row(session: str, event: Metered, usage: Usage) -> CallRow:
     )
 
 
-def _sum_of(calls: list[CallRow]) -> SpendRow:
+def _sum_of(calls: list[CallRow]) -> QuarterRow:
     first = calls[0]
-    return SpendRow(
+    return QuarterRow(
         first.session,
         first.seq,
         first.agent,

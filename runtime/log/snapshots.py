@@ -3,7 +3,7 @@
 from rlmlog.projections.state import State
 from rlmlog.runtime.log.caches import CacheCodec
 
-SNAPSHOTS = CacheCodec(State, version=3)
+SNAPSHOTS = CacheCodec(State, version=4)
 # A snapshot is due after this many events or bytes, or later for a large state, so that its cost per event is bounded.
 SNAPSHOT_EVENTS = 10_000
 _SNAPSHOT_BYTES = 16 * 2**20

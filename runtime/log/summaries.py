@@ -19,6 +19,16 @@ from rlmlog.runtime.log.reading import fetch
 _TITLE_LENGTH = 100
 
 
+class SpendRow(Struct, frozen=True, array_like=True, gc=False):
+    """What one agent spent on one model on one UTC day. Variables that release 0.1.0 saved name this class."""
+
+    agent: str
+    name: str
+    model: str | None
+    day: str
+    usage: Usage
+
+
 class Doubt(Struct, frozen=True, array_like=True, gc=False):
     """Why an agent's spend is not all known, other than for its calls that have ended. It holds since event `seq`."""
 
@@ -43,6 +53,9 @@ class Summary(Struct, array_like=True, gc=False):
     mode: str = ""
     forked_from: str | None = None
     fingerprint: str | None = None
+    saved_rows: list[SpendRow] = []
+    """Empty, but in a summary among the saved variables of release 0.1.0, which are restored by position."""
+    forked_at: int = 0
     labels: dict[str, str] = {}
     label_history: LabelHistory = {}
     head: str = ""
@@ -86,6 +99,8 @@ async def summarise(store: Store, session: str, state: State, first_prompt: Even
         state.mode,
         state.forked_from,
         state.fingerprint,
+        [],
+        state.forked_at,
         state.settings.labels,
         state.label_history,
         state.head,

@@ -17,7 +17,7 @@ from typing import TypeVar
 from msgspec.structs import astuple
 
 from rlmlog.core.errors import StoreError
-from rlmlog.core.ports.catalogue import Catalogue, CatalogueUnavailable, Entry, Rows, Staleness
+from rlmlog.core.ports.catalogue import Catalogue, CatalogueEntry, CatalogueUnavailable, Rows, Staleness
 from rlmlog.core.ports.store import Store
 from rlmlog.stores import git
 from rlmlog.stores.catalogue.tables import INDEXES, TABLES, VERSION
@@ -29,10 +29,12 @@ FILE = ".catalogue.db"
 # A store below both sizes is read whole in a moment, so it gets no file unless one is asked for.
 SMALL_SESSIONS, SMALL_BYTES = 256, 4 * 2**20
 _WAIT_SECONDS = 2
-_LOOP_SECONDS, _LOOP_ROWS = 0.004, 300
+_LOOP_SECONDS, _LOOP_ROWS, _LOOP_SESSIONS = 0.004, 300, 5000
 _TYPES = {str: "TEXT", int: "INTEGER", float: "REAL", bytes: "BLOB"}
 _GIVES_WAY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_INTERRUPT)
 _UNUSABLE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+_STAMPS = """SELECT generation, (SELECT group_concat(id || ' ' || stamp, char(10)) FROM sessions),
+             (SELECT group_concat(id, ' ') FROM sessions WHERE behind = 1) FROM state"""
 _DEFINITIONS = (
     "CREATE TABLE state (generation INTEGER)",
     "INSERT INTO state VALUES (random())",
@@ -61,32 +63,31 @@ class SqliteCatalogue(Catalogue):
         return self._path
 
     async def stale(self, store: Store, *, calls: bool, create: bool) -> Staleness:
-        stamps, size = await store.stamps()
         if self._path and not os.path.exists(self._path):
+            stamps, size = await store.stamps()
             if not stamps or (not create and len(stamps) <= SMALL_SESSIONS and size <= SMALL_BYTES):
                 raise CatalogueUnavailable("this store has no sessions" if not stamps else "this store is small")
             await in_thread(self._create)
+        # The rows are read first, or a session that is newer than the stamps would seem to be gone.
+        [(generation, rows, behind)] = await self.query(_STAMPS)
+        stamps, _ = await store.stamps()
 
-        def compare(connection: sqlite3.Connection) -> Staleness:
-            [(generation,)] = connection.execute("SELECT generation FROM state")
-            [(joined,)] = connection.execute("SELECT group_concat(id || ' ' || stamp, char(10)) FROM sessions")
-            (unknown := {*stamps}).symmetric_difference_update(joined.split("\n") if joined else ())
-            changed: dict[str, str | None] = dict.fromkeys(line.partition(" ")[0] for line in unknown)
-            again = "SELECT id FROM sessions WHERE behind = 1" if calls else "SELECT 1 WHERE 0"
-            changed |= {session: None for (session,) in connection.execute(again)}
-            # An empty stamp never says that a log is as it was.
-            if changed or (joined and " \n" in f"{joined}\n"):
-                pairs = (line.split(" ", 1) for line in stamps)
-                changed |= {session: stamp for session, stamp in pairs if session in changed or not stamp}
-            return Staleness(generation, changed, len(stamps))
+        def compare() -> dict[str, str | None]:
+            (differing := {*stamps}).symmetric_difference_update(rows.split("\n") if rows else ())
+            due = {line.partition(" ")[0] for line in differing} | {*(behind.split() if calls and behind else ())}
+            if not due and " \n" not in f"{rows}\n":
+                return {}
+            pairs = (line.split(" ", 1) for line in stamps)  # An empty stamp never says that a log is as it was.
+            return dict.fromkeys(due) | {session: stamp for session, stamp in pairs if session in due or not stamp}
 
-        return await self._read(compare)
+        changed = compare() if len(stamps) <= _LOOP_SESSIONS else await in_thread(compare, abandon=True)
+        return Staleness(generation, changed, len(stamps))
 
     async def query(self, statement: str, *arguments: object) -> Rows:
         statement = statement.replace("@.", "").replace("$", "?")
         return await self._read(lambda connection: connection.execute(statement, arguments).fetchall())
 
-    async def write(self, generation: int, entries: Sequence[Entry]) -> list[str]:
+    async def write(self, generation: int, entries: Sequence[CatalogueEntry]) -> list[str]:
         def write_all(connection: sqlite3.Connection) -> list[str]:
             is_current = connection.execute("SELECT generation FROM state").fetchall() == [(generation,)]
             lost, won = [], []

@@ -5,13 +5,13 @@ from typing import NamedTuple, get_args
 
 from msgspec import Struct, structs
 
-from rlmlog.core.ports.catalogue import AgentRow, CallRow, GapRow, LabelRow, SessionRow, SpendRow, ToolCallRow
+from rlmlog.core.ports.catalogue import AgentRow, CallRow, GapRow, LabelRow, QuarterRow, SessionRow, ToolCallRow
 
 VERSION = 1
 """Raise it with any change to the tables, to what fills them or to a summary. The catalogue is then built again."""
 
 
-class Table(NamedTuple):
+class CatalogueTable(NamedTuple):
     name: str
     row: type[Struct]
     key: tuple[str, ...]
@@ -24,13 +24,13 @@ class Table(NamedTuple):
 
 
 TABLES = (
-    Table("sessions", SessionRow, ("id",), True),
-    Table("labels", LabelRow, ("session", "key", "since"), True),
-    Table("gaps", GapRow, ("session", "agent", "seq", "missing"), True),
-    Table("agents", AgentRow, ("session", "agent"), False),
-    Table("calls", CallRow, ("session", "seq"), False),
-    Table("spend", SpendRow, ("session", "seq"), False),
-    Table("tool_calls", ToolCallRow, ("session", "seq", "position"), False),
+    CatalogueTable("sessions", SessionRow, ("id",), True),
+    CatalogueTable("labels", LabelRow, ("session", "key", "since"), True),
+    CatalogueTable("gaps", GapRow, ("session", "agent", "seq", "missing"), True),
+    CatalogueTable("agents", AgentRow, ("session", "agent"), False),
+    CatalogueTable("calls", CallRow, ("session", "seq"), False),
+    CatalogueTable("spend", QuarterRow, ("session", "seq"), False),
+    CatalogueTable("tool_calls", ToolCallRow, ("session", "seq", "position"), False),
 )
 INDEXES = {
     "by_update": "sessions (updated_at, id)",

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import msgspec
 
 from rlmlog.core.errors import StoreError
-from rlmlog.core.ports.catalogue import Catalogue, CatalogueUnavailable, Entry, Rows, Staleness
+from rlmlog.core.ports.catalogue import Catalogue, CatalogueEntry, CatalogueUnavailable, Rows, Staleness
 from rlmlog.core.ports.store import Store
-from rlmlog.stores.catalogue.tables import INDEXES, TABLES, VERSION, Table
+from rlmlog.stores.catalogue.tables import INDEXES, TABLES, VERSION, CatalogueTable
 from rlmlog.stores.postgres.connection import Connections, Unreachable
 
 PREFIX = "rlmlog_catalogue_"
@@ -24,7 +24,7 @@ _MARK = f"{PREFIX}version_{VERSION}"
 _ALL = {_MARK, f"{PREFIX}state", *(PREFIX + table.name for table in TABLES)}
 
 
-def _store_rows(table: Table) -> str:
+def _store_rows(table: CatalogueTable) -> str:
     """The statements that write one table's rows of the entries in `won`."""
     fields = table.row.__struct_fields__
     values = ", ".join("decode(encode(summary, 'escape'), 'base64')" if name == "summary" else name for name in fields)
@@ -99,7 +99,7 @@ class PostgresCatalogue(Catalogue):
         with _unless_refused():
             return await self._database.query(statement.replace("@.", f"@.{PREFIX}"), *arguments)
 
-    async def write(self, generation: int, entries: Sequence[Entry]) -> list[str]:
+    async def write(self, generation: int, entries: Sequence[CatalogueEntry]) -> list[str]:
         ids = [entry.sessions[0].id for entry in entries]
         restarted = [entry.sessions[0].id for entry in entries if entry.from_start]
         rows = [msgspec.json.encode([row for entry in entries for row in getattr(entry, one.name)]) for one in TABLES]

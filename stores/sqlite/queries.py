@@ -9,11 +9,11 @@ SPAN_OF = f"SELECT key, ifnull(({_LAST.format('key')}), 0) % {SPAN} FROM rlmlog_
 SUMMARIES = f"""SELECT id, CAST(summary AS BLOB) FROM rlmlog_sessions AS s LEFT JOIN rlmlog_summaries AS cached
                 ON cached.key = s.key AND cached.position = ({_LAST.format("s.key")})"""
 STAMPS = f"""SELECT CAST(group_concat(id || ' ' || ifnull((
-                 SELECT hex(substr(line, instr(line, ',"hash":"') + 9, 12)) || ' ' || position % {SPAN}
+                 SELECT hex(substr(line, instr(line, ',"hash":"') + 9, 12)) || ' ' || position
                  FROM rlmlog_lines WHERE position > s.key << 32 AND position < (s.key + 1) << 32
                  ORDER BY position DESC LIMIT 1
              ), ''), char(10)) AS BLOB) FROM rlmlog_sessions AS s"""
-"""A line for each session, with the start of its last hash and its last seq."""
+"""A line for each session, with the start of its last hash and its last position."""
 LAST_SUMMARY = "SELECT CAST(summary AS BLOB) FROM rlmlog_summaries JOIN rlmlog_sessions USING (key) WHERE id = ?"
 SAVE_SUMMARY = f"REPLACE INTO rlmlog_summaries SELECT ?1, ?2, ?3 WHERE ?2 = ({_LAST.format('?1')})"
 """Only if the log still ends there. An erasure or a removal since then would otherwise get its text back."""

@@ -10,6 +10,7 @@ from decimal import Decimal
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 import rlmlog
 from rlmlog.adapters.kernel.pickling import CellUnpickler
@@ -106,7 +107,12 @@ async def test_what_the_python_api_gave_out_unpickles_as_what_it_gives_now(locat
         now = await rlmlog.verify(store, "saved")
         for agent in now.state.agents.values():
             agent.task = None  # 0.1.0 did not fold it.
-        assert (verified, listed) == (now, await rlmlog.sessions(store))
+        assert verified == now
+        [old], [new] = listed, await rlmlog.sessions(store)
+        assert replace(old, saved_rows=[], head=HEAD) == new
+        assert [row.usage for row in old.saved_rows] == [
+            row.usage for row in (await rlmlog.usage(store, by="agent")).rows
+        ]
         assert events == [event async for event in rlmlog.events(store, "saved")]
     assert (answer.session, answer.state.head) == ("saved", HEAD)
     assert functions == (rlmlog.copy, rlmlog.events, rlmlog.fork, rlmlog.run, rlmlog.Store)

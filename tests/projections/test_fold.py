@@ -3,6 +3,7 @@
 import ast
 from hashlib import sha256
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,18 +12,22 @@ from rlmlog.core.events import Message
 from rlmlog.projections import fold
 from rlmlog.runtime.log.snapshots import SNAPSHOTS
 from rlmlog.runtime.log.summaries import SUMMARIES
+from rlmlog.stores.catalogue import tables
 
 CHECKOUT = Path(__file__).parents[2]
 FOLDS = {f"projections/{file.name}" for file in (CHECKOUT / "projections").glob("*.py")} - {"projections/timeline.py"}
 READ_SHARE = ("weighted_reads", "_read_share", "_USUAL_READ_SHARE")
 STATE = {"core/state.py", "core/usage.py", *(f"core/rules/budgets.py:{name}" for name in READ_SHARE)}
-SUMMARY = {f"runtime/log/summaries.py:{name}" for name in ("SpendRow", "Summary", "summarise", "spend_rows")}
+SUMMARY = {f"runtime/log/summaries.py:{name}" for name in ("Doubt", "Summary", "summarise")}
+ROWS = {"core/ports/catalogue.py", "runtime/catalogue/rows.py", "stores/catalogue/tables.py"}
+CATALOGUE = SimpleNamespace(version=tables.VERSION)
 NOT_SUMMARISED = {"projections/calls.py", "projections/residency.py"}
 
 # What each version of a cache was filled by. Add a line with the next version; never edit a released one.
 CACHES = {
-    "SNAPSHOTS": (SNAPSHOTS, FOLDS | STATE, {1: "cae47c685946", 3: "1e5588fde8fd"}),
-    "SUMMARIES": (SUMMARIES, (FOLDS - NOT_SUMMARISED) | STATE | SUMMARY, {2: "61898d82c058", 5: "c6392622e2c0"}),
+    "SNAPSHOTS": (SNAPSHOTS, FOLDS | STATE, {1: "cae47c685946", 4: "75249f786fbb"}),
+    "SUMMARIES": (SUMMARIES, (FOLDS - NOT_SUMMARISED) | STATE | SUMMARY, {2: "61898d82c058", 6: "5a4569bc9ce5"}),
+    "CATALOGUE": (CATALOGUE, (FOLDS - NOT_SUMMARISED) | STATE | SUMMARY | ROWS, {1: "f5c0b5e21a94"}),
 }
 
 

@@ -1,7 +1,6 @@
 import pytest
 
-from rlmlog import Session, Usage, copy, fork
-from rlmlog.runtime.audit.shared_spend import bills
+from rlmlog import Session, Usage, copy, fork, usage
 from rlmlog.stores.memory import MemoryStore
 
 pytestmark = pytest.mark.anyio
@@ -16,15 +15,15 @@ async def test_what_copies_and_forks_have_in_common_is_counted_once():
                 await session.record("root", "assistant", "ok", usage=Usage(input=count))
 
     async def inputs():
-        return {one.session: sum(row.usage.input for row in one.spend) for one in (await bills(store))[0]}
+        return {row.group["session"]: row.usage.input for row in (await usage(store)).rows}
 
     await spend("a", 1, 2)
     await copy(store, "a", store, "b")
-    assert await inputs() == {"a": 3, "b": 0}
+    assert await inputs() == {"a": 3}
     await spend("a", 10, 20)
     await spend("b", 100)
     await copy(store, "b", store, "c")
     await fork(store, "a", "f")
     await spend("f", 1000)
     await copy(store, "f", store, "g")
-    assert await inputs() == {"a": 33, "b": 100, "c": 0, "f": 1000, "g": 0}
+    assert await inputs() == {"a": 33, "b": 100, "f": 1000}

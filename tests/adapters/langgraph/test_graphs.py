@@ -12,7 +12,7 @@ from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, Send
 
-from rlmlog import Session, blocking, errors, open_store, replay, sessions, verify
+from rlmlog import Session, blocking, errors, open_store, replay, usage, verify
 from rlmlog.adapters.langgraph import Checkpointer
 from support import graphs, postgres
 from support.commands import rlmlog, rlmlog_json
@@ -190,7 +190,7 @@ async def test_a_copied_thread_adds_no_spend(store):
         with pytest.raises(errors.InvalidInput, match="already exists"):
             await saver.acopy_thread("a", "B/b")
     await verify(store, saver.session_id("B/b"))
-    assert sum(row.usage.input for summary in await sessions(store) for row in summary.spend) == 200
+    assert (await usage(store)).total.input == 200
 
 
 async def test_pruning_keeps_what_a_delta_channel_is_built_from(store):

@@ -11,7 +11,7 @@ from agents import (
 )
 from openai import APIError
 
-from rlmlog import blocking, errors, open_store, redact, replay, sessions, verify
+from rlmlog import blocking, errors, open_store, redact, replay, sessions, usage, verify
 from rlmlog.adapters.openai_agents import Sessions
 from support.agents_sdk import billed, run, transcript
 from support.commands import rlmlog, rlmlog_json
@@ -139,7 +139,7 @@ async def test_usage_that_is_not_known_is_never_zero(store, agent):
 
 async def test_the_model_that_served_the_call_is_billed(store, agent):
     await run(store, agent("main"), "Go", run_config=RunConfig(model=agent("other", model="gpt-5-mini").model))
-    assert [row.model for row in (await sessions(store))[0].spend] == ["openai/gpt-5-mini"]
+    assert [row.group["model"] for row in (await usage(store, by="model")).rows] == ["openai/gpt-5-mini"]
 
 
 async def test_conversations_run_at_once(tmp_path, provider, agent):

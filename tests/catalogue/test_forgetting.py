@@ -1,0 +1,150 @@
+"""Erasing everywhere and pruning, and that no import undoes either."""
+
+import gzip
+import json
+from pathlib import Path
+
+import pytest
+
+import rlmlog
+from rlmlog import Session, ToolCall, Usage, errors
+from support import audited, postgres
+from support.commands import rlmlog as command
+from support.commands import rlmlog_json
+from support.transcripts import Claude, write
+
+pytestmark = pytest.mark.anyio
+SECRET = 'made/up"canary-456'
+
+
+def stored(location, tmp_path):
+    """All bytes of a file store, or the rows of all tables."""
+    if location.startswith("postgres"):
+        schema, server = location.rpartition("=")[2], postgres.shared_server()
+        tables = server.sql(f"SELECT tablename FROM pg_tables WHERE schemaname = '{schema}'")
+        return repr([server.sql(f"SELECT * FROM {schema}.{table}") for (table,) in tables]).encode()
+    return b"".join(path.read_bytes() for path in (tmp_path / "store").rglob("*") if path.is_file())
+
+
+def transcript(folder, session, *more):
+    claude = Claude(session)
+    call = {"type": "tool_use", "id": "t", "name": "Bash", "input": {"command": f"login {SECRET}"}}
+    lines = [claude.user(1, f"Use {SECRET}"), claude.reply(2, call, id=f"{session}-2"), claude.result(3, "t")]
+    return write(folder / f"{session}.jsonl", *lines, *(claude.user(4 + n, text) for n, text in enumerate(more)))
+
+
+async def test_a_text_leaves_every_session_and_the_catalogue_and_no_import_brings_it_back(store, location, tmp_path):
+    first = transcript(tmp_path / "in", "first")
+    packed = tmp_path / "in/packed.jsonl.gz"
+    packed.write_bytes(gzip.compress(transcript(tmp_path, "packed").read_bytes()))
+    write(tmp_path / "in/clean.jsonl", Claude("clean").user(1, "Hello"))
+    await rlmlog.import_transcripts(store, tmp_path / "in")
+    async with Session.open(store, "own", labels={"note": SECRET}) as session:
+        await session.record("root", "assistant", "", tool_calls=[ToolCall("c", "f", json.dumps(json.dumps(SECRET)))])
+        await session.spawn("root", "task", name=SECRET)
+    await rlmlog.fork(store, "own", "fork")
+    bill = (await rlmlog.usage(store)).total
+    planned = await rlmlog.redact_all(store, text=SECRET, dry_run=True)
+    assert (await rlmlog.redact_all(store, text=SECRET, confirm=lambda sessions: False)).sessions == {}
+    assert await rlmlog.search(store, SECRET)
+
+    report = await rlmlog.redact_all(store, text=SECRET)
+    assert [*report.sessions] == [*planned.sessions] == ["first", "fork", "own", "packed"]
+    assert report.in_sources == [first, packed]
+    assert b"canary" not in stored(location, tmp_path)
+    assert (await rlmlog.usage(store)).total == bill
+    assert [verdict.problem async for verdict in rlmlog.verify_all(store)] == [None] * 6
+
+    transcript(tmp_path / "in", "first", f"Again: {SECRET}!")
+    transcript(tmp_path / "in", "later")
+    await rlmlog.import_transcripts(store, tmp_path / "in")
+    assert [hit.snippet for hit in await rlmlog.search(store, "Again")] == ["Again: [redacted]!"]
+    assert len(await rlmlog.sessions(store)) == 6 and await rlmlog.search(store, "canary") == []
+    assert b"canary" not in stored(location, tmp_path)
+
+
+async def test_a_session_that_is_in_use_is_named_and_the_others_are_erased(store):
+    async with Session.open(store, "closed") as session:
+        await session.record("root", "user", SECRET)
+    async with Session.open(store, "open") as session:
+        await session.record("root", "user", SECRET)
+        with pytest.raises(errors.TextRemains, match="open: ") as raised:
+            await rlmlog.redact_all(store, text=SECRET)
+    assert [*raised.value.redaction.sessions] == ["closed"]
+    assert [*(await rlmlog.redact_all(store, text=SECRET)).sessions] == ["open"]
+    assert sorted(await store.sessions()) == ["closed", "open"]  # Nothing was imported, so no digest is kept.
+
+
+async def test_text_that_only_a_saved_variable_holds_is_found(tmp_path):
+    await audited.review(tmp_path)
+    (variables := tmp_path / "review/agent-files/kernel-state.pickle").parent.mkdir()
+    variables.write_text(SECRET)
+    assert "give --yes" in command("redact", "--all", "--text", "-", "--store", tmp_path, input=SECRET, status=2).stderr
+    command("redact", "--all", "--text", SECRET, "--store", tmp_path, input="n\n", status=1)
+    assert variables.exists()
+    done = rlmlog_json("redact", "--all", "--yes", "--text", "-", "--store", tmp_path, input=SECRET)
+    assert [row["session"] for row in done["sessions"]] == ["review"] and not variables.exists()
+
+
+async def test_a_removed_session_stays_removed_until_it_is_asked_for(store, location, tmp_path):
+    source = transcript(tmp_path / "in", "private-name")
+    await rlmlog.import_transcripts(store, source)
+    await rlmlog.remove(store, "private-name")
+    [outcome] = (await rlmlog.import_transcripts(store, source)).sessions
+    assert (outcome.result, outcome.remarks, await rlmlog.sessions(store)) == ("removed", [], [])
+    assert not any(word in stored(location, tmp_path) for word in (b"canary", b"private-name"))
+    transcript(tmp_path / "in", "private-name", "More")
+    async with rlmlog.open_store("memory:") as copy:
+        assert len([copied async for copied in rlmlog.copy_all(store, copy)]) == 1
+        report = await rlmlog.import_transcripts(copy, source)
+    assert "has changed" in report.sessions[0].remarks[0] and report.total.complete
+    assert (await rlmlog.import_transcripts(store, source, restore=True)).sessions[0].result == "new"
+    transcript(tmp_path / "in", "private-name", "More", "And more")
+    assert (await rlmlog.import_transcripts(store, source)).sessions[0].result == "updated"
+
+
+@pytest.mark.parametrize("keep_spend", [False, True])
+async def test_pruning_goes_by_the_last_activity_and_is_not_undone(store, location, tmp_path, keep_spend):
+    source = transcript(tmp_path / "in", "old")
+    await rlmlog.import_transcripts(store, source)
+    await rlmlog.redact(store, "old", text="login")  # That makes it no younger.
+    for name, at in (("edge", "2026-05-31T22:30:00"), ("long", "2026-01-01T00:00:00"), ("long", "2026-06-02T00:00:00")):
+        prose = {"append_to_system_prompt": SECRET} if name == "edge" else {}
+        async with Session.open(store, name, clock=audited.Clock(at), labels={"project": "p"}, **prose) as session:
+            await session.record("root", "assistant", SECRET * (name == "edge"), usage=Usage(7, cost_usd=1))
+    before = await rlmlog.usage(store, by=["project", "day"])
+
+    async def prune(**options):
+        done = await rlmlog.prune(store, before="2026-06-01", keep_spend=keep_spend, **options)
+        return [one.session for one in done.sessions], done.failed
+
+    assert await prune(tz="Europe/Paris", dry_run=True) == (["old"], {})
+    assert await prune(tz="UTC", labels={"project": "p"}, dry_run=True) == (["edge"], {})
+    async with await store.writer("edge"):
+        pruned, failed = await prune(tz="UTC")
+    assert (pruned, [*failed]) == (["old"], ["edge"])
+    assert [await prune(tz="UTC"), await prune(tz="UTC")] == [(["edge"], {}), ([], {})]
+    source.write_text(source.read_text() + "\n")
+    await rlmlog.import_transcripts(store, source)
+    assert b"canary" not in stored(location, tmp_path) and await rlmlog.search(store, "canary") == []
+    after = await rlmlog.usage(store, by=["project", "day"])
+    assert after.rows == before.rows if keep_spend else after.total.cost_usd == 2
+    assert {verdict.problem async for verdict in rlmlog.verify_all(store)} == {None}
+
+
+async def test_prune_asks_first_and_spares_what_changed_meanwhile_or_cannot_be_read(tmp_path):
+    await audited.review(tmp_path)
+    await audited.review(tmp_path, "broken")
+    audited.alter(tmp_path / "broken/events.jsonl", "Looking", "Cooking")
+    options = ("prune", "--before", "2028-01-01", "--store", tmp_path)
+    assert "1 session with $0.61" in command(*options, input="n\n", status=1).stderr
+
+    def resume(plan):
+        command("redact", "review", "--text", "Looking", "--store", tmp_path)
+        return True
+
+    async with rlmlog.open_store(tmp_path) as store:
+        assert "has changed" in (await rlmlog.prune(store, before="2028-01-01", confirm=resume)).failed["review"]
+    done = rlmlog_json(*options, "--yes", status=1)
+    assert (done["sessions"], [*done["failed"]]) == (["review"], ["broken"])
+    assert [path.name for path in Path(tmp_path).iterdir()] == ["broken"]
