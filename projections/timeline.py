@@ -25,7 +25,7 @@ from rlmlog.projections.transcript import as_turn, text_of
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
-class ToolUse(msgspec.Struct):
+class ToolRun(msgspec.Struct):
     """A tool call of message `turn`. Only a cell that rlmlog ran has `started`."""
 
     turn: Message
@@ -42,21 +42,21 @@ class Timeline:
         self.state = State(head=events[-1].hash)
         fold(self.state, events)
         self.by_agent: defaultdict[str, list[Event]] = defaultdict(list)
-        self.cells: defaultdict[int, list[ToolUse]] = defaultdict(list)
+        self.cells: defaultdict[int, list[ToolRun]] = defaultdict(list)
         """By the seq of their message."""
-        self.cell_of: dict[int, ToolUse] = {}
+        self.cell_of: dict[int, ToolRun] = {}
         """By the seq of their start, their result, or a spawn that they made."""
         self.delivered: set[int] = set()
         self._link()
 
     def _link(self) -> None:
         # An id may be used again once its call has a result.
-        latest: dict[tuple[str, str | None], ToolUse] = {}
+        latest: dict[tuple[str, str | None], ToolRun] = {}
         for event in self.events:
             self.by_agent[event.agent].append(event)
             if isinstance(event, Message) and event.role == "assistant":
                 for call_id, call in zip(event.tool_calls, as_turn(event).tool_calls, strict=False):
-                    cell = latest[event.agent, call_id] = ToolUse(event, msgspec.structs.replace(call, id=call_id))
+                    cell = latest[event.agent, call_id] = ToolRun(event, msgspec.structs.replace(call, id=call_id))
                     self.cells[event.seq].append(cell)
             elif isinstance(event, CellStarted):
                 cell = self.cell_of[event.seq] = latest[event.agent, event.tool_call]

@@ -9,7 +9,7 @@ from rlmlog.adapters.exporters.json_text import as_json
 from rlmlog.core import events
 from rlmlog.core.usage import UNKNOWN, Usage
 from rlmlog.projections.state import Node
-from rlmlog.projections.timeline import Timeline, ToolUse, microseconds
+from rlmlog.projections.timeline import Timeline, ToolRun, microseconds
 from rlmlog.projections.transcript import text_of
 
 _Json = dict[str, Any]
@@ -100,7 +100,7 @@ class _Trace:
         error = None if outcome == "ok" else outcome
         return self._span(f"{began.seq}", "chat", model, began, event, attributes, error) | {"kind": _CLIENT}
 
-    def _tool(self, cell: ToolUse) -> _Json:
+    def _tool(self, cell: ToolRun) -> _Json:
         call, result = cell.call, cell.result
         attributes: dict[str, object] = {
             "gen_ai.tool.name": call.name,
@@ -148,7 +148,7 @@ class _Trace:
         return sha256(f"{self._id} {key}".encode()).hexdigest()[:16]
 
 
-def _cell_key(cell: ToolUse) -> str:
+def _cell_key(cell: ToolRun) -> str:
     return f"{cell.turn.seq} {cell.call.id}"
 
 

@@ -11,7 +11,7 @@ from rlmlog.core import events
 from rlmlog.core.tool_arguments import parse_arguments
 from rlmlog.core.usage import Usage
 from rlmlog.projections.state import Node
-from rlmlog.projections.timeline import Timeline, ToolUse
+from rlmlog.projections.timeline import Timeline, ToolRun
 from rlmlog.projections.transcript import as_turn, text_of
 
 _Json = dict[str, Any]
@@ -122,7 +122,7 @@ def _mail_text(timeline: Timeline, mail: events.Event) -> str:
     return as_turn(mail, timeline.event(quotes) if quotes else None, whole=True).text
 
 
-def _tools(cells: list[ToolUse]) -> _Json:
+def _tools(cells: list[ToolRun]) -> _Json:
     calls = []
     for cell in cells:
         arguments = parse_arguments(cell.call.arguments)

@@ -15,7 +15,7 @@ from rlmlog.core import events
 from rlmlog.core.images import images_in
 from rlmlog.core.tool_arguments import parse_arguments
 from rlmlog.core.usage import Usage
-from rlmlog.projections.timeline import Timeline, ToolUse, microseconds
+from rlmlog.projections.timeline import Timeline, ToolRun, microseconds
 from rlmlog.projections.transcript import text_of
 
 Part = tuple[str, str, str]
@@ -132,7 +132,7 @@ def _mail(timeline: Timeline, seq: int, mail: events.Event, note: str) -> Entry:
     return Entry(seq, "user", title, parts, note, mail.sender, failed=mail.kind == "failed", erased=erased)
 
 
-def _cell(cell: ToolUse) -> Iterator[Part]:
+def _cell(cell: ToolRun) -> Iterator[Part]:
     """A string argument is shown as its own text, not as escaped JSON."""
     name, arguments = safe(cell.call.name), parse_arguments(cell.call.arguments)
     if not arguments:
