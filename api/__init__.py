@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from rlmlog import plugins as plugins
     from rlmlog.adapters.operations.copying import copy as copy
     from rlmlog.adapters.operations.copying import copy_all as copy_all
+    from rlmlog.adapters.operations.explaining import explain as explain
     from rlmlog.adapters.operations.exporting import export as export
     from rlmlog.adapters.operations.importing import import_transcripts as import_transcripts
     from rlmlog.adapters.operations.redacting import redact as redact
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from rlmlog.adapters.operations.running import run as run
     from rlmlog.adapters.operations.sealing import seal as seal
     from rlmlog.adapters.operations.sealing import verify_all as verify_all
+    from rlmlog.adapters.operations.secrets import secrets as secrets
     from rlmlog.adapters.operations.spend import usage as usage
     from rlmlog.adapters.operations.submitting import submit as submit
     from rlmlog.adapters.recording.session import Session as Session
@@ -55,6 +57,7 @@ _HOMES = {
     "copy": "adapters.operations.copying",
     "copy_all": "adapters.operations.copying",
     "events": "runtime.log.reading",
+    "explain": "adapters.operations.explaining",
     "export": "adapters.operations.exporting",
     "fork": "runtime.audit.copying",
     "import_transcripts": "adapters.operations.importing",
@@ -67,6 +70,7 @@ _HOMES = {
     "resume": "adapters.operations.running",
     "run": "adapters.operations.running",
     "seal": "adapters.operations.sealing",
+    "secrets": "adapters.operations.secrets",
     "sessions": "runtime.log.summaries",
     "submit": "adapters.operations.submitting",
     "usage": "adapters.operations.spend",

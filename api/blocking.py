@@ -16,6 +16,7 @@ __all__ = [
     "copy",
     "copy_all",
     "events",
+    "explain",
     "export",
     "fork",
     "import_transcripts",
@@ -28,6 +29,7 @@ __all__ = [
     "resume",
     "run",
     "seal",
+    "secrets",
     "sessions",
     "submit",
     "usage",
@@ -44,6 +46,7 @@ copy_all: Callable[..., Iterator[Copied]] = blocking_iterator(rlmlog.copy_all)
 events = blocking_iterator(rlmlog.events)
 
 context = blocking_call(rlmlog.context)
+explain = blocking_call(rlmlog.explain)
 export = blocking_call(rlmlog.export)
 fork = blocking_call(rlmlog.fork)
 import_transcripts = blocking_call(rlmlog.import_transcripts)
@@ -53,6 +56,7 @@ replay = blocking_call(rlmlog.replay)
 reprice = blocking_call(rlmlog.reprice)
 request = blocking_call(rlmlog.request)
 seal = blocking_call(rlmlog.seal)
+secrets = blocking_call(rlmlog.secrets)
 sessions = blocking_call(rlmlog.sessions)
 usage = blocking_call(rlmlog.usage)
 verify = blocking_call(rlmlog.verify)

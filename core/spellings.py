@@ -64,6 +64,16 @@ class Spellings:
             yield from ((traced(start), traced(stop)) for start, stop in found)
 
 
+def unescaped(text: str) -> str:
+    """The text with as many levels of escapes undone as `Spellings` sees through, which so finds any part of it."""
+    for _ in range(_LEVELS):
+        if "\\" not in text or len(pieces := _ESCAPE.split(text)) == 1:
+            break
+        pieces[1::2] = map(_character, pieces[1::2])
+        text = "".join(pieces)
+    return text
+
+
 def _character(escape: str) -> str:
     if len(escape) == 2:
         return _CONTROLS.get(escape[1], escape[1])

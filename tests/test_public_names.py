@@ -17,6 +17,7 @@ from rlmlog.stores import BUILT_IN
 CHECKOUT = Path(__file__).parents[1]
 FUNCTIONS = """context copy copy_all events export fork import_transcripts open_store redact remove replay reprice
     request resume run seal sessions submit usage verify verify_all"""
+FUNCTIONS += " explain secrets"
 CLASSES = "Event Projection RlmlogError Session State Store ToolCall Turn Usage Writer"
 ERRORS = """BadSettings DamagedLog DepthLimit Displaced HeadMissing InvalidInput KernelError LimitReached MissingExtra
     NameTaken NewerFormat NotAllowed OutcomeUnknown PluginError ProviderError Refused RequestRedacted RlmlogError

@@ -4,12 +4,13 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from rlmlog.adapters.presentation.amounts import counted, tokens
+from rlmlog.adapters.presentation.amounts import counted, dollars, tokens
 from rlmlog.core import events as kinds
 from rlmlog.core.events import Event, Metered, ToolCall
 from rlmlog.core.format.lines import NOT_COVERED
 from rlmlog.core.state import RuleState
 from rlmlog.core.tool_arguments import parse_arguments
+from rlmlog.core.usage import Usage
 from rlmlog.projections.transcript import text_of
 from rlmlog.runtime.agents.slices import Slice, restored
 
@@ -66,6 +67,16 @@ def describe(event: Event, state: RuleState) -> str:
     """One line without the event's text. `state` names the agents, so it is folded at least up to the event."""
     spend = f" [{tokens(event.usage)}]" if isinstance(event, Metered) and event.usage else ""
     return _happening(event, state) + spend + erasure_mark(event)
+
+
+def describe_with_cost(event: Event, state: RuleState, corrected: Usage | None) -> str:
+    """As `describe`, with what a call cost. `corrected` is the usage that has since replaced the call's own."""
+    if isinstance(event, kinds.UsageCorrected):
+        return f"{describe(event, state)} {dollars(event.usage)}, from {dollars(event.was)}"
+    if not isinstance(event, Metered) or (usage := corrected or event.usage) is None:
+        return describe(event, state)
+    spend = f" [{tokens(usage)}] {'cost unknown' if usage.cost_usd is None else dollars(usage)}"
+    return _happening(event, state) + spend + " (corrected)" * (corrected is not None) + erasure_mark(event)
 
 
 def erasure_mark(event: Event) -> str:

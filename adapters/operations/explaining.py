@@ -1,0 +1,137 @@
+"""Where a session's money went, and what its agents changed."""
+
+from collections import defaultdict
+from contextlib import aclosing
+from decimal import Decimal
+from typing import Any
+
+from msgspec import Struct
+
+from rlmlog.core import missing
+from rlmlog.core.errors import DamagedLog
+from rlmlog.core.ports.store import Store
+from rlmlog.core.state import Agent
+from rlmlog.core.text import valid_unicode
+from rlmlog.core.usage import EXACT, FREE, UNKNOWN, Usage, total
+from rlmlog.projections.call_costs import CacheMiss, CallCost, CallCosts, ContextGrowth, CostSplit
+from rlmlog.projections.state import State
+from rlmlog.projections.tool_activity import RepeatedCall, ResultSize, ToolAction, ToolActivity
+from rlmlog.runtime.log import tails
+from rlmlog.runtime.log.reading import Scan
+from rlmlog.runtime.log.replay import fold_checked, replay
+
+
+class AgentActivity(Struct, frozen=True):
+    id: str
+    name: str
+    parent: str | None
+    usage: Usage
+    """Its own, without its children's."""
+    calls: int
+    compactions: list[int]
+    commands: list[ToolAction]
+    reads: list[ToolAction]
+    writes: list[ToolAction]
+
+
+class Explanation(Struct, frozen=True):
+    """`calls` and `agents` are in the log's order, and the other lists have the largest first."""
+
+    session: str
+    total: Usage
+    """The sum of `calls`. It is also a lower bound where a call may be missing from them."""
+    split: CostSplit
+    calls: list[CallCost]
+    cache_misses: list[CacheMiss]
+    growth: list[ContextGrowth]
+    repeats: list[RepeatedCall]
+    results: list[ResultSize]
+    agents: list[AgentActivity]
+    forked_from: str | None
+    damage: str | None
+    """If set, only the events before that are explained."""
+    notes: list[str]
+    """What else was left out."""
+
+    @property
+    def dearest_calls(self) -> list[CallCost]:
+        return sorted(self.calls, key=lambda call: (call.usage.cost_usd or FREE, call.usage.total_tokens), reverse=True)
+
+    def as_json(self) -> Any:
+        return _as_json(self)
+
+
+async def explain(store: Store, session: str) -> Explanation:
+    """Reads the log once. Raises `DamagedLog` only if not even the first commit can be read."""
+    state, costs, tools, damage = State(), CallCosts(), ToolActivity(), None
+    scan = Scan(store, session)
+    try:
+        async with aclosing(scan.batches()) as batches:
+            async for events, _ in batches:
+                try:
+                    await fold_checked(store, session, state, events)
+                except DamagedLog as broken:
+                    events = events[: broken.seq - events[0].seq]
+                    raise
+                finally:
+                    for event in events:
+                        costs.take(event)
+                        tools.take(event)
+    except DamagedLog as found:
+        if not state.agents:
+            raise
+        damage = str(found)
+    if not state.agents:
+        await replay(store, session)  # It raises, and knows a missing session from an empty one.
+    if damage is None:
+        state.tail = await tails.judge(store, session, state.seq, scan.tail, await store.snapshot(session))
+        tails.mark_totals(state)
+    return _explanation(session, state, costs, tools, damage)
+
+
+def _explanation(session: str, state: State, costs: CallCosts, tools: ToolActivity, damage: str | None) -> Explanation:
+    calls = costs.calls(state.forked_at)
+    spent: defaultdict[str, list[Usage]] = defaultdict(list)
+    for call in calls:
+        spent[call.agent].append(call.usage)
+
+    def activity(agent: Agent) -> AgentActivity:
+        doubts = [*state.doubts(agent), *[UNKNOWN.lacking(missing.DAMAGED)] * (damage is not None)]
+        return AgentActivity(
+            agent.id,
+            valid_unicode(agent.name),
+            agent.parent,
+            total([*spent[agent.id], *doubts]),
+            len(spent[agent.id]),
+            costs.compactions.get(agent.id, []),
+            tools.actions(agent.id, "commands"),
+            tools.actions(agent.id, "reads"),
+            tools.actions(agent.id, "writes"),
+        )
+
+    agents = [*map(activity, state.agents.values())]
+    unknown = [f"{count:,} events of the unknown type {kind!r}" for kind, count in state.unknown_types.items()]
+    return Explanation(
+        session,
+        total(agent.usage for agent in agents),
+        costs.split(),
+        calls,
+        sorted(costs.cache_misses(), key=lambda miss: (miss.extra_usd or FREE, miss.tokens), reverse=True),
+        sorted(costs.growth(), key=lambda step: step.tokens, reverse=True),
+        sorted(tools.repeats(), key=lambda repeat: (len(repeat.seqs), repeat.characters), reverse=True),
+        sorted(tools.results(), key=lambda result: result.characters, reverse=True),
+        agents,
+        state.forked_from,
+        damage,
+        [*([str(state.tail)] if state.tail else []), *(f"{events} are not counted" for events in unknown)],
+    )
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, Usage):
+        return value.as_json()
+    if isinstance(value, Struct):
+        return {name: _as_json(getattr(value, name)) for name in value.__struct_fields__}
+    if isinstance(value, Decimal):
+        return format(EXACT.normalize(value), "f")
+    return [*map(_as_json, value)] if isinstance(value, list) else value
