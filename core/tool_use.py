@@ -43,7 +43,7 @@ _WRITERS = frozenset(
     {"write", "edit", "multiedit", "notebookedit", "write_file", "replace", "create", "str_replace", "insert"}
 )
 _EDITORS = frozenset({"str_replace_editor", "str_replace_based_edit_tool"})
-_PATCHERS = frozenset({"apply_patch", "apply_patch_call", "patch"})
+_PATCHERS = frozenset({"apply_patch", "patch"})
 _KNOWN = frozenset(_COMMAND_KEYS) | _READERS | _WRITERS | _EDITORS | _PATCHERS
 _PATH_KEYS = ("file_path", "filePath", "path", "absolute_path", "notebook_path", "paths", "dir_path")
 _PATCHED_FILE = re.compile(r"^\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+)", re.MULTILINE)

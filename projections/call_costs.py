@@ -125,9 +125,8 @@ class CallCosts:
         elif isinstance(event, Compacted):
             self._changes[event.agent] = "compaction"
             self.compactions.setdefault(event.agent, []).append(event.seq)
-        elif isinstance(event, PromptSet):
-            if self._changes.get(event.agent) != "compaction":
-                self._changes[event.agent] = "system prompt"
+        elif isinstance(event, PromptSet) and self._changes.get(event.agent) != "compaction":
+            self._changes[event.agent] = "system prompt"
 
     def _ended(self, event: Message | CallEnded) -> None:
         started_at, purpose = self._started.pop(event.call or 0, (event.at, "turn"))
@@ -154,7 +153,15 @@ class CallCosts:
     def calls(self, forked_at: int) -> list[CallCost]:
         return [
             CallCost(
-                one.seq, one.at, one.agent, one.model, one.purpose, one.is_turn, one.usage, one.sent, one.seq < forked_at
+                one.seq,
+                one.at,
+                one.agent,
+                one.model,
+                one.purpose,
+                one.is_turn,
+                one.usage,
+                one.sent,
+                one.seq < forked_at,
             )
             for one in self._calls.values()
             if one.usage is not None

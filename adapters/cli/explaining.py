@@ -177,7 +177,9 @@ class _Report:
             )
             for miss in misses
         ]
-        yield self._list("Dearest cache misses", ("seq", "agent", "paid again", "over a hit", "likely cause"), rows, "><>><")
+        yield self._list(
+            "Dearest cache misses", ("seq", "agent", "paid again", "over a hit", "likely cause"), rows, "><>><"
+        )
 
     def _actions(self, agent: AgentActivity) -> Iterator[str]:
         name = self._names[agent.id]

@@ -7,8 +7,10 @@ from typing import Any
 
 from msgspec import Struct
 
+from rlmlog.adapters.presentation.amounts import counted
 from rlmlog.core import missing
 from rlmlog.core.errors import DamagedLog
+from rlmlog.core.format.lines import NOT_COVERED
 from rlmlog.core.ports.store import Store
 from rlmlog.core.state import Agent
 from rlmlog.core.text import valid_unicode
@@ -51,7 +53,7 @@ class Explanation(Struct, frozen=True):
     damage: str | None
     """If set, only the events before that are explained."""
     notes: list[str]
-    """What else was left out."""
+    """What else was left out, or erased."""
 
     @property
     def dearest_calls(self) -> list[CallCost]:
@@ -64,7 +66,7 @@ class Explanation(Struct, frozen=True):
 async def explain(store: Store, session: str) -> Explanation:
     """Reads the log once. Raises `DamagedLog` only if not even the first commit can be read."""
     state, costs, tools, damage = State(), CallCosts(), ToolActivity(), None
-    scan = Scan(store, session)
+    scan, erased = Scan(store, session), 0
     try:
         async with aclosing(scan.batches()) as batches:
             async for events, _ in batches:
@@ -77,6 +79,7 @@ async def explain(store: Store, session: str) -> Explanation:
                     for event in events:
                         costs.take(event)
                         tools.take(event)
+                        erased += event.erased
     except DamagedLog as found:
         if not state.agents:
             raise
@@ -86,10 +89,21 @@ async def explain(store: Store, session: str) -> Explanation:
     if damage is None:
         state.tail = await tails.judge(store, session, state.seq, scan.tail, await store.snapshot(session))
         tails.mark_totals(state)
-    return _explanation(session, state, costs, tools, damage)
+    return _explanation(session, state, costs, tools, damage, _notes(state, erased))
 
 
-def _explanation(session: str, state: State, costs: CallCosts, tools: ToolActivity, damage: str | None) -> Explanation:
+def _notes(state: State, erased: int) -> list[str]:
+    notes = [str(state.tail)] if state.tail else []
+    for kind, count in state.unknown_types.items():
+        notes.append(f"left out: {counted(count, 'event')} of the unknown type {kind!r}")
+    if erased:
+        notes.append(f"text was erased in {counted(erased, 'event')}, and what is left there is {NOT_COVERED}")
+    return notes
+
+
+def _explanation(
+    session: str, state: State, costs: CallCosts, tools: ToolActivity, damage: str | None, notes: list[str]
+) -> Explanation:
     calls = costs.calls(state.forked_at)
     spent: defaultdict[str, list[Usage]] = defaultdict(list)
     for call in calls:
@@ -110,7 +124,6 @@ def _explanation(session: str, state: State, costs: CallCosts, tools: ToolActivi
         )
 
     agents = [*map(activity, state.agents.values())]
-    unknown = [f"{count:,} events of the unknown type {kind!r}" for kind, count in state.unknown_types.items()]
     return Explanation(
         session,
         total(agent.usage for agent in agents),
@@ -123,7 +136,7 @@ def _explanation(session: str, state: State, costs: CallCosts, tools: ToolActivi
         agents,
         state.forked_from,
         damage,
-        [*([str(state.tail)] if state.tail else []), *(f"{events} are not counted" for events in unknown)],
+        notes,
     )
 
 

@@ -7,13 +7,9 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from rlmlog.core.errors import MissingExtra
-from rlmlog.core.masking import is_made_of_words
+from kingfisher_sdk import Finding, Rules, Scanner
 
-try:
-    from kingfisher_sdk import Finding, Rules, Scanner
-except ModuleNotFoundError as error:
-    raise MissingExtra("secrets") from error
+from rlmlog.core.masking import is_made_of_words
 
 _OWN_RULES = Path(__file__).with_name("secret_rules.yml")
 # Kingfisher hides the second half of a pair, which is mostly an account's name or address. These are the secret half.
@@ -22,15 +18,18 @@ _OF_PASSWORDS = re.compile("assignment|authorization|curl-auth|credential-uri|pa
 # Many rules want a space or a quote after a key, as in source code. In prose and URLs, these end one too.
 _ENDINGS = bytes.maketrans(b",)]}<>&*|:?!\x1b", b" " * 13)
 _PLACEHOLDER = re.compile(
-    r"(?i:example|redacted|\[masked|placeholder|change_?-?me|x{6}|(?<![a-z\d])(?:your|fake|dummy|sample|mock)[-_])"
+    r"(?i:example|redacted|\[masked|placeholder|change_?-?me|x{6}|[-_]x{4}|(?<![a-z\d])(?:your|fake|dummy|sample|mock)[-_])"
     r"|\*{3}|\.{3}|…|^[$<{%]|\$[{(]|0{12}"
 )
 _WORD = re.compile(r"[A-Z]?[a-z]{3,}|[A-Z]{4,}(?![a-z])")
 _VOWEL = re.compile("[aeiouy]", re.IGNORECASE)
 _HEX_OR_AWS_ID = re.compile("[0-9a-fA-F-]{16,}|A[KS]IA.{16}")
 _PATH_OR_ADDRESS = re.compile(r"~?/[a-z]+/|\w+://")
-_NAME_IN_CODE = re.compile(r"\*?_*[a-z]+\d{0,3}(?:[._]+[A-Za-z]+\d{0,3})+")
+_NAME_IN_CODE = re.compile(r"\*?_*[a-z]+\d{0,3}(?:[._]+[A-Za-z]+\d{0,3})+|[\w.]*(?:Key|Token)[\w.]*")
+_BASE64 = re.compile(rb"[A-Za-z0-9+/]{100}")
+_KEY_MATERIAL = re.compile("[A-Za-z0-9+/]{40}")
 _NAME_BEFORE = re.compile(rb"""([A-Za-z_][\w.-]{0,39})["']? *(?::=|=>|=|:) ?["'`]?$""")
+# Tokens that are cursors, or that are meant to be public.
 _NOT_A_CREDENTIAL = re.compile(r"(?i)page|next|continu|cursor|sync|csrf|xsrf|public|publish|idempot|cancel|progress")
 _LONGEST_RUN = 7
 _STARS = "*" * 8
@@ -74,12 +73,9 @@ def _precedence(finding: Finding) -> tuple[bool, bool, bool, int, str]:
 def _judged(finding: Finding, raw: bytes) -> Iterator[tuple[int, int, Match]]:
     """The finding with its place, unless it is a false alarm."""
     rule = re.sub(r"^(?:betterleaks\.|veles\.secrets/|rlmlog\.)|\.\d+$", "", finding.rule_id)
-    is_own, secret = finding.rule_id.startswith("rlmlog."), finding.secret
-    if is_own:
-        secret = secret.rstrip(".:")
-    if not (finding.visible or _SECRET_HALF.search(rule)) or _is_a_placeholder(secret):
-        return
-    if (is_own and _share_of_words(secret) > 0.7) or (rule == "assignment" and not _is_a_value(secret)):
+    is_own = finding.rule_id.startswith("rlmlog.")
+    secret = finding.secret.rstrip(".:") if is_own else finding.secret
+    if not (finding.visible or _SECRET_HALF.search(rule)) or not _looks_real(secret, rule, is_own):
         return
     start, end = finding.location["start_offset"], finding.location["end_offset"]
     if finding.is_base64_encoded:
@@ -88,12 +84,25 @@ def _judged(finding: Finding, raw: bytes) -> Iterator[tuple[int, int, Match]]:
         return
     if (start := raw.find(secret.encode(), start, end)) < 0:  # It reaches over a mark that was read as a space.
         return
+    end = start + len(secret.encode())
+    if _BASE64.match(raw, end) or _BASE64.fullmatch(raw, max(start - 100, 0), start):  # An image holds anything.
+        return
     masked = secret[:4] * (len(secret) >= 20 and not _OF_PASSWORDS.search(rule)) + _STARS
     if rule == "assignment" and (name := _NAME_BEFORE.search(raw, max(start - 90, 0), start)):
-        if _NOT_A_CREDENTIAL.search(name[1].decode()):
+        if _NOT_A_CREDENTIAL.search(name[1].decode()) or raw[end] in b"([":
             return
         masked = f"{name[1].decode()}={masked}"
-    yield start, start + len(secret.encode()), Match(secret, rule, masked)
+    yield start, end, Match(secret, rule, masked)
+
+
+def _looks_real(secret: str, rule: str, is_own: bool) -> bool:
+    if _is_a_placeholder(secret):
+        return False
+    if rule == "private-key":
+        return bool(_KEY_MATERIAL.search(secret))
+    if is_own:
+        return _share_of_words(secret) <= 0.7 and (rule != "assignment" or _is_a_value(secret))
+    return _share_of_words(secret) <= 0.9
 
 
 def _is_a_placeholder(secret: str) -> bool:

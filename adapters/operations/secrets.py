@@ -99,7 +99,7 @@ async def _read(store: Store, chosen: list[str], take: Callable[[str, list[Event
 
 class _Finder:
     def __init__(self) -> None:
-        from rlmlog.adapters.operations.secret_scanner import matches  # It needs the extra.
+        from rlmlog.adapters.operations.secret_scanner import matches  # It loads a large library.
 
         self._match = matches
         self.matches: dict[str, Match] = {}
