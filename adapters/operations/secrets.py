@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from rlmlog.core.errors import InvalidInput, RlmlogError, SessionNotFound
 from rlmlog.core.events import Event
-from rlmlog.core.ports.store import Store
+from rlmlog.core.ports.store import Store, check_store
 from rlmlog.core.spellings import unescaped
 from rlmlog.runtime.log import tails
 from rlmlog.runtime.log.reading import Scan
@@ -68,7 +68,7 @@ async def secret_text(store: Store, id: str) -> str:
         # What was given may be the secret itself, so it is not repeated.
         raise InvalidInput("a secret's id is 10 hex digits: rlmlog secrets lists them")
     finder = _Finder()
-    damaged = await _read(store, [summary.session for summary in await sessions(store)], finder.discover)
+    damaged = await _read(store, [*await check_store(store).sessions()], finder.discover)
     texts = await in_thread(lambda: [text for text in finder.matches if _id_of(text) == id], abandon=True)
     if not texts:
         unread = f", though {', '.join(damaged)} cannot be read" if damaged else ""
