@@ -86,15 +86,6 @@ class Spellings:
             yield from ((traced(start), traced(stop)) for start, stop in found)
 
 
-def unescaped(text: str) -> Iterator[str]:
-    """The text, and what it becomes as each level of escapes is undone."""
-    yield text
-    for _ in range(_LEVELS):
-        if "\\" not in text:
-            return
-        yield (text := _ESCAPE.sub(lambda escape: _character(escape[0]), text))
-
-
 def _around(data: bytes, signs: list[bytes], reach: int) -> Iterator[tuple[int, int]]:
     """Stretches that cover all within `reach` of each sign."""
     for sign in signs:
@@ -102,6 +93,21 @@ def _around(data: bytes, signs: list[bytes], reach: int) -> Iterator[tuple[int, 
         while start >= 0:
             yield max(start - reach, 0), start + 2 * reach
             start = data.find(sign, start + reach)
+
+
+def unescapings(text: str) -> Iterator[str]:
+    """The text, and what it becomes as each level of escapes is undone."""
+    yield text
+    for _ in range(_LEVELS):
+        if "\\" not in text or len(pieces := _ESCAPE.split(text)) == 1:
+            return
+        pieces[1::2] = map(_character, pieces[1::2])
+        yield (text := "".join(pieces))
+
+
+def unescaped(text: str) -> str:
+    """The last of those. `Spellings` finds any part of it."""
+    return [*unescapings(text)][-1]
 
 
 def _character(escape: str) -> str:

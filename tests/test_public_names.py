@@ -15,8 +15,9 @@ from rlmlog import blocking, errors, plugins
 from rlmlog.stores import BUILT_IN
 
 CHECKOUT = Path(__file__).parents[1]
-FUNCTIONS = """build_catalogue prune redact_all search context copy copy_all events export fork import_transcripts open_store redact remove replay reprice
-    request resume run seal sessions submit usage verify verify_all"""
+FUNCTIONS = """build_catalogue context copy copy_all events export fork import_transcripts open_store prune redact
+    redact_all remove replay reprice request resume run seal search sessions submit usage verify verify_all"""
+FUNCTIONS += " explain secrets"
 CLASSES = "Event Projection RlmlogError Session State Store ToolCall Turn Usage Writer"
 ERRORS = """BadSettings DamagedLog DepthLimit Displaced HeadMissing InvalidInput KernelError LimitReached MissingExtra
     NameTaken NewerFormat NotAllowed OutcomeUnknown PluginError ProviderError Refused RequestRedacted RlmlogError

@@ -2,12 +2,12 @@
 
 import sys
 import time
-from collections.abc import Callable
 
 import click
 import msgspec
 
 from rlmlog.adapters.presentation.plain_text import safe
+from rlmlog.core.progress import Progress
 from rlmlog.core.text import valid_unicode
 
 _QUIET_SECONDS = 0.4
@@ -28,7 +28,7 @@ def say(text: str) -> None:
     click.echo(safe(text), err=True)
 
 
-def progress_line(what: str) -> Callable[[int, int], None]:
+def progress_line(what: str) -> Progress:
     """Takes how much is done and due. At a terminal it shows that, once the work proves long, and then clears it."""
     due_at, is_shown = None, False
 

@@ -13,11 +13,13 @@ from rlmlog.adapters.frameworks import data_shapes
 from rlmlog.adapters.importers import source_files
 from rlmlog.adapters.operations import agent_files
 from rlmlog.adapters.operations.searching import lines_that_may_hold
+from rlmlog.adapters.operations.secrets import secret_texts
 from rlmlog.adapters.presentation.amounts import first_few
 from rlmlog.adapters.providers.spec import PROVIDERS
 from rlmlog.core.errors import InvalidInput, RlmlogError, StoreError, TextRemains
 from rlmlog.core.format.scanner import decode_alone
 from rlmlog.core.ports.store import Store
+from rlmlog.core.progress import Progress, no_progress
 from rlmlog.core.spellings import Spellings
 from rlmlog.runtime.audit.ledger import remember_texts
 from rlmlog.runtime.audit.redaction import Redaction, check_texts, erase, in_base64, sources_named_in
@@ -67,16 +69,19 @@ async def redact(
 async def redact_all(
     store: Store,
     *,
-    text: str | Iterable[str],
+    text: str | Iterable[str] = (),
+    secret: str | Iterable[str] = (),
     dry_run: bool = False,
     confirm: Callable[[list[str]], bool] = lambda sessions: True,
-    progress: Callable[[int, int], None] = lambda done, due: None,
+    progress: Progress = no_progress,
 ) -> StoreRedaction:
     """Erase each `text` from every session. One that fails does not stop the others, and `TextRemains` is raised last.
 
-    `confirm` is shown the sessions that hold it, and nothing is erased unless it returns true.
+    A `secret` is an id that `secrets` gave. `confirm` is shown the sessions that hold it,
+    and nothing is erased unless it returns true.
     """
-    check_texts(texts := _each(text, str, "text"))
+    texts, ids = _each(text, str, "text"), _each(secret, str, "secret")
+    check_texts(texts := texts + (await secret_texts(store, ids, progress) if ids else []))
     survey = _Survey(store, texts)
     await survey.run()
     report = StoreRedaction(failed=survey.unreadable)

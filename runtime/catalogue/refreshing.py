@@ -21,6 +21,7 @@ from rlmlog.core.ports.catalogue import (
     ToolCallRow,
 )
 from rlmlog.core.ports.store import Store, check_store
+from rlmlog.core.progress import Progress, no_progress
 from rlmlog.runtime.catalogue.rows import EarlierRowsChanged, Indexer, summary_entry
 from rlmlog.runtime.log.reading import Scan, head_at
 from rlmlog.runtime.log.replay import replay
@@ -28,8 +29,7 @@ from rlmlog.runtime.log.summaries import SUMMARIES, Summary, summarise
 from rlmlog.stores.catalogue.sqlite import SqliteCatalogue
 
 T = TypeVar("T")
-Progress = Callable[[int, int], None]
-progress: ContextVar[Progress] = ContextVar("catalogue progress", default=lambda done, due: None)
+progress: ContextVar[Progress] = ContextVar("catalogue progress", default=no_progress)
 """Is told how many sessions have been read, and how many are due."""
 
 _BATCH_SESSIONS, _BATCH_ROWS = 2000, 50_000

@@ -8,7 +8,7 @@ SPAN_OF = f"SELECT key, ifnull(({_LAST.format('key')}), 0) % {SPAN} FROM rlmlog_
 """A session's key and its last seq."""
 SUMMARIES = f"""SELECT id, CAST(summary AS BLOB) FROM rlmlog_sessions AS s LEFT JOIN rlmlog_summaries AS cached
                 ON cached.key = s.key AND cached.position = ({_LAST.format("s.key")})"""
-STAMPS = f"""SELECT CAST(group_concat(id || ' ' || ifnull((
+STAMPS = """SELECT CAST(group_concat(id || ' ' || ifnull((
                  SELECT hex(substr(line, instr(line, ',"hash":"') + 9, 12)) || ' ' || position
                  FROM rlmlog_lines WHERE position > s.key << 32 AND position < (s.key + 1) << 32
                  ORDER BY position DESC LIMIT 1

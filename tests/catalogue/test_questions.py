@@ -147,7 +147,7 @@ async def test_the_commands_show_text_as_text_and_say_what_cannot_be_read(tmp_pa
     await audited.hostile(tmp_path)
     await audited.review(tmp_path)
     shown = command("search", "img src", "--store", tmp_path)
-    assert "\\x1b[2J" in shown.stdout and "\x1b" not in shown.stdout and "replay hostile --from 2" in shown.stderr
+    assert "\\x1b[2J" in shown.stdout and "\x1b" not in shown.stdout and "replay hostile --around 2" in shown.stderr
     audited.alter(tmp_path / "review/events.jsonl", "Looking", "Cooking")
     [hit] = rlmlog_json("search", "never expire", "--in", "messages,results", "--store", tmp_path, status=1)
     assert (hit["session"], hit["snippet"]) == ("review", "Tokens never expire.")
