@@ -125,8 +125,8 @@ async def test_the_command_erases_a_secret_everywhere_without_showing_it(tmp_pat
         for name in ("a", "b"):
             async with rlmlog.Session.open(store, name) as session:
                 await session.record("root", "user", f"The token is {GITHUB}.")
-    assert rlmlog_json("secrets", "--until", "2020-01-01", "--store", tmp_path)["sessions"] == 0
-    [found] = rlmlog_json("secrets", "--store", tmp_path)["secrets"]
-    done = rlmlog_json("redact", "--all", "--yes", "--secret", found["id"], "--store", tmp_path)
+    assert commands.rlmlog_json("secrets", "--until", "2020-01-01", "--store", tmp_path)["sessions"] == 0
+    [found] = commands.rlmlog_json("secrets", "--store", tmp_path)["secrets"]
+    done = commands.rlmlog_json("redact", "--all", "--yes", "--secret", found["id"], "--store", tmp_path)
     assert [row["session"] for row in done["sessions"]] == ["a", "b"]
     assert not any(GITHUB in log.read_text() for log in tmp_path.glob("*/events.jsonl"))
