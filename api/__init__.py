@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from rlmlog.adapters.operations.sealing import verify_all as verify_all
     from rlmlog.adapters.operations.spend import usage as usage
     from rlmlog.adapters.operations.submitting import submit as submit
+    from rlmlog.adapters.operations.watching import watch_transcripts as watch_transcripts
     from rlmlog.adapters.recording.session import Session as Session
     from rlmlog.core.errors import RlmlogError as RlmlogError
     from rlmlog.core.events import Event as Event
@@ -72,6 +73,7 @@ _HOMES = {
     "usage": "adapters.operations.spend",
     "verify": "runtime.audit.verification",
     "verify_all": "adapters.operations.sealing",
+    "watch_transcripts": "adapters.operations.watching",
 }
 _MODULES = ("blocking", "errors", "plugins")
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 import rlmlog
 from rlmlog.adapters.operations.copying import Copied
+from rlmlog.adapters.operations.importing import ImportReport
 from rlmlog.adapters.recording.blocking import Session
 from rlmlog.runtime.audit.seals import Verdict
 from rlmlog.runtime.session.blocking import Store, blocking_call, blocking_function, blocking_iterator
@@ -33,6 +34,7 @@ __all__ = [
     "usage",
     "verify",
     "verify_all",
+    "watch_transcripts",
 ]
 
 
@@ -42,6 +44,7 @@ def open_store(location: str | os.PathLike[str]) -> Store:
 
 copy_all: Callable[..., Iterator[Copied]] = blocking_iterator(rlmlog.copy_all)
 events = blocking_iterator(rlmlog.events)
+watch_transcripts: Callable[..., Iterator[ImportReport]] = blocking_iterator(rlmlog.watch_transcripts)
 
 context = blocking_call(rlmlog.context)
 export = blocking_call(rlmlog.export)

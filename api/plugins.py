@@ -14,6 +14,7 @@ from rlmlog.adapters.importers.steps import (
     SourceAgent,
     SourceFile,
     Transcript,
+    Workplace,
 )
 from rlmlog.adapters.providers.openai import chat_completions
 from rlmlog.adapters.providers.reader import ReplyReader
@@ -51,5 +52,6 @@ __all__ = [
     "Tool",
     "Transcript",
     "Variables",
+    "Workplace",
     "chat_completions",
 ]

@@ -10,6 +10,7 @@ from rlmlog.core.events import (
     Resumed,
     SessionStarted,
     SkillsCompiled,
+    Titled,
     Unknown,
 )
 from rlmlog.core.state import Agent
@@ -49,6 +50,10 @@ def imported(state: State, event: Imported) -> None:
     state.last_import, state.fingerprint = event.seq, event.fingerprint
 
 
+def titled(state: State, event: Titled) -> None:
+    state.first_prompt = event.quotes or event.seq
+
+
 def unknown(state: State, event: Unknown) -> None:
     state.unknown_types[event.type] = state.unknown_types.get(event.type, 0) + 1
 
@@ -61,5 +66,6 @@ FOLDS = {
     Paused: paused,
     Resumed: resumed,
     Imported: imported,
+    Titled: titled,
     Unknown: unknown,
 }

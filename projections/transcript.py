@@ -73,6 +73,8 @@ def tool_result(state: State, event: ToolResult) -> None:
 
 
 def late_tool_result(state: State, event: LateToolResult) -> None:
+    if state.mode == "imported" and event.tool_call not in state.agents[event.agent].unknown_results:
+        return
     agent = state.agents[event.agent]
     agent.context.remove(agent.unknown_results.pop(event.tool_call))
     agent.context.append(event.seq)

@@ -1,24 +1,24 @@
 """Turns any importer's steps into a session. Each step is a commit, and a step that the log holds is skipped."""
 
-import asyncio
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from rlmlog.adapters.importers import steps
-from rlmlog.adapters.importers.discovery import REVISION
 from rlmlog.adapters.importers.import_index import (
     MISSING,
     UNSETTLED,
     ImportedReply,
     ImportIndex,
     gap_key,
-    read_index,
     reply_key,
 )
-from rlmlog.adapters.importers.ordering import Entry, in_order
+from rlmlog.adapters.importers.labels import Labels
+from rlmlog.adapters.importers.logged_steps import WHOLE_OUTPUT
+from rlmlog.adapters.importers.ordering import Entry
 from rlmlog.adapters.importers.reconciling import Reconciler
 from rlmlog.core import missing
-from rlmlog.core.errors import InvalidInput
 from rlmlog.core.events import (
     ROOT,
     Body,
@@ -37,60 +37,31 @@ from rlmlog.core.events import (
     ToolResult,
 )
 from rlmlog.core.rules import accounting, lifecycle, messaging, recording
-from rlmlog.core.settings import Prices
+from rlmlog.core.rules.compaction import text_tokens
+from rlmlog.core.settings import Prices, Settings, changed
 from rlmlog.core.state import Agent
 from rlmlog.core.usage import with_hourly_writes
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.pricing.costs import price
-from rlmlog.runtime.session.corrections import Bill, corrections
-
-_STEPS_A_SYNC, _STEPS_A_TURN = 2000, 500
+from rlmlog.runtime.session.corrections import Bill
 
 Commit = tuple[Iterable[Event], str | None, str]
 """Events, with their key and their time. Each commit must be folded before the next is asked for."""
-
-
-async def build(
-    journal: Journal, transcript: steps.Transcript, undated: str, prices: Prices, *, may_repeat: bool
-) -> dict[str, str]:
-    """Add all that is new, durably, and return every gap that the source now has, by key.
-
-    With `may_repeat`, the session's spend is kept out of the store's totals until `conclude` is called.
-    """
-    state = journal.state
-    if state.seq and (state.mode != "imported" or state.forked_from):
-        raise InvalidInput("the store has a session with this id that was not imported: use another --store")
-    index = await read_index(journal.store, journal.session) if state.seq else ImportIndex()
-    reconciler = Reconciler(index, transcript.agents, not (state.fingerprint or "").startswith(REVISION))
-    builder = Builder(journal, index, reconciler, prices, may_repeat)
-    entries = in_order(transcript.agents, undated)
-
-    def stage(commits: Iterable[Commit]) -> None:
-        for events, key, at in commits:
-            journal.stage(events, key=key, at=at)
-
-    # Corrections come first, so that a call which is split in two is never counted twice, even after a kill.
-    if bills := builder.compare(transcript.agents, entries):
-        stage(builder.correct(await corrections(journal, bills)))
-    for count, entry in enumerate(entries, 1):
-        stage(builder.take(*entry))
-        if not count % _STEPS_A_SYNC:
-            await journal.sync()
-        elif not count % _STEPS_A_TURN:
-            await asyncio.sleep(0)
-    at = max(entries[-1][0], state.updated_at)
-    stage(builder.update_gaps(transcript.agents, at))
-    stage(builder.stop_agents(at))
-    await journal.sync()
-    return builder.gaps
 
 
 class Builder:
     """Decides the commits, which its caller stages. `gaps` ends up with every gap that the source has, by key."""
 
     def __init__(
-        self, journal: Journal, index: ImportIndex, reconciler: Reconciler, prices: Prices, may_repeat: bool
+        self,
+        journal: Journal,
+        index: ImportIndex,
+        reconciler: Reconciler,
+        prices: Prices,
+        may_repeat: bool,
+        labels: Labels | None = None,
     ) -> None:
+        self._labels = labels
         self.gaps: dict[str, str] = {}
         self._known: dict[str, ImportedReply] = {}
         self._correction_keys: dict[int, str] = {}
@@ -123,6 +94,12 @@ class Builder:
             bills[known.seq], keys[known.seq] = Bill(None), reply_key(known.key, known.parts, "")
         return bills
 
+    def logged_calls(self, entries: list[Entry]) -> Iterator[tuple[int, steps.Workplace | None]]:
+        """The seq and the place of each call that `compare` has found."""
+        for _, _, step in entries if self._known else ():
+            if isinstance(step, steps.ReplyStep) and step.usage and step.key in self._known:
+                yield self._known[step.key].seq, step.workplace
+
     def correct(self, rules: Mapping[int, Rule]) -> Iterator[Commit]:
         at = self._state.updated_at
         if self._must_warn:
@@ -140,7 +117,10 @@ class Builder:
     def _start(self, agent: steps.SourceAgent, at: str) -> Iterator[Commit]:
         state = self._state
         if not state.seq:
-            yield self._journal.begin("imported", {"model": agent.model, "models": self._prices}), None, at
+            # Checking settings loads pydantic, which takes as long as importing 20 MB.
+            given = Settings(model=agent.model, labels=self._labels.at_start() if self._labels else {})
+            given = changed(given, {"models": self._prices} if self._prices else {})
+            yield self._journal.begin("imported", given), None, at
         elif agent.id not in state.agents:
             parent = state.agents.get(agent.parent or ROOT, state.root)
             name = recording.free_name(parent, agent.name or agent.id)
@@ -160,7 +140,9 @@ class Builder:
             key = reply_key(key, len(step.parts), step.call, step.is_forked)
             if self._must_warn:
                 yield self._warn(at)
-        if agent.status != "running" and kind in (steps.MessageStep, steps.ReplyStep) and not _is_bill(step):
+            if self._labels and step.usage and (moved := self._labels.follow(step.workplace, self._state.seq + 1)):
+                yield moved, None, at
+        if agent.status != "running" and steps.starts_run(step):
             yield self._run(agent, "operator" if kind is steps.MessageStep else None), None, at
         yield self._rules[kind](agent, step), key, at
 
@@ -232,7 +214,7 @@ class Builder:
     def _reply(self, agent: Agent, reply: steps.ReplyStep) -> Rule:
         event: Metered
         if reply.parts:
-            body = _body(_joined(reply.parts))
+            body = _body(steps.joined(reply.parts))
             calls = tuple([call.id for call in body.tool_calls])
             event = Message(agent=agent.id, role="assistant", tool_calls=calls, body=body)
             for call in calls:
@@ -245,6 +227,8 @@ class Builder:
 
     def _result(self, agent: Agent, result: steps.ResultStep) -> Iterable[Event]:
         body = _body(result.content)
+        if result.whole_output:
+            body = replace(body, text=body.text + WHOLE_OUTPUT + result.whole_output)
         if result.tool_call not in agent.open_tools:
             return (Message(agent=agent.id, role="tool", body=body),)
         call = result.tool_call
@@ -270,7 +254,8 @@ class Builder:
         while kept and replaces > 1 and context[replaces - 1] >= kept:
             replaces -= 1
         first, last = (context[0], context[replaces - 1]) if replaces else (None, None)
-        yield Compacted(agent=agent.id, replaces=replaces, first=first, last=last, body=Body(compaction.summary))
+        size, body = compaction.context_tokens or text_tokens(compaction.summary), Body(compaction.summary)
+        yield Compacted(agent=agent.id, replaces=replaces, first=first, last=last, context_tokens=size, body=body)
 
     def _seq_of(self, key: str | None) -> int | None:
         keys = self._state.keys
@@ -291,22 +276,6 @@ class Builder:
 
     def _note(self, agent: Agent, note: steps.NoteStep) -> Iterable[Event]:
         return (Custom(agent=agent.id, kind=note.kind, body=Body(data=note.data)),)
-
-
-def _is_bill(step: steps.SourceStep) -> bool:
-    """A total that is stated after the agent has ended does not start it again."""
-    return isinstance(step, steps.ReplyStep) and not step.parts
-
-
-def _joined(parts: Sequence[steps.Content]) -> steps.Content:
-    if len(parts) == 1:
-        return parts[0]
-    return steps.Content(
-        "\n".join([part.text for part in parts if part.text]),
-        "\n".join([part.thinking for part in parts if part.thinking]),
-        tuple([call for part in parts for call in part.calls]),
-        tuple([block for part in parts for block in part.blocks]),
-    )
 
 
 def _body(content: steps.Content) -> Body:

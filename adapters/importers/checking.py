@@ -19,6 +19,8 @@ def check(transcript: steps.Transcript) -> None:
     """Also puts ids, keys and times in the log's form. Raises `InvalidInput`."""
     if not isinstance(transcript, steps.Transcript) or [agent.id for agent in transcript.agents[:1]] != [ROOT]:
         raise InvalidInput(f"its importer must give a Transcript whose first agent has the id {ROOT!r}")
+    check_text(transcript.title, "its title")
+    _check_workplace(transcript.workplace)
     for agent in transcript.agents:
         agent.id, agent.model, agent.started_at = label(agent.id), model_name(agent.model), moment(agent.started_at)
         agent.parent, agent.tool_call, agent.after = map(_optional_label, (agent.parent, agent.tool_call, agent.after))
@@ -48,6 +50,7 @@ def _check_step(step: steps.SourceStep) -> None:
             step.model, step.call = model_name(step.model), step.call and label(step.call)
             step.usage = None if step.usage is None else checked(step.usage)
             count(step.cache_write_1h, "cache_write_1h")
+            _check_workplace(step.workplace)
             step.terms = step.terms and {
                 fact(name): fact(value) if isinstance(value, str) else count(value, name)
                 for name, value in step.terms.items()
@@ -56,6 +59,7 @@ def _check_step(step: steps.SourceStep) -> None:
                 _check_content(part)
         case steps.ResultStep():
             step.tool_call = label(step.tool_call)
+            check_text(step.whole_output, "its whole output")
             _check_content(step.content)
         case steps.MailStep():
             _require_one_of(step.kind, get_args(MailKind))
@@ -64,6 +68,7 @@ def _check_step(step: steps.SourceStep) -> None:
         case steps.CompactionStep():
             step.keeps = _optional_label(step.keeps)
             check_text(step.summary, "its summary")
+            count(step.context_tokens, "context_tokens")
         case steps.EndStep():
             _require_one_of(step.status, _ENDINGS)
             check_text(step.reason, "its reason")
@@ -71,6 +76,11 @@ def _check_step(step: steps.SourceStep) -> None:
             step.kind, step.data = label(step.kind), plain(step.data)
         case _:
             raise InvalidInput(f"a {type(step).__name__} is not a kind of step")
+
+
+def _check_workplace(workplace: steps.Workplace | None) -> None:
+    for text in (workplace.directory, workplace.branch, workplace.repository) if workplace else ():
+        check_text(text, "its workplace")
 
 
 def _check_content(content: steps.Content) -> None:

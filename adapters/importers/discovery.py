@@ -25,7 +25,7 @@ _LAYOUT = (
     "restore it with: jq -c 'arrays[], objects'"
 )
 _SAMPLE_BYTES = 2**20
-REVISION = "r2-"
+REVISION = "r3-"
 """Starts each fingerprint. Raise it when the importers count differently, so that earlier imports are corrected."""
 
 

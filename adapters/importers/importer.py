@@ -35,6 +35,8 @@ class Importer:
     """Likewise, for a file that is one JSON document: only one that matches is read whole and shown to `recognise`."""
     merges_files: bool = False
     """Whether `read` can merge two different files of one agent. If not, the shorter is reported and left out."""
+    only_appends: bool = False
+    """Whether its program never rewrites a file. Then any changed byte is an edit, and not only one in a step."""
     first_call: Callable[[Source], tuple[str, str] | None] = lambda _: None
     """For a format that copies a history without naming its source: the id and time of a session's first call."""
     identify: Callable[[Store, list[Source], Mapping[str, str]], Awaitable[dict[str, str]]] | None = None

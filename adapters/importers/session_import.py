@@ -1,21 +1,25 @@
 """Importing one session."""
 
 import os
+from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Literal, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, field, to_builtins
 
 from rlmlog.adapters.importers import source_files
-from rlmlog.adapters.importers.builder import build
 from rlmlog.adapters.importers.checking import check
 from rlmlog.adapters.importers.discovery import REVISION
 from rlmlog.adapters.importers.import_index import UNSETTLED
 from rlmlog.adapters.importers.importer import IMPORTERS
+from rlmlog.adapters.importers.labels import SOURCE_CHANGED, Labels
+from rlmlog.adapters.importers.logged_steps import LoggedSteps
 from rlmlog.adapters.importers.session_links import SPAN, SessionLinks, openings, span
+from rlmlog.adapters.importers.source_changes import Audit, audit
 from rlmlog.adapters.importers.steps import FORK_GAP, Source, Transcript
+from rlmlog.adapters.importers.updating import update
 from rlmlog.core import missing
-from rlmlog.core.errors import PluginError, RlmlogError
+from rlmlog.core.errors import InvalidInput, PluginError, RlmlogError
 from rlmlog.core.events import ROOT, Body, Gap, Imported
 from rlmlog.core.ports.store import Store
 from rlmlog.core.settings import Prices
@@ -23,6 +27,8 @@ from rlmlog.core.usage import UNKNOWN, Usage
 from rlmlog.runtime.log.clock import SYSTEM_CLOCK, Clock, timestamp
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.stores.threads import in_thread
+
+T = TypeVar("T")
 
 _SALTS_A_DRAW = 1024
 _QUICK_BYTES = 2**20
@@ -34,6 +40,7 @@ class SessionImport(Struct):
 
     `ties` lead to the sessions that may hold some of the same calls, which must then be counted once.
     `parts` are the sessions that its children would be, had they been imported alone, with its `openings` and `span`.
+    `unfinished` says that a last line was left for later.
     """
 
     session: str
@@ -47,17 +54,32 @@ class SessionImport(Struct):
     error: str | None = None
     ties: set[str] = set()
     parts: list[str] = []
+    audit: Audit = field(default_factory=Audit)
+    ended_at: str = ""
+    unfinished: bool = False
+
+    @property
+    def changes(self) -> list[str]:
+        """The remarks that say how the source no longer agrees with what was imported from it."""
+        return self.audit.findings
 
     @classmethod
     def of(cls, source: Source) -> "SessionImport":
         return cls(source.session, source.format, source.files[0].path)
 
 
+class ImportOptions(Struct):
+    prices: Prices
+    labels: dict[str, str]
+    live_since_ns: int | None = None
+    """A file that has changed since this time is still being written, so half a line at its end is no gap."""
+
+
 class ImportPlan(Struct):
     """What the sessions of one import have in common."""
 
     session_links: SessionLinks
-    prices: Prices
+    options: ImportOptions
 
 
 class _ImportClock(Clock):
@@ -89,12 +111,42 @@ def _read(source: Source) -> Transcript:
     return transcript
 
 
-async def import_session(store: Store, source: Source, stamp: str, plan: ImportPlan) -> SessionImport:
-    outcome, session_links = SessionImport.of(source), plan.session_links
+async def _off_the_loop(source: Source, work: Callable[[], T]) -> T:
+    return await in_thread(work, abandon=True) if source.size > _QUICK_BYTES else work()
+
+
+async def _logged(journal: Journal) -> LoggedSteps:
+    state = journal.state
+    if state.seq and (state.mode != "imported" or state.forked_from):
+        raise InvalidInput("the store has a session with this id that was not imported: use another --store")
+    return await LoggedSteps.read(journal.store, journal.session) if state.seq else LoggedSteps()
+
+
+def _examine(source: Source, transcript: Transcript, logged: LoggedSteps) -> Audit:
+    logged.learn_erasures(transcript.agents)
+    return audit(source, transcript.agents, logged, only_appends=IMPORTERS[source.format].only_appends)
+
+
+async def label_session(store: Store, outcome: SessionImport, labels: dict[str, str]) -> None:
+    """Give the user's labels to a session whose source has not changed."""
     try:
-        transcript = (
-            await in_thread(lambda: _read(source), abandon=True) if source.size > _QUICK_BYTES else _read(source)
-        )
+        async with await Journal.open(store, outcome.session) as journal:
+            events, key = Labels(await _logged(journal)).give(labels, journal.state.seq + 1)
+            journal.stage(events, key=key, at=journal.state.updated_at)
+            await journal.sync()
+        outcome.result = "updated" if events else outcome.result
+    except RlmlogError as error:
+        outcome.result, outcome.error = "failed", str(error)
+
+
+async def import_session(store: Store, source: Source, stamp: str, plan: ImportPlan) -> SessionImport:
+    outcome, session_links, options = SessionImport.of(source), plan.session_links, plan.options
+    try:
+        transcript = await _off_the_loop(source, lambda: _read(source))
+        if options.live_since_ns and max(file.modified_ns for file in source.files) > options.live_since_ns:
+            for agent in transcript.agents:
+                for key in agent.unfinished:
+                    outcome.unfinished |= agent.gaps.pop(key, None) is not None
         root = transcript.agents[0]
         if source.fork_of:
             problem = f"it is a fork of {source.fork_of} and may repeat calls that were made there"
@@ -111,10 +163,22 @@ async def import_session(store: Store, source: Source, stamp: str, plan: ImportP
             is_settled = known is not None and missing.FORK not in journal.state.gap_reasons.values()
             if source.fork_of and is_settled and session_links.source_of(source.session):
                 del root.gaps[FORK_GAP]
-            outcome.gaps = await build(journal, transcript, undated, plan.prices, may_repeat=bool(outcome.ties))
-            outcome.result = "new" if known is None else "updated" if journal.state.seq > before else "unchanged"
-            if not outcome.ties:
-                await conclude(journal, source, stamp, outcome)
+            logged = await _logged(journal)
+            found = await _off_the_loop(source, lambda: _examine(source, transcript, logged))
+            outcome.audit, outcome.remarks = found, [*outcome.remarks, *found.findings]
+            outcome.gaps, outcome.ended_at = await update(
+                journal,
+                transcript,
+                logged,
+                format=source.format,
+                undated=undated,
+                prices=options.prices,
+                given=options.labels | ({SOURCE_CHANGED: "true"} if found.findings else {}),
+                may_repeat=bool(outcome.ties),
+            )
+            is_updated = journal.state.seq > before or found.findings
+            outcome.result = "new" if known is None else "updated" if is_updated else "unchanged"
+            await (journal.sync() if outcome.ties else conclude(journal, source, stamp, outcome))
     except (RlmlogError, OSError, *source_files.UNREADABLE, *source_files.CANNOT_UNPACK) as error:
         outcome.result, outcome.error = (
             "failed",
@@ -127,10 +191,12 @@ async def conclude(journal: Journal, source: Source, stamp: str, outcome: Sessio
     """Mark the source as read. Until this is durable, the next import reads it again."""
     state = journal.state
     earlier_parts = [part for part in (state.fingerprint or "").split(" ")[2:] if not part.startswith(SPAN)]
+    stamp += "+" * outcome.unfinished  # So that it is read again even if it stays as it is.
     fingerprint = " ".join([stamp, source.link, *dict.fromkeys([*earlier_parts, *outcome.parts])]).rstrip()
-    if state.last_import != state.seq or not (state.fingerprint or "").startswith(REVISION):
-        data = {"path": os.fsencode(outcome.path).decode(errors="replace"), "imported_at": SYSTEM_CLOCK.now()}
-        body, at = Body("\n".join(outcome.remarks), data=data), state.updated_at
+    found = outcome.audit
+    if state.last_import != state.seq or found.is_news or not (state.fingerprint or "").startswith(REVISION):
+        data = {"path": found.path, "imported_at": SYSTEM_CLOCK.now(), "files": to_builtins(found.files)}
+        body, at = Body("\n".join(outcome.remarks), data=data), max(state.updated_at, outcome.ended_at)
         unsettled = [seq for seq, reason in state.gap_reasons.items() if reason == missing.UNSETTLED]
         journal.stage(
             [Gap(agent=ROOT, closes=seq) for seq in unsettled],
@@ -138,4 +204,4 @@ async def conclude(journal: Journal, source: Source, stamp: str, outcome: Sessio
             key=UNSETTLED if unsettled else None,
             at=at,
         )
-        await journal.sync()
+    await journal.sync()

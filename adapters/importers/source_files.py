@@ -169,6 +169,8 @@ def take_lines(
                 last_bad = number
                 which = "this line" if first_bad == number else f"this line and all up to {number}"
                 gap(first_bad, f"{which} cannot be read: {why}")
+                if first_bad == number and not line.endswith(b"\n"):
+                    agent.unfinished.append(f"line/{number}")
     except CANNOT_UNPACK as error:
         gap(number + 1, f"the rest cannot be read: {cause(error)}")
 

@@ -5,6 +5,7 @@ become permanent facts, so they are never made from text. A step with no time of
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct, field
@@ -28,6 +29,17 @@ class Content(Struct, gc=False):
     blocks: tuple[Any, ...] = ()
 
 
+def joined(parts: Sequence[Content]) -> Content:
+    if len(parts) == 1:
+        return parts[0]
+    return Content(
+        "\n".join([part.text for part in parts if part.text]),
+        "\n".join([part.thinking for part in parts if part.thinking]),
+        tuple([call for part in parts for call in part.calls]),
+        tuple([block for part in parts for block in part.blocks]),
+    )
+
+
 class Workplace(Struct, frozen=True, gc=False):
     """Where an agent worked, as far as the source says. The labels `project` and `branch` come from it."""
 
@@ -45,6 +57,10 @@ class SourceStep(Struct, gc=False):
 class MessageStep(SourceStep):
     role: Role
     content: Content
+    is_injected: bool = False
+    """The agent's program wrote it, so it is no title."""
+    starts_run: bool = True
+    """False if it asks nothing of the model, as a local command does."""
 
 
 class ReplyStep(SourceStep):
@@ -70,6 +86,8 @@ class ResultStep(SourceStep):
     tool_call: str
     content: Content
     failed: bool = False
+    whole_output: str = ""
+    """From a side file, if `content` is only the part that the model saw."""
 
 
 class MailStep(SourceStep):
@@ -83,6 +101,8 @@ class CompactionStep(SourceStep):
 
     summary: str
     keeps: str | None = None
+    context_tokens: int = 0
+    """The context's new size, if the source states it."""
 
 
 class EndStep(SourceStep):
@@ -95,6 +115,11 @@ class NoteStep(SourceStep):
 
     kind: str
     data: Any
+
+
+def starts_run(step: SourceStep) -> bool:
+    """Whether it puts a resting agent to work. A total that is stated after the agent has ended does not."""
+    return bool(step.parts) if isinstance(step, ReplyStep) else isinstance(step, MessageStep) and step.starts_run
 
 
 class SourceAgent(Struct):
@@ -116,6 +141,8 @@ class SourceAgent(Struct):
     counted: Counter[str] = field(default_factory=Counter)
     reasons: dict[str, str] = {}
     """By a gap's key, its code in `rlmlog.core.missing`."""
+    unfinished: list[str] = []
+    """The keys of the gaps for last lines that may still be being written."""
 
     def gap(self, key: str, reason: str, message: str) -> None:
         self.gaps[key], self.reasons[key] = message, reason

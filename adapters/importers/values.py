@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from rlmlog.adapters.importers.steps import Content
+from rlmlog.adapters.importers.steps import Content, Workplace
 from rlmlog.core.events import ToolCall
 from rlmlog.core.text import is_session_id, plain
 from rlmlog.core.usage import MAX_TOKENS
@@ -86,6 +86,17 @@ def content(value: Any) -> Content:
         else:
             blocks.append(plain(block))
     return Content("\n".join(texts), "\n".join(thoughts), tuple(calls), tuple(blocks))
+
+
+def token_count(value: object) -> int:
+    """For a size that nothing is billed by: 0 if it is not a count."""
+    return value if type(value) is int and 0 < value < MAX_TOKENS else 0
+
+
+def workplace(directory: object, branch: object = None, repository: object = None) -> Workplace | None:
+    """What is not text is left out: a label is no reason to lose a line."""
+    texts = [text if type(text) is str else "" for text in (directory, branch, repository)]
+    return Workplace(*texts) if any(texts) else None
 
 
 def is_after_copying(started_at: str, at: str) -> bool:

@@ -1,23 +1,26 @@
 """Importing files and folders into a store."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from msgspec import Struct
 
 from rlmlog.adapters.config.prices import PriceSource, read_prices
 from rlmlog.adapters.importers import shared_calls
-from rlmlog.adapters.importers.discovery import discover, fingerprint
+from rlmlog.adapters.importers.discovery import Discovery, discover
 from rlmlog.adapters.importers.importer import IMPORTERS
+from rlmlog.adapters.importers.labels import OF_A_PLACE, SOURCE_CHANGED
 from rlmlog.adapters.importers.parallel import Job, import_all
-from rlmlog.adapters.importers.session_import import ImportPlan, SessionImport, conclude
+from rlmlog.adapters.importers.session_import import ImportOptions, ImportPlan, SessionImport, conclude, label_session
 from rlmlog.adapters.importers.session_links import SPAN, SessionLinks
+from rlmlog.adapters.importers.source_changes import stamp_of
 from rlmlog.adapters.importers.steps import Source
 from rlmlog.adapters.operations.repricing import reprice_session
 from rlmlog.core import missing
 from rlmlog.core.errors import RlmlogError
 from rlmlog.core.ports.store import Store
 from rlmlog.core.settings import Prices
+from rlmlog.core.text import check_labels
 from rlmlog.core.usage import UNKNOWN, Usage, total
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.log.summaries import sessions
@@ -27,6 +30,7 @@ from rlmlog.stores.disk import check_path
 from rlmlog.stores.threads import in_thread
 
 PathLike = str | os.PathLike[str]
+Progress = Callable[[int, int], None]
 
 
 class ImportReport(Struct):
@@ -40,6 +44,8 @@ class ImportReport(Struct):
     """Why each other file that may hold spend was passed over."""
     notice: str | None = None
     """Says so if the price table is older than the calls."""
+    changed: list[str] = []
+    """The sessions whose sources were found to be edited, shortened or gone in part, now or by an earlier import."""
 
     @property
     def total(self) -> Usage:
@@ -52,15 +58,24 @@ async def import_transcripts(
     paths: PathLike | Iterable[PathLike],
     *,
     prices: PriceSource | None = None,
-    progress: Callable[[int, int], None] = lambda done, due: None,
+    labels: Mapping[str, str] | None = None,
+    progress: Progress = lambda done, due: None,
 ) -> ImportReport:
     """Add what is new in these files and folders. A session that fails does not stop the others.
 
-    `prices` are as for `reprice`, and hold for all calls of these sessions. `progress` gets the bytes done and due.
+    `prices` are as for `reprice`, and hold for all calls of these sessions, as `labels` do.
+    `progress` gets the bytes done and due.
     """
     given = [check_path(path, "each of paths") for path in one_or_several(paths)]
-    table = await in_thread(lambda: read_prices(prices))
-    sources, unreadable, skipped = await in_thread(lambda: discover(given), abandon=True)
+    options = ImportOptions(await in_thread(lambda: read_prices(prices)), check_labels(labels))
+    return await import_found(store, await in_thread(lambda: discover(given), abandon=True), options, progress, {})
+
+
+async def import_found(
+    store: Store, found: Discovery, options: ImportOptions, progress: Progress, done_with: dict[str, str]
+) -> ImportReport:
+    """`done_with` has the stamps of the sessions that need nothing more with these options. It gains the new ones."""
+    (sources, unreadable, skipped), table = found, options.prices
     stored = await sessions(store)
     stamps = {summary.session: (summary.fingerprint or "").partition(" ")[0] for summary in stored}
     for name in IMPORTERS.names():
@@ -68,7 +83,7 @@ async def import_transcripts(
             known = {source.session: "" for source in sources if source.format != name} | stamps
             refused = await identify(store, [source for source in sources if source.format == name], known)
             sources, unreadable = [one for one in sources if one.files[0].path not in refused], unreadable | refused
-    outcomes, jobs = await in_thread(lambda: _plan(sources, stamps, unreadable), abandon=True)
+    outcomes, jobs, now = await in_thread(lambda: _plan(sources, stamps, done_with, unreadable), abandon=True)
     if jobs:
         session_links = SessionLinks.of(stored, [source for source, _ in jobs])
         done, due = 0, sum(source.size for source, _ in jobs)
@@ -79,13 +94,22 @@ async def import_transcripts(
 
         advance(0)
         outcomes |= {
-            one.session: one for one in await import_all(store, jobs, ImportPlan(session_links, table), advance)
+            one.session: one for one in await import_all(store, jobs, ImportPlan(session_links, options), advance)
         }
         await _settle(store, jobs, outcomes, session_links)
-    for earlier in outcomes.values() if table else ():
-        if earlier.result in ("updated", "unchanged"):
-            await _apply_prices(store, earlier, table)
+    due_sessions = {session for session, stamp in now.items() if done_with.get(session) != stamp}
+    unread = due_sessions - {source.session for source, _ in jobs}
+    for summary in stored if options.labels else ():
+        # These two may have had other values earlier in the session.
+        if summary.session in unread and (not summary.has(options.labels) or options.labels.keys() & OF_A_PLACE):
+            await label_session(store, outcomes[summary.session], options.labels)
+    for session in due_sessions:
+        if table and outcomes[session].result in ("updated", "unchanged"):
+            await _apply_prices(store, outcomes[session], table)
+        if not (outcomes[session].error or outcomes[session].unfinished):
+            done_with[session] = now[session]
     stored = await sessions(store) if jobs or table else stored
+    changed = [summary.session for summary in stored if SOURCE_CHANGED in summary.labels and summary.session in now]
     started, unpriced, last_day = {}, set(), ""
     for summary in stored:
         if (outcome := outcomes.get(summary.session)) and outcome.result != "failed":
@@ -94,7 +118,7 @@ async def import_transcripts(
             unpriced |= {row.model or "calls that name no model" for row in rows}
             last_day = max([last_day, *(row.day for row in summary.spend)])
     listed = sorted(outcomes.values(), key=lambda one: (started.get(one.session, ""), one.session))
-    return ImportReport(listed, unreadable, sorted(unpriced), skipped, None if table else staleness(last_day))
+    return ImportReport(listed, unreadable, sorted(unpriced), skipped, None if table else staleness(last_day), changed)
 
 
 async def _apply_prices(store: Store, outcome: SessionImport, prices: Prices) -> None:
@@ -104,9 +128,10 @@ async def _apply_prices(store: Store, outcome: SessionImport, prices: Prices) ->
 
 
 def _plan(
-    sources: list[Source], stamps: dict[str, str], unreadable: dict[str, str]
-) -> tuple[dict[str, SessionImport], list[Job]]:
-    """Each session, and a job for each whose files have changed."""
+    sources: list[Source], stamps: dict[str, str], done_with: dict[str, str], unreadable: dict[str, str]
+) -> tuple[dict[str, SessionImport], list[Job], dict[str, str]]:
+    """Each session, a job for each whose files have changed, and the stamp that each has now."""
+    now: dict[str, str] = {}
     outcomes: dict[str, SessionImport] = {}
     jobs: list[Job] = []
     for source in sources:
@@ -115,10 +140,11 @@ def _plan(
             unreadable[path] = f"{path} has the session id of {outcomes[source.session].path}: use another --store"
             continue
         outcomes[source.session] = SessionImport.of(source)
-        if (stamp := fingerprint(source)) != stamps.get(source.session):
+        stamp = now[source.session] = stamp_of(source)
+        if source.session not in stamps or stamp not in (stamps[source.session], done_with.get(source.session)):
             source.first_call = IMPORTERS[source.format].first_call(source)
             jobs.append((source, stamp))
-    return outcomes, jobs
+    return outcomes, jobs, now
 
 
 async def _settle(

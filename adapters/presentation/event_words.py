@@ -141,6 +141,8 @@ def _happening(event: Event, state: RuleState) -> str:
             return f"forked from {event.source}"
         case kinds.Imported():
             return f"imported from {event.source_format}"
+        case kinds.Titled() if event.quotes:
+            return f"titled by event {event.quotes}"
         case kinds.Gap():
             kind = f" ({event.reason})" if event.reason else ""
             return f"gap in the record{kind}" if event.closes is None else f"gap {event.closes} filled"

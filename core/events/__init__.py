@@ -58,6 +58,7 @@ from rlmlog.core.events.session import (
     Resumed,
     SessionStarted,
     SkillsCompiled,
+    Titled,
     Unknown,
 )
 
@@ -117,6 +118,7 @@ __all__ = [
     "StatusChanged",
     "StepEnded",
     "StepStarted",
+    "Titled",
     "Tombstone",
     "ToolCall",
     "ToolOutcome",

@@ -109,7 +109,10 @@ class ToolResult(Event, kw_only=True, tag="tool_result"):
 
 
 class LateToolResult(ToolResult, kw_only=True, tag="late_tool_result"):
-    """The result of a call that recovery had answered as unknown. That answer leaves the context."""
+    """The result of a call that recovery had answered as unknown. That answer leaves the context.
+
+    In an imported session, it amends the call's result, and the context stays as it is.
+    """
 
     traits = ToolResult.traits
 

@@ -87,13 +87,23 @@ class Forked(Event, kw_only=True, tag="forked"):
 
 
 class Imported(Event, kw_only=True, tag="imported"):
-    """An import ended here. `body.text` has the importer's remarks, and `body.data` the path and the time."""
+    """An import ended here. `body.text` has the importer's remarks, and `body.data` the files and the time."""
 
     traits = Traits("detail")
     source_format: str
     """The importer's name."""
     fingerprint: str
     """Stands for the source files as they were, so that the next import can pass over them if they are unchanged."""
+
+
+class Titled(Event, kw_only=True, tag="titled"):
+    """The session's title is now `body.text`, and no longer its first prompt."""
+
+    traits = Traits("bookkeeping")
+    quotes: int | None = None
+    """The seq of the message that holds the title, if it is all of one."""
+    part_of: int | None = None
+    """The seq of the message that it was taken from. When all of that is erased, so is this."""
 
 
 class Gap(Event, kw_only=True, tag="gap"):

@@ -19,6 +19,7 @@ from rlmlog.core.events import (
     Body,
     Configured,
     Event,
+    Imported,
     Message,
     MessageSent,
     ModelCalled,
@@ -26,6 +27,7 @@ from rlmlog.core.events import (
     Recovered,
     Redacted,
     SessionStarted,
+    Titled,
 )
 from rlmlog.core.format import lines
 from rlmlog.core.ports.data_shapes import DataShape
@@ -42,7 +44,7 @@ from rlmlog.runtime.log.replay import replay
 
 SHORTEST_TEXT = 4
 # An erased event's text is sought elsewhere too, unless it is so short that others may hold it by chance.
-_SHORTEST_REPEAT = 16
+SHORTEST_REPEAT = 16
 # Any large image holds a shorter run of base64 by chance.
 _SHORTEST_BASE64 = 7
 _NAMING_FACTS = (
@@ -136,7 +138,7 @@ async def _rehearse(
     wholes = [*named, *(await fetch(store, session, quoted)).values()]
     if any(isinstance(event, SessionStarted | Configured) for event in wholes):
         raise InvalidInput("that event holds the session's settings: erase a text in it instead")
-    sought = [*texts, *(event.text for event in wholes if len(event.text) >= _SHORTEST_REPEAT)]
+    sought = [*texts, *(event.text for event in wholes if len(event.text) >= SHORTEST_REPEAT)]
     eraser = _Eraser(sought, {*seqs, *quoted}, [_OwnData(), *shapes], SYSTEM_CLOCK.salt)
     async with aclosing(Scan(store, session).batches()) as scanned:
         async for events, stored in scanned:
@@ -208,7 +210,8 @@ class _Eraser:
         # An interrupted redaction, or torn bytes that were moved aside, can hold text that the log does not.
         if isinstance(event, Redacted) or (isinstance(event, Recovered) and event.torn_bytes):
             self.may_have_left_traces = True
-        body = NO_BODY if event.seq in self._wholes else lines.map_body(event.body, self._mask)
+        is_whole = event.seq in self._wholes or (isinstance(event, Titled) and event.part_of in self._wholes)
+        body = NO_BODY if is_whole else lines.map_body(event.body, self._mask)
         held = body != event.body
         if held and body is not NO_BODY and self._structure(event, body) != self._structure(event, event.body):
             raise _needed(event)
@@ -231,6 +234,11 @@ class _Eraser:
             self.found.requests.append(event.seq)
             self._requests.add(event.seq)
             body, held = Body(data={**body.data, "sha256": ""}) if body.data else NO_BODY, True
+        if isinstance(event, Imported) and self.found.events and isinstance((body.data or {}).get("files"), list):
+            # The digest of a source file could confirm a guess too.
+            files = [{**file, "sha256": ""} for file in body.data["files"]]
+            body = msgspec.structs.replace(body, data={**body.data, "files": files})
+            held = body != event.body
         if held:
             self.replacements[event.seq] = lines.erase(line, body, self._salt)
             event.body = body

@@ -84,10 +84,13 @@ class Journal(Closing):
             if state.seq:
                 await self.writer.save_summary(b"")
 
-    def begin(self, mode: Mode, given: dict[str, Any]) -> Rule:
-        """Start a new session with these settings, or record those that differ from an existing session's."""
+    def begin(self, mode: Mode, given: dict[str, Any] | settings.Settings) -> Rule:
+        """Start a new session with these settings, or record those that differ from an existing session's.
+
+        A dict is checked, and laid over the session's settings.
+        """
         old = self.state.settings
-        new = settings.changed(old, given)
+        new = settings.changed(old, given) if isinstance(given, dict) else given
         if self.state.seq == 0:
             yield SessionStarted(agent=ROOT, format=FORMAT, mode=mode, body=Body(data=settings.at_start(new)))
             yield from self._repair

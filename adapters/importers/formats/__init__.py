@@ -31,6 +31,7 @@ CLAUDE_CODE = Importer(
     surroundings=claude_code_home.surroundings,
     line_sign=b'"parentUuid"',
     merges_files=True,  # A session that is resumed in another folder gets a second file. Its lines have ids.
+    only_appends=True,
     first_call=claude_code_home.first_call,
     checks_itself=True,
 )
@@ -41,6 +42,7 @@ CODEX = Importer(
     group=codex_home.group,
     surroundings=codex_home.surroundings,
     line_sign=b'"session_meta"|"response_item"',
+    only_appends=True,
     checks_itself=True,
 )
 NANO_RLM = Importer(

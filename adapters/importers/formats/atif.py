@@ -8,6 +8,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from rlmlog.adapters.importers import source_files
+from rlmlog.adapters.importers.formats.atif_extras import has_failed, workplace_of
 from rlmlog.adapters.importers.formats.atif_metrics import Metrics, charge, final_charge
 from rlmlog.adapters.importers.stated_totals import dollars_beyond, paid_replies
 from rlmlog.adapters.importers.steps import (
@@ -49,6 +50,7 @@ class _Result(Struct):
     content: Any = None
     source_call_id: str | None = None
     subagent_trajectory_ref: list[_Reference] | None = None
+    extra: Any = None
 
 
 class _Observation(Struct):
@@ -101,6 +103,7 @@ def _prompt_tokens(step: _Step) -> int | None:
 class _Identity(Struct):
     name: str = ""
     version: Any = ""
+    extra: Any = None
     model_name: str | None = None
 
 
@@ -233,8 +236,9 @@ def group(found: list[SourceFile]) -> list[Source]:
 
 def read(source: Source) -> Transcript:
     reader, path = _Reader(), source.files[0].path
-    reader.agent(SourceAgent(), source_files.read_document(path, _DOCUMENT), path)
-    return Transcript(list(reader.agents.values()), reader.remarks, reader.continuations)
+    reader.agent(SourceAgent(), document := source_files.read_document(path, _DOCUMENT), path)
+    home = workplace_of(document.agent.extra) or workplace_of(document.extra)
+    return Transcript(list(reader.agents.values()), reader.remarks, reader.continuations, workplace=home)
 
 
 class _Reader:
@@ -295,7 +299,8 @@ class _Reader:
             usage, terms, *_ = charge(step.metrics, step.llm_call_count)
             is_paid = not step.is_copied_context and (step.metrics is not None or step.llm_call_count != 0)
             model = model_name(step.model_name) or agent.model
-            steps.append(ReplyStep(key, at, [said], model, usage if is_paid else None, terms=terms))
+            place = workplace_of(step.extra)
+            steps.append(ReplyStep(key, at, [said], model, usage if is_paid else None, terms=terms, workplace=place))
             if is_paid and not usage.complete and "metrics" not in agent.gaps:
                 problem = f"{path}: step {step.step_id} is a call whose usage is not fully on record"
                 agent.gap("metrics", missing.IN_USAGE, problem)
@@ -316,7 +321,9 @@ class _Reader:
             for reference in () if step.is_copied_context else result.subagent_trajectory_ref or ():
                 below += self._child(agent, reference, embedded, path, SourceAgent(tool_call=call, after=after.key))
             if not isinstance(after, CompactionStep) and (call or content(result.content) != Content()):
-                steps.append(ResultStep(f"{key}/{number}", "", call or key, content(result.content)))
+                output = content(result.content)
+                failed = has_failed(output.text, result.extra, step.extra if len(step.results) == 1 else None)
+                steps.append(ResultStep(f"{key}/{number}", "", call or key, output, failed))
         return below
 
     def _child(

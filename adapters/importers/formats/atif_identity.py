@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from rlmlog.adapters.importers.discovery import fingerprint
 from rlmlog.adapters.importers.formats import atif
 from rlmlog.adapters.importers.import_index import read_index
+from rlmlog.adapters.importers.source_changes import stamp_of
 from rlmlog.adapters.importers.steps import Source
 from rlmlog.adapters.importers.values import UUID, digest
 from rlmlog.core.errors import StoreError
@@ -21,7 +21,7 @@ async def identify(store: Store, sources: list[Source], stamps: Mapping[str, str
         suffixed[session.rpartition("-")[0]].append(session)
     taken: set[str] = set()
     for source in sources:
-        name, outline, stamp = str(source.files[0].parent), source.files[0].details, fingerprint(source)
+        name, outline, stamp = str(source.files[0].parent), source.files[0].details, stamp_of(source)
         stored = [
             one
             for one in dict.fromkeys((name, *suffixed[name], outline.uncounted))

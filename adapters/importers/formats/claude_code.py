@@ -1,5 +1,6 @@
 """Imports Claude Code's sessions."""
 
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -11,18 +12,22 @@ from msgspec.structs import astuple
 from rlmlog.adapters.importers import source_files
 from rlmlog.adapters.importers.formats.claude_code_calls import LAST_WORDS, ApiCall, ApiCalls, ApiMessage, Line
 from rlmlog.adapters.importers.formats.claude_code_children import Children
+from rlmlog.adapters.importers.formats.claude_code_outputs import whole_output
+from rlmlog.adapters.importers.formats.claude_code_prompts import PromptQueue
 from rlmlog.adapters.importers.stated_totals import RunningTotal
 from rlmlog.adapters.importers.steps import (
     CompactionStep,
     EndStep,
     MessageStep,
+    NoteStep,
     ResultStep,
     Source,
     SourceAgent,
     SourceFile,
     Transcript,
+    Workplace,
 )
-from rlmlog.adapters.importers.values import Count, Dollars, content, label, moment
+from rlmlog.adapters.importers.values import Count, Dollars, content, label, moment, token_count, workplace
 from rlmlog.core import missing
 from rlmlog.core.events import ROOT, Status
 
@@ -30,6 +35,7 @@ from rlmlog.core.events import ROOT, Status
 class _ProgressData(Struct, rename="camel", gc=False):
     agent_id: str | None = None
     message: Line | str | None = None
+    hook_event: Any = None
 
 
 class _Progress(Struct, gc=False):
@@ -56,10 +62,13 @@ class _CostState(Struct, rename="camel"):
 _LINE = source_files.decoder(Line)
 _PROGRESS = source_files.decoder(_Progress)
 _COST_STATE = source_files.decoder(_CostState)
+# What the user does without asking the model anything.
+_LOCAL = ("<local-command-", "<command-name>", "<bash-", "Caveat: The messages below were generated")
+_TURN_ENDS = ("turn_duration", "stop_hook_summary")
 
 
 def read(source: Source) -> Transcript:
-    reader = Reader()
+    reader = Reader(source.beside)
     if source.files[0].parent:
         reader.root.missing = f"{source.files[0].path}: the transcript of its session was not found"
     for file in source.files:
@@ -70,7 +79,16 @@ def read(source: Source) -> Transcript:
 class Reader:
     """Reads the session's own file, and then its children's. It can also take more lines of any after `finish`."""
 
-    def __init__(self) -> None:
+    def __init__(self, side_files: Iterable[str] = ()) -> None:
+        self._side_files = {os.path.basename(path): path for path in side_files}
+        self._queue = PromptQueue()
+        self._titles: dict[str, str] = {}
+        self._summaries: list[dict[str, Any]] = []
+        self._first_place: Workplace | None = None
+        self._sizes: dict[str, int] = {}
+        """By agent, the size that its context has after the compaction that is under way."""
+        self._has_answered = False
+        """Whether the root's last line is a reply that does not say if it ends the turn."""
         self._calls = ApiCalls()
         self._children = Children(self._calls)
         self.root = self._holder = self._inline = self._children.agents[ROOT]
@@ -126,7 +144,13 @@ class Reader:
             if b'"agent_progress"' in raw or b'"usage"' in raw:
                 self._progress.append((source_files.decode(raw, _PROGRESS), self._path, number))
                 self.is_out_of_order = True
+            elif self._has_answered and b'"Stop"' in raw and line.uuid:
+                data = source_files.decode(raw, _PROGRESS).data
+                if data and data.hook_event == "Stop":
+                    self._end_turn(label(line.uuid), moment(line.timestamp))
             return
+        if self._first_place is None and line.cwd:
+            self._first_place = workplace(line.cwd, line.git_branch)
         if line.is_sidechain and agent is self.root:
             agent = self._inline = self._sidechain(line)
             agent.missing = ""
@@ -138,11 +162,41 @@ class Reader:
             key, at = self._key(agent, line), moment(line.timestamp)
             place = f"{self._path}:{number}"
             source_files.keep(agent, key, at, line.subtype or kind, raw, place, is_known=kind == "cost-state")
+            if isinstance(note := agent.steps[-1], NoteStep):
+                self._learn(agent, note)
             if kind == "cost-state":
                 self._stated.append((source_files.decode(raw, _COST_STATE), place))
             # A notification that was only queued, and perhaps never shown to the model, still says that a child ended.
-            elif b"<task-notification>" in raw:
+            elif b"-notification>" in raw:
                 self._children.notified(key, at, raw.decode(errors="replace"))
+
+    def _learn(self, agent: SourceAgent, note: NoteStep) -> None:
+        key, at, kind, line = note.key, note.at, note.kind, note.data
+        if kind == "attachment" and isinstance(attachment := line.get(kind), dict):
+            if attachment.get("type") == "queued_command":
+                agent.steps.append(self._queue.attached(key, at, attachment))
+        elif kind == "compact_boundary" and isinstance(metadata := line.get("compactMetadata"), dict):
+            self._sizes[agent.id] = token_count(metadata.get("postTokens"))
+        elif agent is not self.root:
+            return
+        elif kind == "queue-operation":
+            self._queue.operate(key, at, line)
+        elif kind in ("custom-title", "ai-title"):
+            self._titles[kind] = str(line.get("customTitle") or line.get("aiTitle") or "")
+        elif kind == "summary":
+            self._summaries.append(line)
+        elif kind in _TURN_ENDS and self._has_answered:
+            self._end_turn(key, at)
+
+    def _end_turn(self, key: str, at: str) -> None:
+        """Older versions write no stop reason, but they run hooks and note the time taken once a turn is over."""
+        self.root.steps.append(EndStep(f"{key}/end", at, "done"))
+        self._has_answered = False
+
+    def _title(self) -> str:
+        """A file also has summaries of other sessions, so one counts only if the line that it sums up to is here."""
+        own = (line.get("summary") for line in reversed(self._summaries) if str(line.get("leafUuid")) in self._owners)
+        return self._titles.get("custom-title") or self._titles.get("ai-title") or str(next(own, None) or "")
 
     @staticmethod
     def _key(agent: SourceAgent, line: Line) -> str:
@@ -168,10 +222,15 @@ class Reader:
 
     def _assistant(self, agent: SourceAgent, line: Line, message: ApiMessage, number: int) -> None:
         part, at = content(message.content), moment(line.timestamp)
+        if agent is self.root:
+            agent.steps += self._queue.delivered()
+            self._has_answered = not (part.calls or message.stop_reason in LAST_WORDS or line.is_api_error_message)
         call = self._calls.of(agent, line, message, at, self._path, number)
         if call.agent is not agent:
             self.is_out_of_order |= call.agent is not self.root
             return
+        if not call.reply.parts:
+            call.reply.workplace = workplace(line.cwd, line.git_branch)
         call.reply.parts.append(part)
         for tool_call in part.calls:
             self._children.called(agent, tool_call, call.reply.at, f"{self._path}:{number}")
@@ -182,6 +241,7 @@ class Reader:
 
     def _user(self, agent: SourceAgent, key: str, at: str, line: Line, message: ApiMessage, number: int) -> None:
         self._calls.turns[agent.id] += 1
+        self._has_answered = self._has_answered and agent is not self.root
         rest = message.content
         if type(rest) is list:
             rest = []
@@ -193,22 +253,26 @@ class Reader:
                 result = ResultStep(
                     f"{call}/{key[:8]}", at, call, content(block.get("content")), bool(block.get("is_error"))
                 )
+                if self._side_files:
+                    result.whole_output = whole_output(result.content.text, self._side_files)
                 agent.steps.append(result)
                 self._children.returned(agent, result, line.tool_use_result, self._path, number)
             if not rest:
                 return
         said, prompts = content(rest), self._children.prompts
         if line.is_compact_summary:
-            agent.steps.append(CompactionStep(key, at, said.text))
+            agent.steps.append(CompactionStep(key, at, said.text, None, self._sizes.pop(agent.id, 0)))
             self._compactions.append((agent, key, f"{self._path}:{number}"))
         elif agent.parent and agent.id not in prompts and not said.blocks:
             prompts[agent.id] = said.text
             agent.steps.append(agent.task(at, said.text))
         else:
-            agent.steps.append(MessageStep(key, at, "user", said))
+            self._queue.told(said.text)
+            is_local = said.text.startswith(_LOCAL)
+            agent.steps.append(MessageStep(key, at, "user", said, bool(line.is_meta), starts_run=not is_local))
             if said.text.startswith("[Request interrupted by user"):
                 agent.steps.append(EndStep(f"{key}/end", at, "cancelled", "interrupted by the user"))
-            elif "<task-notification>" in said.text:
+            elif "-notification>" in said.text:
                 self._children.notified(key, at, said.text)
 
     def finish(self) -> Transcript:
@@ -226,7 +290,7 @@ class Reader:
         if self._stated:
             self._compare()
         self.is_out_of_order = False
-        return Transcript(list(agents.values()))
+        return Transcript(list(agents.values()), title=self._title(), workplace=self._first_place)
 
     def _read_progress(self) -> None:
         """They repeat a child's tool calls and their results, but not its other replies."""

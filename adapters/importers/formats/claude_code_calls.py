@@ -45,6 +45,9 @@ class Line(Struct, rename="camel", gc=False):
     is_sidechain: bool | None = False
     agent_id: str | None = None
     subtype: str | None = None
+    cwd: Any = None
+    git_branch: Any = None
+    is_meta: Any = False
     is_compact_summary: bool | None = False
     is_api_error_message: bool | None = False
     cost_usd: Dollars = field(default=None, name="costUSD")
@@ -197,7 +200,7 @@ def _bill(call: ApiCall) -> None:
         usage = usage.lacking(missing.PROVISIONAL)
     reply.usage, agent.model = usage, agent.model or reply.model
     while len(call.others) < len(others):
-        call.others.append(ReplyStep("", reply.at, [], is_forked=reply.is_forked))
+        call.others.append(ReplyStep("", reply.at, [], is_forked=reply.is_forked, workplace=reply.workplace))
         agent.steps.append(call.others[-1])
     for number, step in enumerate(call.others, 1):
         other = others[number - 1] if number <= len(others) else Charge(NOTHING)

@@ -16,7 +16,7 @@ from rlmlog.core.events import ROOT, Status, ToolCall
 _SPAWNING_TOOLS = ("Task", "Agent")
 # Each asks a model through a request of its own, which gets no line.
 _UNRECORDED_TOOLS = ("WebSearch", "WebFetch")
-_NOTIFICATION = re.compile(r"<task-id>([^<]*)</task-id>.{0,2000}?<status>([^<]*)</status>", re.DOTALL)
+_NOTIFICATION = re.compile(r"<(?:task|agent)-id>([^<]*)</\w+-id>.{0,2000}?<status>([^<]*)</status>", re.DOTALL)
 _AGENT_COUNT = re.compile(r"<agent_count>(\d{1,9})</agent_count>")
 _OUTCOMES: dict[str, Status] = {"completed": "done", "failed": "failed", "killed": "cancelled", "stopped": "cancelled"}
 
@@ -106,7 +106,7 @@ class Children:
 
     def notified(self, key: str, at: str, text: str) -> None:
         """Background shell commands notify too, so only the id of a known child counts."""
-        for notification in text.split("<task-notification>")[1:]:
+        for notification in re.split("<(?:task|agent)-notification>", text)[1:]:
             for task, status in _NOTIFICATION.findall(notification)[:1]:
                 for call in self._by_child.get(task, ()) if status in _OUTCOMES else ():
                     self._spawns[call].ending = EndStep(f"{key}/{task}/end", at, _OUTCOMES[status])

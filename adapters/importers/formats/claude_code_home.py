@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlmlog.adapters.importers import source_files
+from rlmlog.adapters.importers.formats.claude_code_outputs import side_files
 from rlmlog.adapters.importers.steps import Source, SourceFile
 from rlmlog.adapters.importers.values import UUID, label, moment, session_id
 
@@ -37,7 +38,7 @@ def group(found: list[SourceFile]) -> list[Source]:
     by_session = defaultdict(list)
     for file in sorted(found, key=lambda file: (True, 0) if file.parent else (False, file.modified_ns)):
         by_session[session_id(file.parent or file.id)].append(file)
-    return [Source(session, members) for session, members in by_session.items()]
+    return [Source(session, members, side_files(session, members)) for session, members in by_session.items()]
 
 
 def first_call(source: Source) -> tuple[str, str] | None:

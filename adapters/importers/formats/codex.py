@@ -8,6 +8,8 @@ from msgspec import Struct
 from rlmlog.adapters.importers import source_files
 from rlmlog.adapters.importers.formats.codex_calls import Meter, Report
 from rlmlog.adapters.importers.formats.codex_home import Rollout
+from rlmlog.adapters.importers.formats.exit_codes import shows_failure
+from rlmlog.adapters.importers.projects import is_within
 from rlmlog.adapters.importers.steps import (
     FORK_GAP,
     CompactionStep,
@@ -21,7 +23,9 @@ from rlmlog.adapters.importers.steps import (
     SourceAgent,
     SourceFile,
     Transcript,
+    Workplace,
 )
+from rlmlog.adapters.importers.titles import own_words
 from rlmlog.adapters.importers.values import (
     Moment,
     content,
@@ -29,7 +33,9 @@ from rlmlog.adapters.importers.values import (
     label,
     moment,
     session_id,
+    token_count,
     tool_call,
+    workplace,
 )
 from rlmlog.core import missing
 from rlmlog.core.events import ROOT, Status
@@ -38,7 +44,10 @@ from rlmlog.core.usage import UNKNOWN
 
 _ENDINGS: dict[str, Status] = {"task_complete": "done", "turn_complete": "done", "turn_aborted": "cancelled"}
 # These events repeat the text of a response item.
-_ECHOES = ("user_message", "agent_message", "agent_reasoning", "UserMessage", "AgentMessage", "Reasoning")
+_TYPED = ("user_message", "UserMessage")
+_ECHOES = (*_TYPED, "agent_message", "agent_reasoning", "AgentMessage", "Reasoning")
+# Notes for the model that come between turns.
+_ASIDES = ("<turn_aborted>", "<user_shell_command>", "<subagent_notification>")
 
 
 class _Line(Struct):
@@ -86,7 +95,9 @@ def read(source: Source) -> Transcript:
     # Older children do not name their root. Without their parent's file, they are imported under its id.
     for agent in agents.values():
         agent.alone = agent.id if agent.parent else ""
-    return Transcript(list(agents.values()))
+    first = next(iter(threads.values()))
+    title = (source.details or [first.name])[-1] or first.first_words if first.agent.id == ROOT else ""
+    return Transcript(list(agents.values()), title=title, workplace=first.started_in)
 
 
 def _leave_out_inheritance(orphans: list["_Thread"]) -> None:
@@ -106,6 +117,11 @@ class _Thread:
     def __init__(self, id: str, agent: SourceAgent, parent: "_Thread | None") -> None:
         self.agent, self._id = agent, id
         self.path, self.address = "", "/root"
+        self.name = self.first_words = ""
+        self.started_in: Workplace | None = None
+        self._workplace: Workplace | None = None
+        self._compaction: CompactionStep | None = None
+        self._failed: set[str] = set()
         self.mail: list[tuple[MailStep, str]] = []
         self.spawns: dict[str, _Spawn] = {}
         self.calls: set[str] = set()
@@ -140,6 +156,7 @@ class _Thread:
         self._number, self._copied = number, line.ordinal is not None and line.ordinal < self._own_from
         key = agent.key(f"{at}/{label(str(kind))}")
         if kind == "token_count":
+            self._measure(payload.get("info") or {})
             self._pay(key, at, payload.get("info") and self._meter.count(payload["info"]))
         elif kind == "token_usage_record":
             self._copied |= agent.parent is not None and payload.get("thread_id") not in (None, self._id)
@@ -147,17 +164,35 @@ class _Thread:
         elif line.type == "response_item" and self._item(key, at, str(kind), payload):
             pass
         elif kind == "compacted":
-            agent.steps.append(CompactionStep(key, at, content(payload.get("message")).text))
+            self._compaction = CompactionStep(key, at, content(payload.get("message")).text)
+            agent.steps.append(self._compaction)
             self._reply = None
             if not self._copied:
                 self._compactions[key] = (payload.get("compaction_response_id"), self._place)
         elif kind in _ENDINGS:
             self._reply = None
-            if not self._copied:
+            if isinstance(error := payload.get("error"), dict) and not self._copied:
+                agent.steps.append(EndStep(key, at, "failed", str(error.get("message") or "")))
+            elif not self._copied:
                 agent.steps.append(EndStep(key, at, _ENDINGS[kind], str(payload.get("reason") or "")))
         elif kind not in _ECHOES and (payload.get("item") or {}).get("type") not in _ECHOES:
             source_files.keep(agent, key, at, str(kind), raw, self._place, is_known=self._copied)
             self._learn(at, str(kind), payload)
+        elif not self.first_words and (typed := payload.get("item") or payload).get("type") in _TYPED:
+            self.first_words = own_words(content(typed.get("message") or typed.get("content")).text)
+
+    def _measure(self, info: dict[str, Any]) -> None:
+        """After a compaction, a count with no input is the size of the context."""
+        last = info.get("last_token_usage") or {}
+        if self._compaction and not last.get("input_tokens"):
+            self._compaction.context_tokens = token_count(last.get("total_tokens")) or self._compaction.context_tokens
+
+    def _move(self, payload: dict[str, Any]) -> None:
+        git = git if isinstance(git := payload.get("git"), dict) else {}
+        place, start = workplace(payload.get("cwd"), git.get("branch"), git.get("repository_url")), self.started_in
+        if place:  # A turn gives only its folder.
+            self._workplace = start if start and not git and is_within(place.directory, start.directory) else place
+            self.started_in = start or place
 
     @property
     def _place(self) -> str:
@@ -165,6 +200,14 @@ class _Thread:
 
     def _learn(self, at: str, kind: str, payload: dict[str, Any]) -> None:
         agent, item = self.agent, payload.get("item") or payload
+        if kind == "turn_context" or (
+            kind == "session_meta" and (not agent.started_at or payload.get("id") == self._id)
+        ):
+            self._move(payload)
+        elif kind == "thread_name_updated":
+            self.name = str(payload.get("thread_name") or "")
+        elif item.get("exit_code") or item.get("success") is False or item.get("status") in ("failed", "declined"):
+            self._failed.add(label(str(item.get("call_id") or item.get("id"))))
         if kind == "session_meta" and not agent.started_at:
             agent.started_at = moment(payload.get("timestamp")) or at
             agent.name = str(payload.get("agent_nickname") or "")
@@ -196,7 +239,8 @@ class _Thread:
                 steps.append(self.agent.task(at, said.text))
                 self._tasked = True
             else:
-                steps.append(MessageStep(key, at, "user" if role == "user" else "system", said))
+                asks = role == "user" and not said.text.startswith(_ASIDES)
+                steps.append(MessageStep(key, at, "user" if role == "user" else "system", said, starts_run=asks))
         elif kind == "agent_message":
             said = content(item.get("content"))
             text = said.text + "".join(str(block.get("encrypted_content", block)) for block in said.blocks)
@@ -205,7 +249,8 @@ class _Thread:
             self._tasked |= first
             self.mail.append((mail, str(item.get("author"))))
         elif kind.endswith("_output") and "call_id" in item:
-            steps.append(ResultStep(key, at, label(item["call_id"]), content(item.get("output", item.get("tools")))))
+            said = content(item.get("output", item.get("tools")))
+            steps.append(ResultStep(key, at, label(item["call_id"]), said, shows_failure(said.text)))
         elif kind == "message":
             self._add(key, at, content(item.get("content")))
         elif kind == "reasoning":
@@ -223,6 +268,7 @@ class _Thread:
     def _add(self, key: str, at: str, part: Content) -> None:
         if self._reply is None or (self._reply.usage is None) != self._copied:
             self._reply = ReplyStep(key, at, [], self._meter.model, None if self._copied else UNKNOWN)
+            self._reply.workplace, self._compaction = self._workplace, None
             self.agent.steps.append(self._reply)
             if not self._copied:
                 self._unpaid[key] = self._place
@@ -237,7 +283,7 @@ class _Thread:
             if self._paid and self._paid.usage:
                 self._paid.usage = self._paid.usage.lacking(*(one.reason for one in usage.missing))
             return
-        reply, self._reply = self._reply or ReplyStep(key, at, [], usage=None), None
+        reply, self._reply = self._reply or ReplyStep(key, at, [], usage=None, workplace=self._workplace), None
         self._unpaid.pop(reply.key, None)
         self._paid = reply
         if not reply.parts:
@@ -274,6 +320,8 @@ class _Thread:
                     )
                 elif step.usage is UNKNOWN:
                     step.usage = None
+            elif isinstance(step, ResultStep) and step.tool_call in self._failed:
+                step.failed = True
         for key, (call, place) in self._compactions.items():
             if not (isinstance(call, str) and call in self._meter.ids):
                 agent.gap(

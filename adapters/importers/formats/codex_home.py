@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from rlmlog.adapters.importers.steps import Source, SourceFile
 from rlmlog.adapters.importers.values import UUID, digest, session_id
 
 _FOLDERS = ("sessions", "archived_sessions")
+_NAMES = "session_index.jsonl"
 _LINE_TYPES = ("session_meta", "turn_context", "response_item", "event_msg")
 
 
@@ -54,9 +56,25 @@ def recognise(path: str, record: dict[str, Any]) -> SourceFile | None:
 
 
 def surroundings(found: SourceFile) -> Iterator[tuple[Path, str]]:
-    path = Path(found.path)
-    home = next((folder.parent for folder in path.parents[:4] if folder.name in _FOLDERS), None)
-    yield from ((home / folder, "**/*.jsonl") for folder in _FOLDERS) if home else [(path.parent, "*.jsonl")]
+    if home := _home(found):
+        yield from ((home / folder, "**/*.jsonl") for folder in _FOLDERS)
+        yield home, _NAMES
+    else:
+        yield Path(found.path).parent, "*.jsonl"
+
+
+def _home(found: SourceFile) -> Path | None:
+    return next((folder.parent for folder in Path(found.path).parents[:4] if folder.name in _FOLDERS), None)
+
+
+def _names(home: Path) -> dict[str, list[str]]:
+    """By thread, each name that it has been given. They are the source's `details`, so a new one has it read again."""
+    names = defaultdict(list)
+    with suppress(OSError):
+        for record in source_files.records(str(home / _NAMES), None) if (home / _NAMES).is_file() else ():
+            if isinstance(name := record.get("thread_name"), str):
+                names[str(record.get("id"))].append(name)
+    return names
 
 
 def group(found: list[SourceFile]) -> list[Source]:
@@ -75,8 +93,9 @@ def group(found: list[SourceFile]) -> list[Source]:
             else top.parent
         )
         by_root[root].append((len(line) + (top.parent is not None), file))
-    sources = []
+    sources, names = [], {home: _names(home) if home else {} for home in set(map(_home, found))}
     for root, members in by_root.items():
         parents_first = [file for _, file in sorted(members, key=lambda member: member[0])]
-        sources.append(Source(root, parents_first, fork_of=parents_first[0].fork_of))
+        given = names[_home(parents_first[0])].get(root, [])
+        sources.append(Source(root, parents_first, details=given, fork_of=parents_first[0].fork_of))
     return sources

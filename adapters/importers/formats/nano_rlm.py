@@ -11,6 +11,7 @@ from typing import Any
 from msgspec import Struct
 
 from rlmlog.adapters.importers import source_files
+from rlmlog.adapters.importers.formats.exit_codes import shows_exception, shows_failure
 from rlmlog.adapters.importers.steps import (
     CompactionStep,
     Content,
@@ -23,7 +24,16 @@ from rlmlog.adapters.importers.steps import (
     SourceFile,
     Transcript,
 )
-from rlmlog.adapters.importers.values import Moment, content, label, model_name, moment, session_id, tool_call
+from rlmlog.adapters.importers.values import (
+    Moment,
+    content,
+    label,
+    model_name,
+    moment,
+    session_id,
+    tool_call,
+    workplace,
+)
 from rlmlog.core import missing
 from rlmlog.core.errors import InvalidInput
 from rlmlog.core.events import ROOT
@@ -44,6 +54,7 @@ class _Meta(Struct):
     status: str = ""
     start_time: Moment = None
     prompt_preview: str = ""
+    cwd: Any = None
     usage: _Usage | None = None
 
 
@@ -107,17 +118,19 @@ def read(source: Source) -> Transcript:
             agents[line] = SourceAgent(label("/".join(line)) if taken else id, parent.id, missing=lost)
         return agents[line]
 
+    home = None
     for line, folder in folders.items():
         agent = member(line, str(folder))
         agent.missing = ""
         meta, log = (paths.get("/".join((*line, name)), str(folder / name)) for name in (META, _LOG))
         reader = _Reader(agent, meta, log)
+        home = home or reader.workplace
         if line and agent.tool_call is None and (calls := agents[line[:-1]].calls_until(agent.started_at)):
             agent.tool_call = calls[-1].id
         for child, (call, place) in reader.spawns.items():
             member((*line, child), place).tool_call = call
     remark = "nano-rlm drops cached-token counts, so all input is priced as cache reads and the cost is a lower bound."
-    return Transcript(list(agents.values()), [remark])
+    return Transcript(list(agents.values()), [remark], workplace=home)
 
 
 class _Reader:
@@ -134,6 +147,7 @@ class _Reader:
             meta = _Meta()
             agent.gap("meta", missing.UNREAD_FILE, str(error))
         agent.model, agent.started_at = model_name(meta.model), moment(meta.start_time)
+        self.workplace = workplace(meta.cwd)
         if agent.parent:
             agent.alone = session_id(str(meta.session_id or Path(log).parent.name))
         if prompt := meta.prompt_preview:
@@ -163,7 +177,9 @@ class _Reader:
             agent.steps.append(ReplyStep(key, at, [said], agent.model, usage=None))
         elif line.type == "tool_result":
             self._answered = self._open.popleft() if self._open else None
-            agent.steps.append(ResultStep(key, at, self._answered or key, content(line.content)))
+            said = content(line.content)
+            failed = shows_exception(said.text) or shows_failure(said.text)
+            agent.steps.append(ResultStep(key, at, self._answered or key, said, failed))
         elif line.type == "sub_spawn":
             self.spawns[Path(line.child_dir).name] = (self._answered, f"{self._log}:{number}")
         elif line.type == "compaction":

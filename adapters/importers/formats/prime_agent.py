@@ -24,8 +24,9 @@ from rlmlog.adapters.importers.steps import (
     Source,
     SourceAgent,
     Transcript,
+    Workplace,
 )
-from rlmlog.adapters.importers.values import Moment, content, label, model_name, moment
+from rlmlog.adapters.importers.values import Moment, content, label, model_name, moment, workplace
 from rlmlog.core import missing
 from rlmlog.core.events import ROOT, MailKind, Status
 from rlmlog.core.metering import disjoint_usage
@@ -52,6 +53,11 @@ def _model(message: "_Message") -> str | None:
     return model_name("/".join(filter(None, (message.provider, message.model))))
 
 
+def _has_failed(result: "_Message") -> bool:
+    details = result.details if isinstance(result.details, dict) else {}
+    return bool(result.is_error or details.get("status") == "error" or details.get("exitCode"))
+
+
 class _Message(Struct, rename="camel"):
     role: str = ""
     content: Any = None
@@ -75,6 +81,8 @@ class _Entry(_Message, kw_only=True):
     timestamp: Moment = None
     message: _Message | None = None
     name: str | None = None
+    cwd: Any = None
+    git: Any = None
     target_id: str | None = None
     child_usage: _Usage | None = None
     aggregate_usage: _Usage | None = None
@@ -110,7 +118,8 @@ def read(source: Source) -> Transcript:
     family.finish()
     _compare_attributions(readers)
     has_own_total = readers[0].agent.id == ROOT and not source.fork_of
-    return Transcript(list(family.agents.values()), _shortfall(readers) if has_own_total else [])
+    agents, remarks = list(family.agents.values()), _shortfall(readers) if has_own_total else []
+    return Transcript(agents, remarks, title=family.agents[ROOT].name, workplace=readers[0].started_in)
 
 
 class _Family:
@@ -193,6 +202,8 @@ class _Reader:
         # they mention are in the original session.
         self._has_children, self.stated_of_children = False, 0
         self._place = ""
+        self.started_in: Workplace | None = None
+        self._workplace: Workplace | None = None
 
     def take(self, entry: _Entry, number: int, raw: bytes) -> None:
         agent, at, message = self.agent, moment(entry.timestamp), entry.message or entry
@@ -210,10 +221,11 @@ class _Reader:
             agent.steps.append(MessageStep(key, at, "user", content(message.content)))
         elif message.role == "toolResult":
             result = content(message.content)
-            agent.steps.append(ResultStep(key, at, label(message.tool_call_id), result, bool(message.is_error)))
+            agent.steps.append(ResultStep(key, at, label(message.tool_call_id), result, _has_failed(message)))
             self._spend(key, at, message, None)
         elif message.role == "bashExecution":
-            agent.steps.append(MessageStep(key, at, "user", Content(f"$ {message.command}\n{message.output}")))
+            said = Content(f"$ {message.command}\n{message.output}")
+            agent.steps.append(MessageStep(key, at, "user", said, is_injected=True, starts_run=False))
         elif entry.type == "custom_message" or message.role in ("custom", "hookMessage"):
             self._custom(key, at, message)
         elif entry.type in ("compaction", "branch_summary"):
@@ -225,12 +237,20 @@ class _Reader:
             self._attribution(entry.target_id, _charge(entry.child_usage).usage, _charge(entry.aggregate_usage).usage)
         else:
             source_files.keep(agent, key, at, entry.type, raw, self._place, is_known=entry.type == "usage")
+            if entry.type in ("session", "git_state"):
+                self._move(entry)
             if entry.type == "usage":
                 self._spend(key, at, entry, agent.model)
             elif entry.type == "session":
                 agent.started_at = agent.started_at or at
             elif entry.type == "session_info":
                 agent.name = entry.name or agent.name
+
+    def _move(self, entry: _Entry) -> None:
+        git = entry.git if isinstance(entry.git, dict) else {}
+        directory = entry.cwd or (self._workplace and self._workplace.directory)
+        self._workplace = workplace(directory, git.get("branch"), git.get("repoUrl"))
+        self.started_in = self.started_in or self._workplace
 
     def _reply(self, id: str, key: str, at: str, message: _Message) -> None:
         said, stop = content(message.content), message.stop_reason or ""
@@ -248,7 +268,9 @@ class _Reader:
         if usage.total_tokens and stop == "aborted":
             usage = usage.lacking(missing.CUT_OFF)
         self.agent.model = self.agent.model or model
-        self.agent.steps.append(reply := ReplyStep(key, at, [said], model, usage, terms=terms))
+        self.agent.steps.append(
+            reply := ReplyStep(key, at, [said], model, usage, terms=terms, workplace=self._workplace)
+        )
         self.replies[id] = reply
         if stop in _ENDINGS:
             self.agent.steps.append(EndStep(f"{key}/end", at, _ENDINGS[stop], message.error_message or ""))
@@ -259,7 +281,8 @@ class _Reader:
         """A call outside the conversation: warming the cache, a summary, or a tool's own."""
         usage, terms, *_ = _charge(holder.usage)
         if usage.total_tokens or usage.cost_usd:
-            self.agent.steps.append(ReplyStep(f"{key}/call", at, [], _model(holder) or model, usage, terms=terms))
+            key, model = f"{key}/call", _model(holder) or model
+            self.agent.steps.append(ReplyStep(key, at, [], model, usage, terms=terms, workplace=self._workplace))
 
     def _attribution(self, target: str, child: Usage, aggregate: Usage) -> None:
         self.attributed.setdefault(target, []).append(child)
@@ -291,7 +314,7 @@ class _Reader:
                 lost = SourceAgent(child, agent.id, missing=f"{self._place}: the transcript of {child} was not found")
                 self._family.agents.setdefault(child, lost)
         else:
-            agent.steps.append(MessageStep(key, at, "user", said))
+            agent.steps.append(MessageStep(key, at, "user", said, is_injected=True))
 
     def _summary(self, key: str, at: str, entry: _Entry) -> None:
         steps = self.agent.steps
@@ -299,7 +322,7 @@ class _Reader:
             kept = entry.first_kept_entry_id or entry.first_kept_entry_index or ""
             steps.append(CompactionStep(key, at, entry.summary, self._keys.get(kept)))
         else:
-            steps.append(MessageStep(key, at, "user", Content(entry.summary)))
+            steps.append(MessageStep(key, at, "user", Content(entry.summary), is_injected=True))
         self._spend(key, at, entry, self.agent.model)
         if steps[-1].key == key and entry.summary and not entry.from_hook:
             problem = f"{self._place}: the call that wrote this summary has no usage on record"
