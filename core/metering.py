@@ -8,6 +8,7 @@ a third of a second to load, so the tests only compare with them.
 
 import re
 from decimal import Decimal
+from operator import itemgetter
 from typing import Any
 
 from msgspec.structs import replace
@@ -26,6 +27,10 @@ _OTHER_MODELS_WORK = {"advisor_message": "advisor", "compaction": "compaction"}
 _TIERED = re.compile(r"(?:in|out)put_token_details\.(priority|flex)(?:_cache_read|_cache_creation|_reasoning)?")
 
 _WRITE_PARTS = ("cache_creation.ephemeral_5m_input_tokens", "cache_creation.ephemeral_1h_input_tokens")
+_FOUR_COUNTS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+_PLAIN_FIELDS = frozenset({*_FOUR_COUNTS, "cache_creation"})
+_four_counts = itemgetter(*_FOUR_COUNTS)
+_write_parts = itemgetter("ephemeral_5m_input_tokens", "ephemeral_1h_input_tokens")
 _CACHE_READS = (
     *("prompt_tokens_details.cached_tokens", "input_tokens_details.cached_tokens", "input_token_details.cache_read"),
     *("cached_tokens", "cached_input_tokens", "num_cached_tokens", "prompt_cache_hit_tokens"),
@@ -145,6 +150,8 @@ def disjoint_usage(raw: object, **settings: object) -> list[Charge]:
     """
     if type(raw) is not dict or not raw:
         return [Charge(UNKNOWN)]
+    if not settings and (charge := _plain_charge(raw)):
+        return [charge]
     fields = _Fields(raw)
     fresh, output = fields.count("input_tokens", "input"), fields.count("output_tokens", "output")
     read = fields.count("cache_read_input_tokens", "cacheRead") or 0
@@ -162,6 +169,24 @@ def disjoint_usage(raw: object, **settings: object) -> list[Charge]:
         reasons.append(missing.STATED_TOTAL)
     others = _iterations(iterations, usage, terms, reasons) if iterations else []
     return [Charge(usage.lacking(*reasons) if reasons else usage, terms or None), *others]
+
+
+def _plain_charge(raw: dict[str, Any]) -> Charge | None:
+    """A short cut for nearly every call of Claude Code: the four counts, and nothing else that bears on the price."""
+    try:
+        fresh, output, read, written = counts = _four_counts(raw)
+        brief, hourly = _write_parts(split := raw["cache_creation"])
+        for name in raw.keys() - _PLAIN_FIELDS:
+            if raw[name] and not (name in _SETTINGS and raw[name] in _ORDINARY):
+                return None
+    except (KeyError, TypeError):
+        return None
+    for count in (*counts, brief, hourly):
+        if type(count) is not int or not 0 <= count < _MOST_TOKENS:
+            return None
+    if len(split) > 2 or brief + hourly != written or not fresh + read + written:
+        return None
+    return Charge(Usage(fresh, output, read, written), {HOURLY_WRITES: hourly} if hourly else None)
 
 
 def _iterations(iterations: list[Any], top: Usage, terms: Terms, reasons: list[str]) -> list[Charge]:

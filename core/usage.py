@@ -67,8 +67,10 @@ class Usage(Struct, frozen=True, omit_defaults=True, gc=False, eq=False):
 
     def lacking(self, *reasons: str) -> "Usage":
         """The same figures as a lower bound."""
-        added = tuple(Missing(reason) for reason in reasons if Missing(reason) not in self.missing)
-        return replace(self, complete=False, missing=self.missing + added) if reasons else self
+        if not reasons:
+            return self
+        added = tuple([Missing(reason) for reason in reasons if (reason, 1) not in self.missing])
+        return replace(self, complete=False, missing=self.missing + added)
 
     def as_json(self) -> dict[str, object]:
         """Every field, with the cost as a plain decimal string."""

@@ -16,7 +16,7 @@ from rlmlog.stores import BUILT_IN
 
 CHECKOUT = Path(__file__).parents[1]
 FUNCTIONS = """context copy copy_all events export fork import_transcripts open_store redact remove replay reprice
-    request resume run seal sessions submit usage verify verify_all"""
+    request resume run seal sessions submit usage verify verify_all watch_transcripts"""
 CLASSES = "Event Projection RlmlogError Session State Store ToolCall Turn Usage Writer"
 ERRORS = """BadSettings DamagedLog DepthLimit Displaced HeadMissing InvalidInput KernelError LimitReached MissingExtra
     NameTaken NewerFormat NotAllowed OutcomeUnknown PluginError ProviderError Refused RequestRedacted RlmlogError
@@ -24,7 +24,7 @@ ERRORS = """BadSettings DamagedLog DepthLimit Displaced HeadMissing InvalidInput
     ErasedSince NoSandbox NotRecorded SealBroken"""
 PLUGINS = """CellResult CompactionStep Content DataShape EndStep Footprint HostCall Importer Kernel KernelSpec Kernels
     MailStep MessageStep NoteStep Provider ProviderSpec Reply ReplyReader ReplyStep Request ResultStep Source
-    SourceAgent SourceFile Tool Transcript Variables chat_completions"""
+    SourceAgent SourceFile Tool Transcript Variables Workplace chat_completions"""
 
 
 @pytest.mark.parametrize(

@@ -117,7 +117,7 @@ class Builder:
     def _start(self, agent: steps.SourceAgent, at: str) -> Iterator[Commit]:
         state = self._state
         if not state.seq:
-            # Checking settings loads pydantic, which takes as long as importing 20 MB.
+            # Only prices are checked: the first check in a process takes as long as importing a few megabytes.
             given = Settings(model=agent.model, labels=self._labels.at_start() if self._labels else {})
             given = changed(given, {"models": self._prices} if self._prices else {})
             yield self._journal.begin("imported", given), None, at

@@ -3,6 +3,7 @@
 Nothing is stored for this. What was erased shows, for as long as the import runs, where the log and the source differ.
 """
 
+from rlmlog.core.masking import MASK
 from rlmlog.core.spellings import Spellings
 from rlmlog.projections.transcript import REDACTED
 from rlmlog.runtime.audit.redaction import SHORTEST_REPEAT, SHORTEST_TEXT
@@ -23,6 +24,11 @@ def erased_parts(remains: str, original: str) -> list[str] | None:
         parts.append(original[start:found])
         start = found + len(piece)
     return [*parts, original[start:end]]
+
+
+def is_left_of(remains: str, original: str) -> bool:
+    """Whether it is that text, but for what was erased or masked."""
+    return remains == original or erased_parts(remains.replace(MASK, REDACTED), original) is not None
 
 
 class Erasures:

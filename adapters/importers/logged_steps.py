@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from rlmlog.adapters.importers import steps
 from rlmlog.adapters.importers.discovery import REVISION
-from rlmlog.adapters.importers.erasures import Erasures, erased_parts
+from rlmlog.adapters.importers.erasures import Erasures, is_left_of
 from rlmlog.adapters.importers.import_index import MISSING, ImportIndex, add_to_index, gap_key
 from rlmlog.core.events import (
     NO_BODY,
@@ -49,6 +49,8 @@ class LoggedSteps:
         self.title: Titled | None = None
         self.has_erasures = False
         self._last_replies: dict[str, str] = {}
+        self._maybe_partial: set[str] = set()
+        """The replies that were their agents' last at some import, and so may have been half written."""
         self._stand_ins: set[int] = set()
         """The steps of children whose transcripts were missing: copies of their lines, or their parents' word."""
 
@@ -73,6 +75,7 @@ class LoggedSteps:
             self.settings.append(event)
         elif isinstance(event, Imported):
             self.imports.append(event)
+            self._maybe_partial.update(self._last_replies.values())
         elif isinstance(event, Titled):
             self.title = event
         elif isinstance(event, Redacted):
@@ -121,11 +124,10 @@ class LoggedSteps:
             return True
         if isinstance(step, steps.ReplyStep) and self._has_lower_counts(step):
             return True
-        is_erased = any(event.erased for event in events)
         pairs = self._pairs(step, events)
-        if self._last_replies.get(events[0].agent) == step.key:  # It may have been imported half written.
+        if step.key in self._maybe_partial:
             pairs = ((was, now) for was, now in pairs if not now.startswith(was))
-        return any(was != now and not (is_erased and erased_parts(was, now)) for was, now in pairs)
+        return not all(is_left_of(was, now) for was, now in pairs)
 
     def _has_lower_counts(self, reply: steps.ReplyStep) -> bool:
         known = None if self.is_outdated else self.index.replies.get(reply.key)

@@ -8,7 +8,7 @@ from rlmlog.adapters.importers.steps import Workplace
 _WORKTREES = re.compile(
     r"/\.codex/worktrees/[^/]+/([^/]+)"
     r"|/(?:\.cursor/worktrees|\.claude-worktrees|conductor/workspaces)/([^/]+)"
-    r"|/([^/.][^/]*)(?:/\.[\w-]+/|/\.|/|[._-])worktrees/"
+    r"|/([^/.][^/]*)(?:/\.(?!codex/|cursor/)[\w-]+/|/\.|/|[._-])worktrees/"
 )
 _HOME = re.compile(r"(?:\w:|/mnt/\w)?(?:/(?:home|users)(?:/[^/]+)?|/root)?", re.IGNORECASE)
 

@@ -100,15 +100,16 @@ def _read(
     source: Source, recorded: list[FileRecord]
 ) -> tuple[list[FileRecord], list[tuple[FileRecord, FileRecord]], list[FileRecord]]:
     """The files as they are; each record that its file does not bear out, with that file; and those with no file."""
-    given = {file.path: file for file in source.files}
-    paths = {_printable(path): path for path in (*given, *source.beside)}
+    paths = {_printable(path): path for path in (*(file.path for file in source.files), *source.beside)}
     in_place = {was.path: was for was in recorded if was.path in paths}
     away = [was for was in recorded if was.path not in paths]
-    files, broken, arrivals = [], [], []
+    files, broken, arrivals, shared = [], [], [], [file for file in source.files if file.digest]
     for shown, path in paths.items():
         was, beginnings = in_place.get(shown), set[str]()
-        if path in given and given[path].digest:
-            now = FileRecord(shown, given[path].size, given[path].digest)
+        if parts := [file for file in shared if file.path == path]:
+            digests = [part.digest for part in parts]  # A database has a part for each agent.
+            whole = sha256("".join(sorted(digests)).encode()).hexdigest() if parts[1:] else digests[0]
+            now = FileRecord(shown, sum(part.size for part in parts), whole)
         elif hashed := _hash(path, {one.size for one in ([was] if was else away)}):
             now, beginnings = FileRecord(shown, *hashed[:2]), hashed[2]
         else:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from rlmlog.adapters.importers.erasures import is_left_of
 from rlmlog.adapters.importers.logged_steps import LoggedSteps
 from rlmlog.adapters.importers.steps import MessageStep, ReplyStep, Transcript
 from rlmlog.core.events import ROOT, Body, Rule, Titled
@@ -89,8 +90,6 @@ def retitle(state: State, transcript: Transcript, logged: LoggedSteps) -> Rule:
             yield Titled(agent=ROOT, quotes=seq)
         return
     was = logged.title if logged.title and logged.title.seq == state.first_prompt else None
-    if was and was.erased:
-        logged.erasures.learn(was.text, title)
-    title = logged.erasures.mask(title)
-    if (title or state.first_prompt) and not (was and (was.text == title or (was.erased and not was.text))):
-        yield Titled(agent=ROOT, part_of=seq, body=Body(title))
+    is_on_record = was and (is_left_of(was.text, title) or (was.erased and not was.text))
+    if (title or state.first_prompt) and not is_on_record:
+        yield Titled(agent=ROOT, part_of=seq, body=Body(logged.erasures.mask(title)))

@@ -35,7 +35,7 @@ async def update(
     `given` are labels for the whole session. With `may_repeat`, its spend is kept out of the store's totals until
     `conclude` is called.
     """
-    state, agents = journal.state, transcript.agents
+    state, agents, before = journal.state, transcript.agents, journal.state.seq
     labels = Labels(logged, format, transcript.workplace)
     reconciler = Reconciler(logged.index, agents, logged.is_outdated)
     builder = Builder(journal, logged.index, reconciler, prices, may_repeat, labels)
@@ -63,6 +63,9 @@ async def update(
         elif not count % _STEPS_A_TURN:
             await asyncio.sleep(0)
     at = max(at, state.updated_at)
+    if state.last_spend > before > 0:  # The new calls may be earlier ones, such as those of a child that was missing.
+        last = next(step for *_, step in reversed(entries) if isinstance(step, steps.ReplyStep) and step.usage)
+        stage([(labels.follow(last.workplace, state.seq + 1), None, at)])
     for agent in agents if logged.events and logged.is_outdated else ():
         # Earlier releases took a local command for the start of a run, whose end was then unknown.
         if state.agents[agent.id].status == "unknown" and (ending := amendments.last_ending(agent)):

@@ -30,16 +30,20 @@ async def _import(location: str, batch: list[Job], plan: ImportPlan) -> list[Ses
 
 
 def main() -> None:
-    gc.set_threshold(100_000)  # Decoded lines hold no cycles.
+    gc.disable()
     messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_receive, args=(messages,), daemon=True).start()
     with open(os.dup(1), "wb") as results:
         os.dup2(2, 1)  # What a plug-in prints must not be taken for a result.
         location, plan = messages.get()
+        plan.owns_the_loop = True
         while True:
             result = pickle.dumps(asyncio.run(_import(location, messages.get(), plan)))
             results.write(len(result).to_bytes(LENGTH_BYTES) + result)
             results.flush()
+            # Decoded lines hold no cycles, so one collection a batch is enough, and what it leaves is there to stay.
+            gc.collect()
+            gc.freeze()
 
 
 if __name__ == "__main__":

@@ -107,3 +107,24 @@ def test_other_models_work_comes_on_top_and_a_breakdown_does_not():
     ]
     novel = disjoint_usage(ANTHROPIC | {"iterations": [own | {"type": "dream"}]})[0].usage
     assert novel.missing == (("unknown_field:iterations.dream", 1),)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {},
+        {"cache_creation": {"ephemeral_5m_input_tokens": 15, "ephemeral_1h_input_tokens": 25}},
+        {"cache_creation": {"ephemeral_5m_input_tokens": 40, "ephemeral_1h_input_tokens": 0, "ephemeral_1d": 3}},
+        {"cache_creation": None},
+        {"cache_creation_input_tokens": 0},
+        {"output_tokens": True},
+        {"input_tokens": -1},
+        {"service_tier": "priority"},
+        {"speed": ["fast"]},
+        {"novel": 1},
+    ],
+)
+def test_the_short_cut_for_plain_usage_gives_what_the_full_reading_does(change):
+    raw = {name: value for name, value in ANTHROPIC.items() if name not in ("server_tool_use", "output_tokens_details")}
+    (short,), (full,) = disjoint_usage(raw | change), disjoint_usage(raw | change, speed=None)
+    assert (short, short.usage.missing) == (full, full.usage.missing)

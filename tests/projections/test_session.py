@@ -30,6 +30,8 @@ def test_a_change_of_settings_keeps_the_others_and_skips_those_of_a_later_releas
         (e.ContextAttached, {}, "attached_context", 3),
         (e.Imported, {"source_format": "atif", "fingerprint": "f"}, "last_import", 3),
         (e.Imported, {"source_format": "atif", "fingerprint": "f"}, "fingerprint", "f"),
+        (e.Titled, {}, "first_prompt", 3),
+        (e.Titled, {"quotes": 1}, "first_prompt", 1),
         (e.Unknown, {"stated_type": "novel"}, "unknown_types", {"novel": 2}),
     ],
 )

@@ -85,6 +85,7 @@ class Reader:
         self._titles: dict[str, str] = {}
         self._summaries: list[dict[str, Any]] = []
         self._first_place: Workplace | None = None
+        self._last_place: tuple[object, Workplace | None] = None, None
         self._sizes: dict[str, int] = {}
         """By agent, the size that its context has after the compaction that is under way."""
         self._has_answered = False
@@ -230,7 +231,9 @@ class Reader:
             self.is_out_of_order |= call.agent is not self.root
             return
         if not call.reply.parts:
-            call.reply.workplace = workplace(line.cwd, line.git_branch)
+            if (stated := (line.cwd, line.git_branch)) != self._last_place[0]:
+                self._last_place = stated, workplace(*stated)
+            call.reply.workplace = self._last_place[1]
         call.reply.parts.append(part)
         for tool_call in part.calls:
             self._children.called(agent, tool_call, call.reply.at, f"{self._path}:{number}")

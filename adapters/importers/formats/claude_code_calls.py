@@ -102,7 +102,7 @@ class ApiCalls:
         self._by_id: defaultdict[str, list[ApiCall]] = defaultdict(list)
         self._by_moment: dict[tuple[str, Moment], ApiCall] = {}
         self._changed: dict[int, ApiCall] = {}
-        self._shortfalls: defaultdict[str, dict[int, str]] = defaultdict(dict)
+        self._shortfalls: defaultdict[str, dict[int, ApiCall]] = defaultdict(dict)
         self.by_agent: defaultdict[str, list[ApiCall]] = defaultdict(list)
         self.turns: defaultdict[str, int] = defaultdict(int)
 
@@ -169,17 +169,22 @@ class ApiCalls:
                 reply.key = call.agent.key(label(f"{key}/{call.first_line}"))
             _bill(call)
             self._note_shortfall(call)
+        for agent in {call.agent.id: call.agent for call in changed}.values():
+            self._report_shortfall(agent)
         return changed
 
     def _note_shortfall(self, call: ApiCall) -> None:
-        agent, usage, shortfalls = call.agent, call.reply.usage or NOTHING, self._shortfalls[call.agent.id]
+        usage, shortfalls = call.reply.usage or NOTHING, self._shortfalls[call.agent.id]
         if usage.complete:
             shortfalls.pop(id(call), None)
         else:
+            shortfalls[id(call)] = call
+
+    def _report_shortfall(self, agent: SourceAgent) -> None:
+        if call := next(iter(self._shortfalls[agent.id].values()), None):
             problem = "the usage falls short here, and perhaps later too"
-            shortfalls[id(call)] = f"{call.place}: {problem}. Missing: {'; '.join(map(str, usage.reasons))}"
-        if shortfalls:
-            agent.gap("provisional", missing.IN_USAGE, next(iter(shortfalls.values())))
+            reasons = "; ".join(map(str, (call.reply.usage or NOTHING).reasons))
+            agent.gap("provisional", missing.IN_USAGE, f"{call.place}: {problem}. Missing: {reasons}")
         else:
             agent.gaps.pop("provisional", None)
 

@@ -50,6 +50,8 @@ class PromptQueue:
 
     def delivered(self) -> list[MessageStep]:
         """Ask as a reply begins: those that were removed for it, and that no line has told."""
+        if not self._removed:
+            return []
         removed, self._removed = self._removed, []
         untold = (one for one in removed if not one.is_told and one.said != Content())
         return [MessageStep(f"{one.key}/prompt", one.removed_at, "user", one.said) for one in untold]

@@ -200,9 +200,8 @@ class _Thread:
 
     def _learn(self, at: str, kind: str, payload: dict[str, Any]) -> None:
         agent, item = self.agent, payload.get("item") or payload
-        if kind == "turn_context" or (
-            kind == "session_meta" and (not agent.started_at or payload.get("id") == self._id)
-        ):
+        is_own_meta = kind == "session_meta" and (not agent.started_at or payload.get("id") == self._id)
+        if is_own_meta or kind == "turn_context":
             self._move(payload)
         elif kind == "thread_name_updated":
             self.name = str(payload.get("thread_name") or "")

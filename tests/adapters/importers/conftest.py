@@ -35,6 +35,21 @@ class Auditor:
     async def bill(self):
         return (await usage(self.store)).total
 
+    async def by_call(self, *keys, session=None):
+        """The values of these labels for each call."""
+        events, periods = await self.events(session=session), []
+        for event in events:
+            if event.type in ("session_started", "configured") and "labels" in event.body.data:
+                start = getattr(event, "since", None) or event.seq
+                periods = [*(one for one in periods if one[0] < start), (start, event.body.data["labels"])]
+
+        def value(key, seq):
+            first, labels = next(((start, labels) for start, labels in periods if key in labels), (0, {}))
+            return [labels, *(labels for start, labels in periods if first <= start <= seq)][-1].get(key)
+
+        calls = (event for event in events if event.type in ("message", "call_ended") and event.usage)
+        return [tuple(value(key, call.seq) for key in keys) for call in calls]
+
     async def events(self, kind=None, session=None):
         found = reading.events(self.store, session or self.report.sessions[0].session)
         return [event async for event in found if kind in (None, event.type)]

@@ -59,3 +59,18 @@ def test_replay_dates_each_day(tmp_path):
         "2026-05-02 UTC",
         "tomorrow",
     ]
+
+
+def test_a_large_import_prints_a_summary_that_still_names_an_edit(tmp_path):
+    def logs(*more):
+        for n in range(20):
+            write(tmp_path / f"logs/s{n}.jsonl", Claude(f"s{n}").reply(1, id=f"m{n}"), "torn", *more)
+        return "import", tmp_path / "logs", "--store", tmp_path / "store"
+
+    shown = rlmlog(*logs(), "--label", "team=a").stdout
+    assert "20 sessions (20 new)" in shown and len(shown.splitlines()) < 8
+    logs(main.user(2, "more", sessionId=None))
+    (path := tmp_path / "logs/s7.jsonl").write_text(path.read_text().replace('"ok"', '"no"'))
+    shown = rlmlog("import", tmp_path / "logs", "--store", tmp_path / "store").stdout
+    assert f"s7: {path} was edited" in shown and "ls --label source_changed=true" in shown
+    assert rlmlog(*logs(), "--verbose").stdout.count("cannot be read") == 20
