@@ -1,7 +1,9 @@
 """Import speed on generated Claude Code logs, and `rlmlog usage` against ccusage.
 
     python benchmarks/importing.py [--megabytes 500] [--ccusage PATH]
+    python benchmarks/importing.py --projects DIR [--agentsview PATH]
 
+The second form compares first imports of a Claude Code `projects` folder: pip install agentsview==0.46.1
 ccusage is taken from PATH unless it is named: npm install --global ccusage@20.0.24
 """
 
@@ -107,8 +109,8 @@ class Logs:
         return [{**common, "content": [block], "stop_reason": stop, "usage": usage} for block in blocks]
 
 
-def run(command: list[str], **environment: str) -> tuple[float, float, float, Any]:
-    """Seconds, CPU seconds, the peak MB of the largest process, and the JSON that it printed."""
+def run(command: list[str], **environment: str) -> tuple[float, float, float, bytes]:
+    """Seconds, CPU seconds, the peak MB of the largest process, and what it printed."""
     began = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | environment) as process:
         printed = process.stdout.read() if process.stdout else b""
@@ -116,14 +118,32 @@ def run(command: list[str], **environment: str) -> tuple[float, float, float, An
     if status:
         sys.exit(f"{' '.join(command)} failed")
     peak = used.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
-    return time.perf_counter() - began, used.ru_utime + used.ru_stime, peak, json.loads(printed)
+    return time.perf_counter() - began, used.ru_utime + used.ru_stime, peak, printed
+
+
+def against_agentsview(projects: str, agentsview: str) -> None:
+    ours, theirs = [], []
+    for _ in range(3):
+        with tempfile.TemporaryDirectory() as scratch:
+            ours.append(run([*RLMLOG, "import", projects, "--store", f"jsonl:{scratch}/store"]))
+            quiet = {"AGENTSVIEW_TELEMETRY_ENABLED": "0", "AGENTSVIEW_DISABLE_UPDATE_CHECK": "1"}
+            places = {"HOME": scratch, "AGENTSVIEW_DATA_DIR": f"{scratch}/data", "CLAUDE_PROJECTS_DIR": projects}
+            theirs.append(run([agentsview, "sync"], AGENTSVIEW_NO_DAEMON="1", **quiet, **places))
+    for column, what in enumerate(("elapsed", "CPU")):
+        own, peer = (statistics.median(one[column] for one in runs) for runs in (ours, theirs))
+        print(f"{what:8} rlmlog {own:6.2f} s  agentsview {peer:6.2f} s, {peer / own:.1f} times as long")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--megabytes", type=int, default=500)
     parser.add_argument("--ccusage", default=shutil.which("ccusage"))
+    parser.add_argument("--projects")
+    parser.add_argument("--agentsview", default="agentsview")
     options = parser.parse_args()
+    if options.projects:
+        against_agentsview(os.path.abspath(options.projects), options.agentsview)
+        return
     with tempfile.TemporaryDirectory() as scratch:
         logs, store = Logs(Path(scratch, "claude")), ["--store", f"jsonl:{scratch}/store", "--json"]
         while logs.counts["bytes"] < options.megabytes * 1e6:
@@ -141,14 +161,14 @@ def main() -> None:
             if options.ccusage:
                 command = [options.ccusage, "claude", "daily", "--offline", "--json"]
                 theirs.append(run(command, CLAUDE_CONFIG_DIR=str(logs.home)))
-        total, seconds = ours[0][3]["total"], statistics.median(one[0] for one in ours)
+        total, seconds = json.loads(ours[0][3])["total"], statistics.median(one[0] for one in ours)
         if any(total[bucket] != counts[bucket] for bucket in ("input", "output", "cache_read", "cache_write")):
             sys.exit(f"the total {total} is not that of the logs")
         print(f"rlmlog usage  {seconds:6.2f} s  ${float(total['cost_usd']):,.2f}")
         if not theirs:
             print("ccusage was not found, so it was not compared")
             return
-        peer, cost = statistics.median(one[0] for one in theirs), theirs[0][3]["totals"]["totalCost"]
+        peer, cost = statistics.median(one[0] for one in theirs), json.loads(theirs[0][3])["totals"]["totalCost"]
         print(f"ccusage       {peer:6.2f} s  ${cost:,.2f}, {peer / seconds:.1f} times as long")
 
 

@@ -130,7 +130,7 @@ def _progress(stack: ExitStack) -> Progress:
             bar = stack.enter_context(click.progressbar(length=due, label=label, file=sys.stderr))
         if bar is not None:
             bar.update(done - bar.pos)
-        elif time.monotonic() - last_line > _SECONDS_A_LINE:
+        elif 0 < done < due and time.monotonic() - last_line > _SECONDS_A_LINE:
             last_line = time.monotonic()
             say(f"Imported {done / 1e6:,.0f} of {due / 1e6:,.0f} MB")
 

@@ -17,6 +17,7 @@ from msgspec import Struct
 from rlmlog.adapters.importers import source_files
 from rlmlog.adapters.importers.discovery import fingerprint
 from rlmlog.adapters.importers.logged_steps import LoggedSteps
+from rlmlog.adapters.importers.session_links import LIVE
 from rlmlog.adapters.importers.steps import Source, SourceAgent
 from rlmlog.adapters.importers.values import digest
 
@@ -71,7 +72,9 @@ def audit(source: Source, agents: list[SourceAgent], logged: LoggedSteps, *, onl
             findings.append(f"{now.path} was edited or shortened: it has {now.size:,} bytes of {was.size:,}.")
         elif was.sha256:
             findings.append(f"{now.path} was edited: it no longer begins with the bytes that were imported.")
-    if logged.events and (broken or not recorded):
+    # What an agent appended as it ran was not read from these files.
+    is_live = bool(logged.imports) and logged.imports[-1].fingerprint.startswith(LIVE)
+    if logged.events and (broken or not (recorded or is_live)):
         found, path = logged.compare(agents), broken[0][1].path if broken else main
         said = [f"{path} was edited: it now differs from {_events(found.edited)}."] if found.edited else []
         # Without a record of the files, an agent's absence may only mean that its file was not given.
