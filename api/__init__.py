@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from rlmlog.adapters.operations.secrets import secrets as secrets
     from rlmlog.adapters.operations.spend import usage as usage
     from rlmlog.adapters.operations.submitting import submit as submit
+    from rlmlog.adapters.operations.watching import watch_transcripts as watch_transcripts
     from rlmlog.adapters.recording.session import Session as Session
     from rlmlog.core.errors import RlmlogError as RlmlogError
     from rlmlog.core.events import Event as Event
@@ -84,6 +85,7 @@ _HOMES = {
     "usage": "adapters.operations.spend",
     "verify": "runtime.audit.verification",
     "verify_all": "adapters.operations.sealing",
+    "watch_transcripts": "adapters.operations.watching",
 }
 _MODULES = ("blocking", "errors", "plugins")
 

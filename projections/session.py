@@ -10,6 +10,7 @@ from rlmlog.core.events import (
     Resumed,
     SessionStarted,
     SkillsCompiled,
+    Titled,
     Unknown,
 )
 from rlmlog.core.state import Agent
@@ -56,6 +57,10 @@ def imported(state: State, event: Imported) -> None:
     state.last_import, state.fingerprint = event.seq, event.fingerprint
 
 
+def titled(state: State, event: Titled) -> None:
+    state.first_prompt = event.quotes or event.seq
+
+
 def unknown(state: State, event: Unknown) -> None:
     state.unknown_types[event.type] = state.unknown_types.get(event.type, 0) + 1
 
@@ -68,5 +73,6 @@ FOLDS = {
     Paused: paused,
     Resumed: resumed,
     Imported: imported,
+    Titled: titled,
     Unknown: unknown,
 }

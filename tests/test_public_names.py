@@ -15,9 +15,9 @@ from rlmlog import blocking, errors, plugins
 from rlmlog.stores import BUILT_IN
 
 CHECKOUT = Path(__file__).parents[1]
-FUNCTIONS = """build_catalogue context copy copy_all events export fork import_transcripts open_store prune redact
-    redact_all remove replay reprice request resume run seal search sessions submit usage verify verify_all"""
-FUNCTIONS += " explain secrets"
+FUNCTIONS = """build_catalogue context copy copy_all events explain export fork import_transcripts open_store prune
+    redact redact_all remove replay reprice request resume run seal search secrets sessions submit usage verify
+    verify_all watch_transcripts"""
 CLASSES = "Event Projection RlmlogError Session State Store ToolCall Turn Usage Writer"
 ERRORS = """BadSettings DamagedLog DepthLimit Displaced HeadMissing InvalidInput KernelError LimitReached MissingExtra
     NameTaken NewerFormat NotAllowed OutcomeUnknown PluginError ProviderError Refused RequestRedacted RlmlogError
@@ -25,7 +25,7 @@ ERRORS = """BadSettings DamagedLog DepthLimit Displaced HeadMissing InvalidInput
     ErasedSince NoSandbox NotRecorded SealBroken"""
 PLUGINS = """CellResult CompactionStep Content DataShape EndStep Footprint HostCall Importer Kernel KernelSpec Kernels
     MailStep MessageStep NoteStep Provider ProviderSpec Reply ReplyReader ReplyStep Request ResultStep Source
-    SourceAgent SourceFile Tool Transcript Variables chat_completions"""
+    SourceAgent SourceFile Tool Transcript Variables Workplace chat_completions"""
 
 
 @pytest.mark.parametrize(

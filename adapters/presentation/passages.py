@@ -28,6 +28,8 @@ def passages(event: Event) -> Iterator[list[Passage]]:
     is_result = isinstance(event, kinds.ToolResult | kinds.McpReturned | kinds.StepEnded)
     if is_result or (isinstance(event, kinds.Message) and event.role == "tool"):
         yield [Passage("result", body.text), Passage("result", _text_in(body.data))]
+    elif isinstance(event, kinds.Titled) and event.part_of:
+        return  # Its message has the same words.
     elif isinstance(event, kinds.McpCalled):
         yield [Passage("call", f"{_text_in(body.data)}\n{body.name}", body.name)]
     elif isinstance(event, kinds.ModelCalled):

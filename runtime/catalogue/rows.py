@@ -26,6 +26,7 @@ from rlmlog.core.events import (
     Redacted,
     SessionStarted,
     Spawned,
+    Titled,
     ToolResult,
     UsageCorrected,
 )
@@ -49,7 +50,7 @@ QUARTER_HOUR = 900
 """In seconds. Every time zone's days begin at a multiple of it."""
 _LARGEST_IN_NANODOLLARS = 10**6
 # These keep the record and are no work of the session, so they do not make it any younger.
-_UPKEEP = frozenset({Configured, Gap, Imported, Recovered, Redacted, UsageCorrected})
+_UPKEEP = frozenset({Configured, Gap, Imported, Recovered, Redacted, Titled, UsageCorrected})
 
 
 class EarlierRowsChanged(Exception):
