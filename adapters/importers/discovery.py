@@ -9,15 +9,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rlmlog.adapters.importers import source_files
-from rlmlog.adapters.importers.importer import IMPORTERS, titles
+from rlmlog.adapters.importers import databases, source_files
+from rlmlog.adapters.importers.importer import IMPORTERS, LookAlike, titles
 from rlmlog.adapters.importers.steps import Source, SourceFile
 from rlmlog.adapters.importers.values import digest
 from rlmlog.core.errors import InvalidInput
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json")
-# Backups, and other agents' databases. They are not read, but named if they hold usage.
-_MAY_HOLD_USAGE = re.compile(r"\.jsonl\W|\.(db|sqlite3?)$")
+_DATABASES = (".db", ".sqlite", ".sqlite3")
+# Backups. They are not read, but named if they hold usage.
+_MAY_HOLD_USAGE = re.compile(r"\.jsonl\W|\.db[._](?!json)")
 _PACKED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd")
 _SKIPPED_FOLDERS = frozenset({"node_modules", ".git"})
 _LAYOUT = (
@@ -63,7 +64,8 @@ def discover(paths: Iterable[str]) -> Discovery:
         for one in grouped if left_out else ():
             one.left_out = [path for file in one.files for path in left_out[file.path]]
         sources += [one for one in grouped if any((file.id, file.parent) in asked for file in one.files)]
-    return Discovery(sources, search.problems, search.skipped)
+    read = {path for source in sources for path in source.beside} if search.skipped else set()
+    return Discovery(sources, search.problems, {path: why for path, why in search.skipped.items() if path not in read})
 
 
 def _distinct(by_size: list[SourceFile]) -> tuple[list[SourceFile], list[tuple[SourceFile, SourceFile]]]:
@@ -73,14 +75,16 @@ def _distinct(by_size: list[SourceFile]) -> tuple[list[SourceFile], list[tuple[S
     """
     longest = {(file.id, file.parent): file for file in by_size}
     pairs = ((file, longest[file.id, file.parent]) for file in by_size)
-    rivals = [
-        (file, other) for file, other in pairs if file is not other and not source_files.begins(other.path, file.path)
-    ]
+    rivals = [(file, other) for file, other in pairs if file is not other and not _is_within(file, other)]
     return list(longest.values()), rivals
 
 
+def _is_within(file: SourceFile, other: SourceFile) -> bool:
+    return file.digest == other.digest if file.digest or other.digest else source_files.begins(other.path, file.path)
+
+
 def fingerprint(source: Source) -> str:
-    stamps: list[object] = [(file.size, file.modified_ns) for file in source.files]
+    stamps: list[object] = [file.digest or (file.size, file.modified_ns) for file in source.files]
     for path in source.beside:
         with suppress(OSError):
             stamps.append(((status := os.stat(path)).st_size, status.st_mtime_ns))
@@ -129,12 +133,15 @@ class _Search:
             self._look(path)
         elif name.endswith((".jsonl.bz2", ".jsonl.xz", ".jsonl.zip")):
             self.skipped[path] = f"{path} is compressed: unpack it first"
+        elif name.endswith(_DATABASES):
+            self._look(path)
         elif _MAY_HOLD_USAGE.search(name) and os.path.isfile(path):
             with suppress(OSError, *source_files.CANNOT_UNPACK):
-                if source_files.has_usage(b"".join(_sample(path))):
-                    self.skipped[path] = (
-                        f"{path} has token counts, but is not named like a transcript: name it to try it"
-                    )
+                self._name_if_it_has_usage(path, "is not named like a transcript: name it to try it")
+
+    def _name_if_it_has_usage(self, path: str, why: str) -> None:
+        if source_files.has_usage(b"".join(_sample(path))):
+            self.skipped[path] = f"{path} has token counts, but {why}"
 
     def _closed_folder(self, error: OSError) -> None:
         self.problems[error.filename] = f"{error.filename} cannot be searched: {source_files.cause(error)}"
@@ -157,20 +164,49 @@ class _Search:
         if path in self._seen:
             return
         self._seen.add(path)
+        may_be_database = source_files.unpacked_name(path).lower().endswith(_DATABASES)
         try:
             status = os.stat(path)
             if not stat.S_ISREG(status.st_mode):
                 if named:
                     raise InvalidInput(f"{path} is not a regular file: save it as one first")
+            elif (named or may_be_database) and databases.is_database(path):
+                self._look_in_database(path, named, status.st_mtime_ns)
+            elif may_be_database and not named:
+                self._name_if_it_has_usage(path, "is not a SQLite database")
             elif found := self._recognise(path, named):
                 found.size, found.modified_ns = status.st_size, status.st_mtime_ns
                 self.found.append(found)
+        except LookAlike as program:
+            why = f"{path} looks like a transcript of {program}, which rlmlog does not read"
+            (self.problems if named else self.skipped)[path] = why
         except InvalidInput as error:
             self.problems[path] = str(error)
         except FileNotFoundError:
             pass  # Its agent has just removed it.
         except (OSError, *source_files.UNREADABLE, *source_files.CANNOT_UNPACK) as error:
             self.problems[path] = f"{path} cannot be read: {source_files.cause(error)}"
+
+    def _look_in_database(self, path: str, named: bool, modified_ns: int) -> None:
+        # Its WAL lies beside the file itself, not beside a link to it.
+        path, found = os.path.realpath(path), []
+        try:
+            with databases.reading(path) as database:
+                for name, importer in self.importers.items():
+                    for file in importer.sessions_in(database):
+                        file.format, file.modified_ns = name, modified_ns
+                        found.append(file)
+        except InvalidInput as error:
+            # A browser's locked database is no reason to fail the import of a home folder.
+            if named or source_files.has_usage(b"".join(_sample(path))):
+                raise
+            self.skipped[path] = str(error)
+            return
+        self.found += found
+        if named and not found:
+            raise InvalidInput(f"{path} is a database that holds no messages of {titles()}")
+        if not found:
+            self._name_if_it_has_usage(path, "is not a database of a program that rlmlog reads")
 
     def _recognise(self, path: str, named: bool) -> SourceFile | None:
         name = source_files.unpacked_name(path).lower()

@@ -5,10 +5,29 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rlmlog.adapters.importers.databases import Database
 from rlmlog.adapters.importers.steps import Source, SourceFile, Transcript
 from rlmlog.adapters.importers.values import session_id
 from rlmlog.core.ports.entry_points import Plugins
 from rlmlog.core.ports.store import Store
+
+
+class LookAlike(Exception):
+    """Raised, with a program's name, for a file that has an importer's shape but may count in its own way."""
+
+
+def families(found: list[SourceFile]) -> dict[str, list[SourceFile]]:
+    """The files by their topmost agent, which may be absent. Parents come first, and otherwise the order is kept."""
+    parents, members = {file.id: file.parent for file in found}, []
+    for file in found:
+        line = {file.id: None}
+        while (above := parents.get(next(reversed(line)))) and above not in line:
+            line[above] = None
+        members.append((len(line), next(reversed(line)), file))
+    by_root: dict[str, list[SourceFile]] = {}
+    for _, root, file in sorted(members, key=lambda member: member[0]):
+        by_root.setdefault(root, []).append(file)
+    return by_root
 
 
 def _one_session_a_file(found: list[SourceFile]) -> list[Source]:
@@ -33,6 +52,8 @@ class Importer:
     """A regular expression. A file whose first or last MiB matches it is searched past its first 200 lines."""
     document_sign: bytes = b""
     """Likewise, for a file that is one JSON document: only one that matches is read whole and shown to `recognise`."""
+    sessions_in: Callable[[Database], list[SourceFile]] = lambda _: []
+    """Given any SQLite database: a file for each agent in it, with its `size` and `digest`, if it is of this format."""
     merges_files: bool = False
     """Whether `read` can merge two different files of one agent. If not, the shorter is reported and left out."""
     first_call: Callable[[Source], tuple[str, str] | None] = lambda _: None

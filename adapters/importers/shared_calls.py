@@ -91,12 +91,13 @@ def _match_calls(held: Held, session_links: SessionLinks, settled: Mapping[str, 
 
     has_live = not session_links.live.isdisjoint(held)
 
-    def precedence(session: str) -> tuple[bool, int, str, str]:
+    def precedence(session: str) -> tuple[bool, int, str, str, str]:
         """The first to sort pays: a whole, a fork's source, the first to start, the first to diverge."""
+        copied_until = max((reply.at for _, reply in calls[session] if reply.is_forked), default="")
         start = min((reply.at for _, reply in calls[session]), default="")
         parting = min((reply.at for identity, reply in calls[session] if holders[identity] == 1), default="")
         generation = len(session_links.ancestors(session)) + bool(session_links.links[session])
-        return session in session_links.wholes, generation, start, parting
+        return session in session_links.wholes, generation, copied_until, start, parting
 
     def arrival(session: str) -> tuple[bool, str]:
         """Beside a live session, whichever had a call first keeps it: the other's writer may hold its lock for long.

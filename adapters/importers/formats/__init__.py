@@ -7,11 +7,19 @@ from rlmlog.adapters.importers.formats import (
     claude_code_home,
     codex,
     codex_home,
+    copilot_cli,
+    copilot_cli_home,
+    gemini_cli,
+    gemini_cli_home,
     nano_rlm,
+    opencode,
+    opencode_home,
     prime_agent,
     prime_agent_home,
 )
 from rlmlog.adapters.importers.importer import Importer
+
+_IN_AN_OBJECT = rb"\A[^\[{]{0,9}\{(?s:.*?)"
 
 ATIF = Importer(
     title="ATIF",
@@ -43,6 +51,27 @@ CODEX = Importer(
     line_sign=b'"session_meta"|"response_item"',
     checks_itself=True,
 )
+COPILOT_CLI = Importer(
+    title="Copilot CLI",
+    recognise=copilot_cli_home.recognise,
+    read=copilot_cli.read,
+    group=copilot_cli_home.group,
+    line_sign=rb'"session\.start"|"assistant\.message"',
+    first_call=copilot_cli_home.first_call,
+    checks_itself=True,
+)
+GEMINI_CLI = Importer(
+    title="Gemini CLI",
+    recognise=gemini_cli_home.recognise,
+    read=gemini_cli.read,
+    group=gemini_cli_home.group,
+    surroundings=gemini_cli_home.surroundings,
+    line_sign=b'"projectHash"',
+    document_sign=_IN_AN_OBJECT + b'"projectHash"',
+    merges_files=True,  # Resuming copies a document to JSON Lines. Older versions began a file at each compaction.
+    first_call=gemini_cli_home.first_call,
+    checks_itself=True,
+)
 NANO_RLM = Importer(
     title="nano-rlm",
     recognise=nano_rlm.recognise,
@@ -51,6 +80,18 @@ NANO_RLM = Importer(
     surroundings=nano_rlm.surroundings,
     line_sign=b'"turn":',
     document_sign=b'"prompt_preview"',
+    checks_itself=True,
+)
+OPENCODE = Importer(
+    title="OpenCode",
+    recognise=opencode_home.recognise,
+    read=opencode.read,
+    group=opencode_home.group,
+    surroundings=opencode_home.surroundings,
+    document_sign=_IN_AN_OBJECT + rb'"id"\s*:\s*"ses_',
+    sessions_in=opencode_home.sessions_in,
+    merges_files=True,  # A migration leaves the old layout behind.
+    first_call=opencode_home.first_call,
     checks_itself=True,
 )
 PRIME_AGENT = Importer(

@@ -1,5 +1,7 @@
 import pytest
 
+from rlmlog.adapters.importers.discovery import discover
+from rlmlog.adapters.importers.importer import IMPORTERS
 from rlmlog.adapters.operations.importing import import_transcripts
 from rlmlog.adapters.operations.spend import usage
 from rlmlog.core.usage import total
@@ -38,6 +40,15 @@ class Auditor:
     async def events(self, kind=None, session=None):
         found = reading.events(self.store, session or self.report.sessions[0].session)
         return [event async for event in found if kind in (None, event.type)]
+
+
+@pytest.fixture
+def transcript_of():
+    def read(path):
+        (source,) = discover([str(path)]).sources
+        return IMPORTERS[source.format].read(source)
+
+    return read
 
 
 @pytest.fixture

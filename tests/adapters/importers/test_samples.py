@@ -42,6 +42,12 @@ async def test_every_agent_has_its_expected_totals_and_parent(auditor, folder):
     assert overall == expected["total"]
 
 
+@samples("total.json")
+async def test_a_session_has_its_known_total(auditor, folder):
+    total = (await auditor.load(folder)).total
+    assert (counts(total), total.complete) == (json.loads((folder / "total.json").read_text()), True)
+
+
 @samples("ground-truth.json")
 async def test_prime_agents_totals_are_what_its_provider_served(auditor, folder):
     truth = json.loads((folder / "ground-truth.json").read_text(), parse_float=Decimal)
