@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from rlmlog import plugins as plugins
     from rlmlog.adapters.operations.copying import copy as copy
     from rlmlog.adapters.operations.copying import copy_all as copy_all
+    from rlmlog.adapters.operations.explaining import explain as explain
     from rlmlog.adapters.operations.exporting import export as export
     from rlmlog.adapters.operations.importing import import_transcripts as import_transcripts
     from rlmlog.adapters.operations.pruning import prune as prune
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from rlmlog.adapters.operations.sealing import seal as seal
     from rlmlog.adapters.operations.sealing import verify_all as verify_all
     from rlmlog.adapters.operations.searching import search as search
+    from rlmlog.adapters.operations.secrets import secrets as secrets
     from rlmlog.adapters.operations.spend import usage as usage
     from rlmlog.adapters.operations.submitting import submit as submit
     from rlmlog.adapters.recording.session import Session as Session
@@ -60,6 +62,7 @@ _HOMES = {
     "copy": "adapters.operations.copying",
     "copy_all": "adapters.operations.copying",
     "events": "runtime.log.reading",
+    "explain": "adapters.operations.explaining",
     "export": "adapters.operations.exporting",
     "fork": "runtime.audit.copying",
     "import_transcripts": "adapters.operations.importing",
@@ -76,6 +79,7 @@ _HOMES = {
     "seal": "adapters.operations.sealing",
     "search": "adapters.operations.searching",
     "sessions": "runtime.catalogue.listing",
+    "secrets": "adapters.operations.secrets",
     "submit": "adapters.operations.submitting",
     "usage": "adapters.operations.spend",
     "verify": "runtime.audit.verification",

@@ -17,6 +17,7 @@ __all__ = [
     "copy",
     "copy_all",
     "events",
+    "explain",
     "export",
     "fork",
     "import_transcripts",
@@ -32,6 +33,7 @@ __all__ = [
     "run",
     "seal",
     "search",
+    "secrets",
     "sessions",
     "submit",
     "usage",
@@ -49,6 +51,7 @@ events = blocking_iterator(rlmlog.events)
 
 build_catalogue = blocking_call(rlmlog.build_catalogue)
 context = blocking_call(rlmlog.context)
+explain = blocking_call(rlmlog.explain)
 export = blocking_call(rlmlog.export)
 fork = blocking_call(rlmlog.fork)
 import_transcripts = blocking_call(rlmlog.import_transcripts)
@@ -61,6 +64,7 @@ reprice = blocking_call(rlmlog.reprice)
 request = blocking_call(rlmlog.request)
 seal = blocking_call(rlmlog.seal)
 search = blocking_call(rlmlog.search)
+secrets = blocking_call(rlmlog.secrets)
 sessions = blocking_call(rlmlog.sessions)
 usage = blocking_call(rlmlog.usage)
 verify = blocking_call(rlmlog.verify)

@@ -9,6 +9,7 @@ import click
 from rlmlog.adapters.cli.common import confirm, confirm_session, interruptible, json_option, store_command
 from rlmlog.adapters.cli.terminal import progress_line, say, show, show_json
 from rlmlog.adapters.operations import redacting
+from rlmlog.adapters.operations.secrets import secret_texts
 from rlmlog.adapters.presentation.amounts import counted, first_few
 from rlmlog.core.errors import InvalidInput, TextRemains
 from rlmlog.core.ports.store import Store
@@ -21,6 +22,7 @@ _SEPARATE = "Copies, exports and backups are separate: erase it there too."
 @store_command("redact")
 @click.argument("reference", metavar="[SESSION]", required=False)
 @click.option("--text", "texts", metavar="TEXT", multiple=True, help="Erase this wherever it stands; - reads stdin.")
+@click.option("--secret", "secrets", metavar="ID", multiple=True, help="Erase what rlmlog secrets lists under this id.")
 @click.option("--seq", "seqs", metavar="SEQ", type=int, multiple=True, help="Erase all the text of this event.")
 @click.option("--all", "everywhere", is_flag=True, help="Erase it in every session. It asks first.")
 @click.option("--yes", "-y", is_flag=True, help="With --all, do not ask.")
@@ -30,6 +32,7 @@ async def redact(
     store: Store,
     reference: str | None,
     texts: tuple[str, ...],
+    secrets: tuple[str, ...],
     seqs: tuple[int, ...],
     everywhere: bool,
     yes: bool,
@@ -43,6 +46,7 @@ async def redact(
         raise click.UsageError("with the text on stdin, nobody can be asked: give --yes, or --dry-run first")
     with interruptible():
         wanted = [sys.stdin.read().strip("\ufeff\r\n") if text == "-" else text for text in texts]
+    wanted += await secret_texts(store, secrets, progress_line("Scanning")) if secrets else []
     if everywhere:
         await _from_all(store, wanted, yes, dry_run, as_json)
         return

@@ -60,10 +60,10 @@ async def search(
     elif hits:
         _show(hits, Period.of(tz=filters["tz"]))
         where = click.get_current_context().params["store"]
-        opening = ["rlmlog", "replay", hits[0].session, "--from", str(hits[0].seq)]
+        opening = ["rlmlog", "replay", hits[0].session, "--around", str(hits[0].seq)]
         opening += ["--store", where] if where and "://" not in where else []
         sessions = counted(len({hit.session for hit in hits}), "session")
-        say(f"\n{counted(len(hits), 'hit')} in {sessions}. To read on from the first: {shlex.join(opening)}")
+        say(f"\n{counted(len(hits), 'hit')} in {sessions}. To see the first in its place: {shlex.join(opening)}")
     else:
         say("Nothing matches.")
     if len(found) > len(hits):

@@ -10,6 +10,7 @@ from rlmlog.adapters.operations.removing import removals, remove_locked
 from rlmlog.core.errors import InvalidInput, RlmlogError, StoreError
 from rlmlog.core.ports.catalogue import Catalogue
 from rlmlog.core.ports.store import Store
+from rlmlog.core.progress import Progress, no_progress
 from rlmlog.core.text import check_labels
 from rlmlog.core.usage import Usage, total
 from rlmlog.runtime.audit.ledger import remember
@@ -45,7 +46,7 @@ async def prune(
     tz: Zone = None,
     dry_run: bool = False,
     confirm: Callable[[Pruning], bool] = lambda plan: True,
-    progress: Callable[[int, int], None] = lambda done, due: None,
+    progress: Progress = no_progress,
 ) -> Pruning:
     """Remove the sessions whose last activity was before that day. No import brings them back.
 

@@ -15,7 +15,7 @@ from rlmlog.core.errors import SessionLocked
 from rlmlog.core.events import ROOT, Body, Custom
 from rlmlog.core.masking import Secrets
 from rlmlog.core.ports.store import Store
-from rlmlog.core.spellings import Spellings, unescaped
+from rlmlog.core.spellings import Spellings, unescapings
 from rlmlog.projections.transcript import REDACTED
 from rlmlog.runtime.catalogue.listing import LEDGER
 from rlmlog.runtime.log.clock import SYSTEM_CLOCK
@@ -70,7 +70,7 @@ class Ledger(Struct):
         return self.removed.get(id_digest(session)) if self.removed else None
 
     def erased_in(self, text: str) -> Iterator[str]:
-        for spelling in unescaped(text):
+        for spelling in unescapings(text):
             sketched = (raw := _bytes(spelling)).translate(_TWO_BITS)
             yield from filter(None, (one.find(raw, sketched) for one in self.erased))
 
