@@ -205,6 +205,7 @@ class _Session:
         agent = thread.agent
 
         def end(status: Status, reason: object = None) -> None:
+            self._abandon(thread, missing.CUT_OFF)
             agent.steps.append(EndStep(f"{key}/end", at, status, str(reason or "")))
             thread.reply = None
 
@@ -219,7 +220,6 @@ class _Session:
             thread.stated_tokens = whole(data.get("totalTokens"))
             end("cancelled" if data.get("cancelled") else "failed" if "failed" in kind else "done", data.get("error"))
         elif kind == "abort":
-            self._abandon(thread, missing.CUT_OFF)
             end("cancelled", data.get("reason"))
         elif kind == "session.error":
             status = whole(data.get("statusCode"))

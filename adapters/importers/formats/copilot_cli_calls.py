@@ -194,11 +194,11 @@ class Meter:
             spilt = min(spill, max(totals.output - output, 0))
             spill -= spilt
             rest = totals.less(_Totals(output=output + spilt, nano_units=self._compactions[model]))
-            for agent, its in grown.items():
-                share = its.get(model, _NONE).less(_Totals(output=outputs[model].get(str(agent), 0)))
+            for child, its in grown.items():
+                share = its.get(model, _NONE).less(_Totals(output=outputs[model].get(str(child), 0)))
                 if any(share[:4]) and rest.holds(share):
                     share = share._replace(nano_units=min(share.nano_units, rest.nano_units))
                     rest = rest.less(share)
-                    yield str(agent), model, share.usage(is_priced)
+                    yield str(child), model, share.usage(is_priced)
             self.is_pooled |= any(agent != ROOT and agent not in grown for agent in outputs[model])
             yield ROOT, model, rest.usage(is_priced)

@@ -72,7 +72,9 @@ class ChatMessage(Struct):
 
 def parts(value: Any) -> tuple[Content, list[dict[str, Any]]]:
     """Gemini's text or parts, and apart from them its tool results. Calls are left out, as `toolCalls` has them."""
-    texts, thoughts, blocks, results = [], [], [], []
+    texts: list[str] = []
+    thoughts: list[str] = []
+    blocks, results = [], []
     for part in value if isinstance(value, list) else [value] if value else []:
         if not isinstance(part, dict):
             texts.append(str(part))

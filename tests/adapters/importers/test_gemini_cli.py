@@ -70,7 +70,7 @@ async def test_the_title_and_the_folder_are_not_boilerplate(transcript_of, tmp_p
     assert (read.title, read.workplace.directory) == ("Cart", "/src/cart")
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", [*itertools.permutations(range(3))])
 async def test_a_document_its_migration_and_a_copy_count_once_in_any_order(auditor, tmp_path, order):
     old = [said(1, "go"), reply(2), reply(3, 20)]
     files = [

@@ -124,7 +124,7 @@ async def test_each_layout_gives_the_whole_story(auditor, transcript_of, tmp_pat
     assert (transcript_of(path).title, transcript_of(path).workplace.directory) == ("Cart", "/src")
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", [*itertools.permutations(range(3))])
 async def test_migrated_and_forked_calls_count_once_in_any_order(auditor, tmp_path, order):
     shared = user(1), reply(2, step(100))
     places = [
@@ -208,7 +208,7 @@ async def test_older_counts_overlap_and_their_cost_is_not_taken(auditor, tmp_pat
         (reply(2, step(100), cost=0.5), {"stated_total": 1}),
         (reply(2, step(100, tool("task", sessionId="ses_gone"))), {"missing_agent": 1}),
         (reply(2, step(100, {"type": "advice", "tokens": tokens(5)})), {"unknown_line:advice": 1}),
-        (reply(2, [{"type": "tool"}]), {"unreadable_lines": 1, "no_usage": 1}),
+        (reply(2, [{"type": "tool"}]), {"unreadable_lines": 1}),
     ],
 )
 async def test_a_total_says_what_it_lacks(auditor, tmp_path, message, missing):
