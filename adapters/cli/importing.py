@@ -25,8 +25,9 @@ _ROWS = 30
 @prices_option
 @json_option
 async def import_(store: Store, paths: tuple[str, ...], prices: str | None, as_json: bool) -> None:
-    """Read transcripts of Prime Agent, pi, nano-rlm, Claude Code, Codex, ATIF or a plug-in from files or folders.
+    """Read other agents' transcripts from files or folders.
 
+    It knows Prime Agent, pi, nano-rlm, Claude Code, Codex, Gemini CLI, Copilot CLI, OpenCode, ATIF and plug-ins.
     Sources are never changed. Importing again adds only what is new.
     """
     with _progress_bar() as progress:

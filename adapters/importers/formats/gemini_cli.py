@@ -18,6 +18,7 @@ from rlmlog.adapters.importers.steps import (
     ResultStep,
     Source,
     SourceAgent,
+    SourceStep,
     Transcript,
     Workplace,
 )
@@ -27,6 +28,7 @@ from rlmlog.core.events import ROOT
 from rlmlog.core.usage import UNKNOWN
 
 _INJECTED = ("<session_context>", "<hook_context>", "This is the Gemini CLI. We are setting up")
+_NOT_PROMPTS = (*_INJECTED, "/", "?", "I ran the following shell command")
 _DIRECTORY = re.compile(r"(?:Workspace Directories:\*\*\s+- |working in the directory: )(.+)")
 _FAILED_COMMAND = re.compile(r"^Exit Code: -?[1-9]", re.MULTILINE)
 _AGENT_TOOLS = ("invoke_agent", "delegate_to_agent", "codebase_investigator", "cli_help", "generalist", "browser_agent")
@@ -49,7 +51,7 @@ def read(source: Source) -> Transcript:
     _link(agents, [spawn for history in histories.values() for spawn in _translate(history)])
     root = histories[ROOT]
     said = [one for one in root.entries.values() if isinstance(one, ChatMessage) and one.type == "user"]
-    typed = (one.typed for one in said if one.typed and not one.typed.startswith((*_INJECTED, "/", "?")))
+    typed = (one.typed for one in said if one.typed and not one.typed.startswith(_NOT_PROMPTS))
     title = str(root.metadata.get("summary") or next(typed, ""))
     return Transcript(list(agents.values()), title=title, workplace=_workplace(said, Path(source.files[0].path)))
 
@@ -67,10 +69,12 @@ def _workplace(said: list[ChatMessage], path: Path) -> Workplace | None:
 def _translate(history: History) -> list[_Spawn]:
     """Gives the agent its steps, and returns its calls that started sub-agents."""
     agent, spawns = history.agent, []
-    steps, needs_task, awaits_reply, model = agent.steps, agent.parent is not None, False, None
+    steps, needs_task, model = agent.steps, agent.parent is not None, None
+    waiting: ChatMessage | None = None
     for key, message in history.entries.items():
         if not isinstance(message, ChatMessage):
             steps.append(message)
+            waiting = None
             continue
         at, content = message.at, message.content
         if message.type == "gemini":
@@ -79,19 +83,28 @@ def _translate(history: History) -> list[_Spawn]:
             spawns += _reply(agent, key, message, model)
         elif message.type != "user":
             steps.append(NoteStep(key, at, message.type, {"text": content.text, "blocks": content.blocks}))
-            if message.type == "error" and awaits_reply:
+            if message.type == "error" and waiting:
                 steps.append(EndStep(f"{key}/end", at, "failed", content.text))
             elif content.text.startswith("Request cancelled"):
                 steps.append(EndStep(f"{key}/end", at, "cancelled"))
-                if awaits_reply:
+                if waiting:
                     agent.gap(key, missing.CUT_OFF, f"{message.place}: this call was cancelled, and has no usage")
         elif content.text.startswith(_INJECTED):
             steps.append(MessageStep(key, at, "system", content))
         elif content.text or content.blocks:
             steps.append(agent.task(at, content.text) if needs_task else MessageStep(key, at, "user", content))
             needs_task = False
-        awaits_reply = message.type == "user"
+        waiting = message if message.type == "user" and _asks_for_reply(message, steps) else None
+    if waiting and waiting.at >= agent.started_at:
+        agent.gap("last", missing.IN_FLIGHT, f"{waiting.place}: the reply to this message is not on record")
     return spawns
+
+
+def _asks_for_reply(message: ChatMessage, steps: list[SourceStep]) -> bool:
+    """Tool results have no text. Those of calls that the user refused are not sent."""
+    if text := message.content.text:
+        return not text.startswith(_NOT_PROMPTS)
+    return bool(steps) and isinstance(steps[-1], ResultStep) and not steps[-1].failed
 
 
 def _reply(agent: SourceAgent, key: str, message: ChatMessage, model: str | None) -> list[_Spawn]:

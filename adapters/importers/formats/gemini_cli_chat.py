@@ -15,7 +15,7 @@ from rlmlog.adapters.importers.steps import CompactionStep, Content, NoteStep, S
 from rlmlog.adapters.importers.values import Moment, is_after_copying, label, moment
 from rlmlog.core import missing
 from rlmlog.core.text import plain
-from rlmlog.core.usage import Charge
+from rlmlog.core.usage import Charge, Usage
 from rlmlog.core.vendor_usage import google_usage
 
 # Gemini CLI puts these words in the model's mouth after each summary.
@@ -97,9 +97,10 @@ class History:
         self._calls: dict[str, Call] = {}
         self._summaries: set[str] = set()
         self._place = self._last = self._compacted_at = ""
+        self._context, self._is_new_file = 0, False
 
     def read(self, file: SourceFile) -> None:
-        self._place = file.path
+        self._place, self._is_new_file = file.path, file.details.is_document
         if file.details.is_document:
             self._take(source_files.read_document(file.path, source_files.OBJECT))
             return
@@ -165,6 +166,7 @@ class History:
         record = msgspec.convert(raw, _Record, strict=False)
         key, at, (content, results) = self.key(record.id), moment(record.timestamp), parts(record.content)
         known = self.entries.get(key)
+        self._is_new_file &= known is None
         # A call's usage goes to the last reply that has none, even if that is a copy.
         if known is None or (record.tokens and isinstance(known, NoteStep)):
             self._add(key, at, record, content, raw)
@@ -176,6 +178,8 @@ class History:
         message.model = message.model or record.model
         if record.tokens:
             charge = google_usage({_COUNTS.get(name, name): count for name, count in record.tokens.items()})
+            if message.charge is None:
+                self._follow_context(key, charge.usage)
             if message.charge is None or charge.usage.total_tokens >= message.charge.usage.total_tokens:
                 message.charge = charge
         for call in record.tool_calls or ():
@@ -184,12 +188,23 @@ class History:
             if not ((was := message.calls.get(call.id)) and was.result and was.status in ("success", "error")):
                 message.calls[call.id] = self._calls[call.id] = call
 
+    def _follow_context(self, key: str, usage: Usage) -> None:
+        """Older versions go on in a new document after a compaction. Only the smaller prompt shows it."""
+        context = usage.total_tokens - usage.output
+        if self._is_new_file and context < self._context:
+            problem = f"{self._place}: this file follows a compaction, whose call has no usage on record"
+            self.agent.gap(key, missing.COMPACTION, problem)
+        self._context, self._is_new_file = context, False
+
     def _add(self, key: str, at: str, record: _Record, content: Content, raw: dict[str, Any]) -> None:
         is_made_up, last = not (record.tokens or record.model), self.entries.get(self._last)
         if record.type not in MESSAGE_TYPES or (record.tokens and record.type != "gemini"):
             self._unknown(record.type, raw, record.id)
-        elif is_made_up and content.text == _AFTER_SUMMARY and isinstance(last, ChatMessage) and last.type == "user":
-            self._compact(self._last, last.at, last.content.text)
+        elif record.type == "user" and content.text.lstrip().startswith("<state_snapshot>"):
+            self._compact(key, at, content.text)
+        elif is_made_up and content.text == _AFTER_SUMMARY:
+            if isinstance(last, ChatMessage) and last.type == "user":
+                self._compact(self._last, last.at, last.content.text)
             self._compacted_at = at
             self._note(record.id, "kept", raw)
         elif is_made_up and self._compacted_at and not is_after_copying(self._compacted_at, at):

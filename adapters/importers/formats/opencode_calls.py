@@ -17,7 +17,11 @@ _REFUSALS = ("ProviderAuthError", "ContextOverflowError")
 
 def _counts(tokens: dict[str, Any]) -> list[int]:
     cache = tokens.get("cache") or {}
-    values: tuple[Any, ...] = (*map(tokens.get, ("input", "output", "reasoning")), cache.get("read"), cache.get("write"))
+    values: tuple[Any, ...] = (
+        *map(tokens.get, ("input", "output", "reasoning")),
+        cache.get("read"),
+        cache.get("write"),
+    )
     return [int(value) if type(value) in (int, float) and value > 0 else 0 for value in values]
 
 

@@ -34,6 +34,9 @@ _QUERIES = {
     "event": """SELECT seq, type, data FROM event WHERE aggregate_id = ?1 AND type LIKE 'message.%' AND EXISTS
         (SELECT 1 FROM event WHERE aggregate_id = ?1 AND type LIKE 'message.%removed%') ORDER BY seq""",
 }
+# Version 1 can write a message to both tables, under two ids.
+_TRIAL_MESSAGES = """SELECT id, type, data FROM session_message WHERE session_id = ?1 AND time_created >
+    (SELECT coalesce(max(time_updated), 0) FROM message WHERE session_id = ?1) ORDER BY time_created, id"""
 _TOKENS = ("tokens_input", "tokens_output", "tokens_reasoning", "tokens_cache_read", "tokens_cache_write")
 
 _Rows = dict[str, list[tuple[Any, Any, Any]]]
@@ -134,12 +137,16 @@ def _text(value: object) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
+def _owner(table: str) -> str:
+    return "aggregate_id" if table == "event" else "session_id"
+
+
 def _indexed(database: Database, memory: sqlite3.Connection) -> Database:
     """A database that was rebuilt without its indexes would be read whole for each session."""
     query = (
         "SELECT 1 FROM pragma_index_list(?) AS list, pragma_index_info(list.name) AS c WHERE c.seqno = 0 AND c.name = ?"
     )
-    columns = [(table, "aggregate_id" if table == "event" else "session_id") for table in database.tables & {*_QUERIES}]
+    columns = [(table, _owner(table)) for table in database.tables & {*_QUERIES}]
     if not (lacking := [pair for pair in columns if not database.connection.execute(query, pair).fetchall()]):
         return database
     database.connection.backup(memory)
@@ -152,13 +159,9 @@ def _indexed(database: Database, memory: sqlite3.Connection) -> Database:
 def _rows(database: Database, id: str) -> _Rows:
     found, run = {}, database.connection.execute
     for table in (table for table in _QUERIES if table in database.tables):
-        # Some releases have these tables in an earlier shape, and leave them empty.
-        owner = "aggregate_id" if table == "event" else "session_id"
-        if run(f"SELECT 1 FROM {table} WHERE {owner} = ? LIMIT 1", (id,)).fetchall():
-            query = _QUERIES[table]
-            if table == "session_message" and "session_v2" not in database.tables:
-                query = query.replace("BY seq", "BY time_created, id")
-            found[table] = run(query, (id,)).fetchall()
+        if run(f"SELECT 1 FROM {table} WHERE {_owner(table)} = ? LIMIT 1", (id,)).fetchall():
+            is_trial = table == "session_message" and "session_v2" not in database.tables
+            found[table] = run(_TRIAL_MESSAGES if is_trial else _QUERIES[table], (id,)).fetchall()
     return found
 
 

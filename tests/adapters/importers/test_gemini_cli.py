@@ -105,6 +105,14 @@ async def test_an_older_sub_agent_has_its_parents_id(auditor, tmp_path):
     )
 
 
+@pytest.mark.parametrize(("tokens", "missing"), [(20, {"compaction": 1}), (200, {})])
+async def test_an_older_chat_goes_on_in_a_new_document(auditor, tmp_path, tokens, missing):
+    write(tmp_path / "session-1.json", header(messages=[reply(1)]))
+    write(tmp_path / "session-2.json", header(n=2, messages=[reply(3, tokens)]))
+    await auditor.load(tmp_path)
+    assert (auditor.inputs, auditor.missing) == ({"g": 100 + tokens}, missing)
+
+
 @pytest.mark.parametrize("is_patched", [False, True])
 async def test_a_compaction_does_not_repeat_what_it_keeps(auditor, tmp_path, is_patched):
     kept = [said(5, "summary"), said(6, ACKNOWLEDGED, "gemini"), said(7, "go") | {"timestamp": at(6)}]
@@ -127,6 +135,8 @@ async def test_a_compaction_does_not_repeat_what_it_keeps(auditor, tmp_path, is_
         ([reply(2), reply(3) | {"type": "router"}], "unknown_line:router"),
         ([reply(2), '{"id": "m3", "type": "gem'], "unreadable_lines"),
         ([reply(2), said(3, "more"), said(4, "Request cancelled.", "info")], "cut_off"),
+        ([reply(2), said(3, "more")], "in_flight"),
+        ([reply(2), {"$set": {"messages": [said(3, "<state_snapshot>so</state_snapshot>")]}}], "compaction"),
     ],
 )
 async def test_what_is_not_recorded_or_understood_makes_a_lower_bound(auditor, tmp_path, lines, reason):

@@ -160,6 +160,17 @@ async def test_version_2_goes_on_from_what_it_migrated(auditor, tmp_path):
     assert (auditor.inputs, auditor.missing) == ({"ses_a": 123}, {"stated_total": 1})
 
 
+async def test_a_message_that_version_1_wrote_to_both_tables_counts_once(auditor, tmp_path):
+    twin = json.dumps({"time": {"created": ms(1) + 9}, "tokens": tokens(100)})
+    both = f"""
+        ALTER TABLE message ADD time_updated DEFAULT {ms(2)};
+        CREATE TABLE session_message (id, session_id, type, time_created, data);
+        INSERT INTO session_message VALUES ('evt_1', 'ses_a', 'assistant', {ms(1) + 9}, '{twin}');
+    """
+    await auditor.load(database(tmp_path / "opencode.db", session("a", reply(1, step(100))), then=both))
+    assert (auditor.inputs, auditor.missing) == ({"ses_a": 100}, {})
+
+
 async def test_a_reverted_turn_is_recovered_from_the_events(auditor, tmp_path):
     revert = """
         INSERT INTO event SELECT session_id, 1, 'message.updated.1', '{"info":' || data || '}' FROM message;
