@@ -261,7 +261,7 @@ class _Thread:
             self.is_overpriced |= is_overpriced
             for scope in range(1 if self._is_copy else 2):
                 self._tokens[scope] += opencode_calls.stated_tokens(tokens)
-                self._dollars[scope] += cost if type(cost) in (int, float) else 0
+                self._dollars[scope] += cost if isinstance(cost, int | float) else 0
         self.agent.model = self.agent.model or reply.model
         self.agent.steps.append(reply)
         return reply
