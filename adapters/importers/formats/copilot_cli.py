@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from rlmlog.adapters.importers import source_files
 from rlmlog.adapters.importers.formats import copilot_cli_home
-from rlmlog.adapters.importers.formats.copilot_cli_calls import NANO_UNITS_A_DOLLAR, Meter, whole
+from rlmlog.adapters.importers.formats.copilot_cli_calls import NANO_UNITS_A_DOLLAR, CopilotMeter, whole
 from rlmlog.adapters.importers.stated_totals import dollars_beyond, paid_replies
 from rlmlog.adapters.importers.steps import (
     CompactionStep,
@@ -76,7 +76,7 @@ def _tokens(replies: list[ReplyStep]) -> int:
 
 class _Session:
     def __init__(self, path: str) -> None:
-        self.meter, self.title = Meter(), ""
+        self.meter, self.title = CopilotMeter(), ""
         self.first_workplace: Workplace | None = None
         self._workplace: Workplace | None = None
         self._root = SourceAgent()

@@ -92,7 +92,7 @@ def _output(replies: dict[int, tuple[str, ReplyStep]]) -> int:
     return sum(reply.usage.output for _, reply in replies.values() if reply.usage)
 
 
-class Meter:
+class CopilotMeter:
     def __init__(self) -> None:
         self.unexplained = 0
         """The tokens that shutdowns state beyond the records of calls."""

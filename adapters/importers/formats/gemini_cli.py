@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from rlmlog.adapters.importers.formats.gemini_cli_chat import Call, ChatMessage, History, parts
+from rlmlog.adapters.importers.formats.gemini_cli_chat import ChatCall, ChatHistory, ChatMessage, parts
 from rlmlog.adapters.importers.formats.gemini_cli_home import call_id
 from rlmlog.adapters.importers.steps import (
     Content,
@@ -35,17 +35,19 @@ _AGENT_TOOLS = ("invoke_agent", "delegate_to_agent", "codebase_investigator", "c
 _MODEL_TOOLS = ("google_web_search", "web_fetch")
 _ENDED = ("success", "error", "cancelled")
 
-_Spawn = tuple[SourceAgent, Call, ChatMessage]
+_Spawn = tuple[SourceAgent, ChatCall, ChatMessage]
 
 
 def read(source: Source) -> Transcript:
-    histories = {ROOT: History(SourceAgent())}
+    histories = {ROOT: ChatHistory(SourceAgent())}
     if source.files[0].id != source.session:
         histories[ROOT].agent.missing = f"{source.files[0].path}: the chat of its main agent was not found"
     for file in source.files:
         id = ROOT if file.id == source.session else file.id
         if id not in histories:
-            histories[id] = History(SourceAgent(id, ROOT if file.parent == source.session else file.parent, alone=id))
+            histories[id] = ChatHistory(
+                SourceAgent(id, ROOT if file.parent == source.session else file.parent, alone=id)
+            )
         histories[id].read(file)
     agents = {id: history.agent for id, history in histories.items()}
     _link(agents, [spawn for history in histories.values() for spawn in _translate(history)])
@@ -66,7 +68,7 @@ def _workplace(said: list[ChatMessage], path: Path) -> Workplace | None:
     return None
 
 
-def _translate(history: History) -> list[_Spawn]:
+def _translate(history: ChatHistory) -> list[_Spawn]:
     """Gives the agent its steps, and returns its calls that started sub-agents."""
     agent, spawns = history.agent, []
     steps, needs_task, model = agent.steps, agent.parent is not None, None
@@ -134,7 +136,7 @@ def _reply(agent: SourceAgent, key: str, message: ChatMessage, model: str | None
     return spawns
 
 
-def _result(key: str, call: Call) -> ResultStep:
+def _result(key: str, call: ChatCall) -> ResultStep:
     content, results = parts(call.result)
     # A call's record may hold the results of all calls of its turn.
     own = next((one for one in results if one.get("id") == call.id), results[0] if results else {})

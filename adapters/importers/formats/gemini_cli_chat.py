@@ -30,7 +30,7 @@ _COUNTS = {
 }
 
 
-class Call(Struct, rename="camel"):
+class ChatCall(Struct, rename="camel"):
     id: str
     name: str
     args: Any = None
@@ -54,7 +54,7 @@ class _Record(Struct, rename="camel"):
     thoughts: list[_Thought] | None = None
     tokens: dict[str, Any] | None = None
     model: str | None = None
-    tool_calls: list[Call] | None = None
+    tool_calls: list[ChatCall] | None = None
 
 
 class ChatMessage(Struct):
@@ -67,7 +67,7 @@ class ChatMessage(Struct):
     """The user's words, before the files that they name were pasted in."""
     model: str | None = None
     charge: Charge | None = None
-    calls: dict[str, Call] = {}
+    calls: dict[str, ChatCall] = {}
 
 
 def parts(value: Any) -> tuple[Content, list[dict[str, Any]]]:
@@ -87,14 +87,14 @@ def parts(value: Any) -> tuple[Content, list[dict[str, Any]]]:
     return Content("\n".join(texts), "\n".join(thoughts), (), tuple(blocks)), results
 
 
-class History:
+class ChatHistory:
     """All that one agent's files have ever held, in order."""
 
     def __init__(self, agent: SourceAgent) -> None:
         self.agent = agent
         self.entries: dict[str, ChatMessage | SourceStep] = {}
         self.metadata: dict[str, Any] = {}
-        self._calls: dict[str, Call] = {}
+        self._calls: dict[str, ChatCall] = {}
         self._summaries: set[str] = set()
         self._place = self._last = self._compacted_at = ""
         self._context, self._is_new_file = 0, False

@@ -7,7 +7,7 @@ from typing import Any
 
 from rlmlog.adapters.importers import source_files
 from rlmlog.adapters.importers.formats import opencode_calls
-from rlmlog.adapters.importers.formats.opencode_home import Record, Session, load
+from rlmlog.adapters.importers.formats.opencode_home import Record, SessionInfo, load
 from rlmlog.adapters.importers.steps import (
     CompactionStep,
     Content,
@@ -118,7 +118,7 @@ class _Thread:
     """Translates one session of OpenCode's into the steps of one agent."""
 
     def __init__(self, agent: SourceAgent, files: list[SourceFile], usual: Workplace | None) -> None:
-        session: Session = files[-1].details
+        session: SessionInfo = files[-1].details
         self.agent, self.path, self.title = agent, files[-1].path, session.title
         self.spawns: dict[str, str] = {}
         self.prompt, self.is_overpriced = "", False

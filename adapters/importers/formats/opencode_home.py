@@ -42,7 +42,7 @@ _TOKENS = ("tokens_input", "tokens_output", "tokens_reasoning", "tokens_cache_re
 _Rows = dict[str, list[tuple[Any, Any, Any]]]
 
 
-class Session(Struct):
+class SessionInfo(Struct):
     """What one file says of a session, besides its messages."""
 
     layout: Literal["database", "storage", "export"]
@@ -84,7 +84,7 @@ def recognise(path: str, record: dict[str, Any]) -> SourceFile | None:
     if not (isinstance(info, dict) and str(info.get("id")).startswith("ses_") and isinstance(info.get("time"), dict)):
         return None
     directory = info.get("directory") or (info.get("location") or {}).get("directory")
-    session = Session("export" if is_export else "storage", info["id"], info["time"].get("created"))
+    session = SessionInfo("export" if is_export else "storage", info["id"], info["time"].get("created"))
     session.title, session.directory = str(info.get("title") or ""), str(directory or "")
     session.version = str(info.get("version") or "")
     session.stated = [(stated_tokens(info.get("tokens")), info.get("cost"), bool(info.get("fork")))]
@@ -116,7 +116,9 @@ def sessions_in(database: Database) -> list[SourceFile]:
         for values in cursor:
             row = {name: _text(value) for name, value in zip(names, values, strict=True)}
             parent = session_id(str(row["parent_id"])) if row["parent_id"] else None
-            session = Session("database", str(row["id"]), row["time_created"], version=str(row.get("version") or ""))
+            session = SessionInfo(
+                "database", str(row["id"]), row["time_created"], version=str(row.get("version") or "")
+            )
             file = found.setdefault(
                 session.id, SourceFile(database.path, session_id(session.id), parent, None, session)
             )
@@ -167,7 +169,7 @@ def _rows(database: Database, id: str) -> _Rows:
 
 def _measure(file: SourceFile, rows: _Rows, keeps_rows: bool) -> None:
     """The rows are hashed as they are stored, without being parsed."""
-    session: Session = file.details
+    session: SessionInfo = file.details
     hashed = sha256(ascii((session.id, file.parent, session.title, session.directory, session.stated)).encode())
     for table, its_rows in rows.items():
         for id, owner, data in its_rows:
@@ -210,7 +212,7 @@ def _documents(folder: Path) -> list[str]:
 
 def first_call(source: Source) -> tuple[str, str]:
     """A fork gives the messages that it copies new ids, and keeps their times."""
-    session: Session = source.files[0].details
+    session: SessionInfo = source.files[0].details
     with suppress(InvalidInput, *source_files.UNREADABLE):
         if session.files:
             session.began = source_files.read_document(session.files[0], source_files.OBJECT)["time"]["created"]
@@ -219,7 +221,7 @@ def first_call(source: Source) -> tuple[str, str]:
 
 def load(file: SourceFile, agent: SourceAgent) -> list[Record]:
     """The session's messages in this file. What cannot be read is a gap of `agent`."""
-    session: Session = file.details
+    session: SessionInfo = file.details
     if session.layout == "export":
         messages = source_files.read_document(file.path, source_files.OBJECT)["messages"]
         return [Record(one.get("info", one), one.get("parts") or []) for one in messages]
