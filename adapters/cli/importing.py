@@ -52,8 +52,9 @@ async def import_(
     prices: str | None,
     as_json: bool,
 ) -> None:
-    """Read transcripts of Prime Agent, pi, nano-rlm, Claude Code, Codex, ATIF or a plug-in from files or folders.
+    """Read other agents' transcripts from files or folders.
 
+    It knows Prime Agent, pi, nano-rlm, Claude Code, Codex, Gemini CLI, Copilot CLI, OpenCode, ATIF and plug-ins.
     Sources are never changed. Importing again adds only what is new.
     """
     if watch and restore:

@@ -97,7 +97,7 @@ async def test_a_removed_session_stays_removed_until_it_is_asked_for(store, loca
     async with rlmlog.open_store("memory:") as copy:
         assert len([copied async for copied in rlmlog.copy_all(store, copy)]) == 1
         report = await rlmlog.import_transcripts(copy, source)
-    assert "has changed" in report.sessions[0].remarks[0] and report.total.complete
+    assert "may have changed" in report.sessions[0].remarks[0] and report.total.complete
     assert (await rlmlog.import_transcripts(store, source, restore=True)).sessions[0].result == "new"
     transcript(tmp_path / "in", "private-name", "More", "And more")
     assert (await rlmlog.import_transcripts(store, source)).sessions[0].result == "updated"
