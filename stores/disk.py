@@ -120,6 +120,21 @@ class Disk:
         status = os.stat(file)
         return Stat(status.st_ino, status.st_size, status.st_mtime_ns)
 
+    def stamps(self, directory: str, folders: list[str], name: str) -> list[str]:
+        """The size and modification time of each folder's file of that name, or nothing if it is missing or empty.
+
+        This loop bounds the speed of listing a large store.
+        """
+        stamps, stat = [], os.stat
+        with self.opened(directory) if folders else contextlib.nullcontext() as parent:
+            for folder in folders:
+                try:
+                    found = stat(f"{folder}/{name}", dir_fd=parent)
+                    stamps.append(f"{found.st_size} {found.st_mtime_ns}" if found.st_size else "")
+                except (FileNotFoundError, NotADirectoryError):
+                    stamps.append("")
+        return stamps
+
     def try_lock(self, fd: int) -> bool:
         """Lock a directory, until the descriptor is closed or its process dies."""
         try:

@@ -5,6 +5,7 @@ import errno
 import itertools
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from random import Random
 from typing import TypeVar
 
@@ -132,6 +133,14 @@ class SimulatedDisk(Disk):
     def stat(self, file: str | int) -> Stat:
         node = self._open[file] if isinstance(file, int) else self._find(file)
         return Stat(node.inode, len(node.data), node.version) if isinstance(node, File) else Stat(node.inode, 0, 0)
+
+    def stamps(self, directory: str, folders: list[str], name: str) -> list[str]:
+        stamps = dict.fromkeys(folders, "")
+        for folder in folders:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                if (found := self.stat(f"{directory}/{folder}/{name}")).size:
+                    stamps[folder] = f"{found.size} {found.modified_ns}"
+        return [*stamps.values()]
 
     def try_lock(self, fd: int) -> bool:
         inode = self._open[fd].inode

@@ -139,7 +139,9 @@ class Staleness(NamedTuple):
     stamps: dict[str, str | None]
     """Of each session whose rows may be out of date. None for one that is gone."""
     sessions: int
-    """How many the store has."""
+    """How many the store has, or 0 if few are stale."""
+    overall: str = ""
+    """A stamp of the whole store, to be noted once those sessions are written."""
 
 
 class Catalogue(ABC):
@@ -164,6 +166,10 @@ class Catalogue(ABC):
     @abstractmethod
     async def forget(self, sessions: Sequence[str]) -> None:
         """Delete their rows and start a new generation. `Store.purge` then removes what the storage keeps of them."""
+
+    async def note(self, generation: int, overall: str) -> None:
+        """While the store has this stamp, no session's need be compared."""
+        return
 
     def seed(self) -> str | None:
         """An SQLite file that a catalogue in memory can start from."""

@@ -40,7 +40,7 @@ class Stamps(NamedTuple):
     lines: list[str]
     """For each session: its id, a space, and a text that changes whenever its log does, or nothing if there is none."""
     size: int = 0
-    """The store's bytes, roughly."""
+    """The store's bytes, roughly, if it has few sessions."""
 
 
 class Closing(ABC):
@@ -134,6 +134,10 @@ class Store(Closing):
     async def stamps(self) -> Stamps:
         listed = (await self.sessions()).items()
         return Stamps([f"{session} {sha256(summary).hexdigest() if summary else ''}" for session, summary in listed])
+
+    def overall_stamp(self) -> str:
+        """A text that changes whenever any log does, if that is much quicker to get than `stamps`."""
+        return ""
 
     def catalogue(self) -> Catalogue | None:
         """One that outlasts the process. Without it, each process builds its own in memory."""

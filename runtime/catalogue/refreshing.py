@@ -82,6 +82,8 @@ async def _ask(
         if gone := [session for session, stamp in stale.stamps.items() if stamp is None]:
             await catalogue.forget(gone)
         elif await _Refresh(store, catalogue, stale, calls).run():
+            if stale.overall:
+                await catalogue.note(stale.generation, stale.overall)
             answer = await question(catalogue)
             # An erasure takes a session's rows away, and the answer may then lack them.
             if await catalogue.query("SELECT 1 FROM @.state WHERE generation = $1", stale.generation):
@@ -97,7 +99,7 @@ class _Refresh:
     async def run(self) -> bool:
         """False if it must start again."""
         due = sorted(self._stale.stamps)
-        if len(due) * _SUMMARIES_A_REPLAY > self._stale.sessions:
+        if len(due) * _SUMMARIES_A_REPLAY > self._stale.sessions > 0:
             self._saved = await self._store.sessions()
         # Whoever gets ahead of us twice has read the log after we began, so those rows are fresh enough.
         lost = await self._update(await self._update(due))

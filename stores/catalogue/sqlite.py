@@ -10,7 +10,9 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from hashlib import sha256
 from pathlib import Path
 from typing import TypeVar
 
@@ -29,15 +31,16 @@ FILE = ".catalogue.db"
 # A store below both sizes is read whole in a moment, so it gets no file unless one is asked for.
 SMALL_SESSIONS, SMALL_BYTES = 256, 4 * 2**20
 _WAIT_SECONDS = 2
-_LOOP_SECONDS, _LOOP_ROWS, _LOOP_SESSIONS = 0.004, 300, 5000
+_LOOP_SECONDS, _LOOP_ROWS, _LOOP_SESSIONS = 0.004, 300, 2000
 _TYPES = {str: "TEXT", int: "INTEGER", float: "REAL", bytes: "BLOB"}
 _GIVES_WAY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_INTERRUPT)
 _UNUSABLE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
-_STAMPS = """SELECT generation, (SELECT group_concat(id || ' ' || stamp, char(10)) FROM sessions),
-             (SELECT group_concat(id, ' ') FROM sessions WHERE behind = 1) FROM state"""
+_STAMPS = "SELECT group_concat(id || ' ' || stamp, char(10)) FROM sessions"
+_ALWAYS_DUE = "SELECT id, stamp FROM sessions WHERE stamp = ''"
+_BEHIND = " UNION ALL SELECT id, stamp FROM sessions WHERE behind = 1"
 _DEFINITIONS = (
-    "CREATE TABLE state (generation INTEGER)",
-    "INSERT INTO state VALUES (random())",
+    "CREATE TABLE state (generation INTEGER, overall TEXT)",
+    "INSERT INTO state VALUES (random(), '')",
     *(
         f"CREATE TABLE {table.name} ({table.columns(_TYPES)}, PRIMARY KEY ({', '.join(table.key)}))"
         + " WITHOUT ROWID" * (table.name != "sessions")
@@ -68,20 +71,26 @@ class SqliteCatalogue(Catalogue):
             if not stamps or (not create and len(stamps) <= SMALL_SESSIONS and size <= SMALL_BYTES):
                 raise CatalogueUnavailable("this store has no sessions" if not stamps else "this store is small")
             await in_thread(self._create)
-        # The rows are read first, or a session that is newer than the stamps would seem to be gone.
-        [(generation, rows, behind)] = await self.query(_STAMPS)
+        [(generation, noted)] = await self.query("SELECT generation, overall FROM state")
+        due: dict[str, str | None] = dict(await self.query(_ALWAYS_DUE + _BEHIND * calls))
+        if (overall := store.overall_stamp()) == noted != "":
+            return Staleness(generation, due, 0)
         stamps, _ = await store.stamps()
+        is_large = len(stamps) > _LOOP_SESSIONS
+        if is_large and (overall := overall or sha256("\n".join(stamps).encode()).hexdigest()) == noted:
+            return Staleness(generation, due, len(stamps))
+        [(rows,)] = await self.query(_STAMPS)
+        compare = partial(_changed, stamps, rows.split("\n") if rows else [], due)
+        changed = await in_thread(compare, abandon=True) if is_large else compare()
+        if None in changed.values():  # A session that seems gone may only be newer than the stamps.
+            there = {line.partition(" ")[0] for line in (await store.stamps()).lines}
+            changed = {one: stamp for one, stamp in changed.items() if stamp is not None or one not in there}
+        return Staleness(generation, changed, len(stamps), overall * is_large)
 
-        def compare() -> dict[str, str | None]:
-            (differing := {*stamps}).symmetric_difference_update(rows.split("\n") if rows else ())
-            due = {line.partition(" ")[0] for line in differing} | {*(behind.split() if calls and behind else ())}
-            if not due and " \n" not in f"{rows}\n":
-                return {}
-            pairs = (line.split(" ", 1) for line in stamps)  # An empty stamp never says that a log is as it was.
-            return dict.fromkeys(due) | {session: stamp for session, stamp in pairs if session in due or not stamp}
-
-        changed = compare() if len(stamps) <= _LOOP_SESSIONS else await in_thread(compare, abandon=True)
-        return Staleness(generation, changed, len(stamps))
+    async def note(self, generation: int, overall: str) -> None:
+        statement, values = "UPDATE state SET overall = ? WHERE generation = ?", (overall, generation)
+        with contextlib.suppress(CatalogueUnavailable):  # It only saves time.
+            await in_thread(lambda: self._run(lambda connection: connection.execute(statement, values), "IMMEDIATE"))
 
     async def query(self, statement: str, *arguments: object) -> Rows:
         statement = statement.replace("@.", "").replace("$", "?")
@@ -115,7 +124,7 @@ class SqliteCatalogue(Catalogue):
         def delete(connection: sqlite3.Connection) -> None:
             for table in TABLES:
                 connection.executemany(f"DELETE FROM {table.name} WHERE {table.key[0]} = ?", zip(sessions))
-            connection.execute("UPDATE state SET generation = random()")
+            connection.execute("UPDATE state SET generation = random(), overall = ''")
 
         await self._erase(delete, "IMMEDIATE")
 
@@ -219,6 +228,13 @@ class SqliteCatalogue(Catalogue):
 class _OtherVersion(Exception):
     def __str__(self) -> str:
         return "another release wrote it"
+
+
+def _changed(stamps: list[str], known: list[str], due: Iterable[str]) -> dict[str, str | None]:
+    (differing := {*stamps}).symmetric_difference_update(known)
+    changed: dict[str, str | None] = dict.fromkeys([*due, *(line.partition(" ")[0] for line in differing)])
+    pairs = (line.split(" ", 1) for line in stamps) if changed else ()
+    return changed | {session: stamp for session, stamp in pairs if session in changed}
 
 
 def _connect(path: str, wait: float) -> sqlite3.Connection:

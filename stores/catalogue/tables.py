@@ -37,6 +37,7 @@ INDEXES = {
     "by_stamp": "sessions (id, stamp)",
     "by_origin": "sessions (origin)",
     "by_behind": "sessions (id) WHERE behind = 1",
+    "by_no_stamp": "sessions (id) WHERE stamp = ''",
     "by_doubt": "sessions (id) WHERE status = 'damaged' OR unsettled = 1",
     "by_label": "labels (key, latest, session)",
 }

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import errno
 import os
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from itertools import compress
+from operator import not_
 from pathlib import Path
 from typing import TypeVar
 from weakref import WeakValueDictionary
@@ -114,15 +116,18 @@ class JsonlStore(Store):
 
     async def sessions(self) -> dict[str, bytes | None]:
         def summaries(names: list[str]) -> dict[str, bytes | None]:
-            return {session: log and self.summary(session, log) for session, log in self._logs(names)}
+            logs = self.disk.stamps(self.path, ids := [*filter(is_session_id, names)], LOG)
+            found = {session: self._summary(session, log) for session, log in zip(ids, logs, strict=True) if log}
+            return found | dict.fromkeys(self._without_log(ids, logs))
 
         return await self._from_listing(summaries)
 
     async def stamps(self) -> Stamps:
         def stamps(names: list[str]) -> Stamps:
-            logs = self._logs(names)
-            lines = [f"{session} {log.size} {log.modified_ns}" if log else f"{session} " for session, log in logs]
-            return Stamps(lines, sum(log.size for _, log in logs if log))
+            logs = self.disk.stamps(self.path, ids := [*filter(is_session_id, names)], LOG)
+            lines = [f"{session} {log}" for session, log in zip(ids, logs, strict=True) if log]
+            size = sum(int(log.partition(" ")[0] or 0) for log in logs[: catalogue.SMALL_SESSIONS])
+            return Stamps(lines + [f"{session} " for session in self._without_log(ids, logs)], size)
 
         return await self._from_listing(stamps)
 
@@ -135,18 +140,12 @@ class JsonlStore(Store):
         except OSError as error:
             raise failure("read", self.path, error) from error
 
-    def _logs(self, names: list[str]) -> list[tuple[str, Stat | None]]:
-        found: list[tuple[str, Stat | None]] = []
-        for session in filter(is_session_id, names):
-            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                if (log := self.disk.stat(f"{self.path}/{session}/{LOG}")).size:
-                    found.append((session, log))
-                    continue
-            # What a killed fork or a deleted log has left is listed too, or nothing could remove it.
+    def _without_log(self, ids: list[str], logs: list[str]) -> Iterator[str]:
+        """What a killed fork or a deleted log has left is listed too, or nothing could remove it."""
+        for session in compress(ids, map(not_, logs)):
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 if has_remains(self.disk.names(f"{self.path}/{session}")):
-                    found.append((session, None))
-        return found
+                    yield session
 
     def catalogue(self) -> catalogue.SqliteCatalogue:
         return self._catalogue
@@ -168,8 +167,11 @@ class JsonlStore(Store):
                 yield session, failure("read", path, error)
 
     def summary(self, session: str, log: Stat) -> bytes | None:
+        return self._summary(session, stamp(log).decode())
+
+    def _summary(self, session: str, log: str) -> bytes | None:
         saved_for, _, summary = (self._cache(session, SUMMARY) or b"").partition(b"\n")
-        return summary if saved_for == stamp(log) else None
+        return summary if saved_for == log.encode() else None
 
     async def last_summary(self, session: str) -> bytes | None:
         return (self._cache(check_session_id(session), SUMMARY) or b"").partition(b"\n")[2] or None

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import sqlite3
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -25,6 +26,7 @@ from rlmlog.stores.sqlite.reading import DatabaseReader
 from rlmlog.stores.sqlite.writer import SqliteWriter
 from rlmlog.stores.sqlite.writing import DatabaseWriter
 
+_FINE_TICK_NS, _COARSE_TICK_NS = 50 * 10**6, 3 * 10**9
 _SIDE_FILES = ("-wal", "-shm", "-journal", ".files")
 
 
@@ -201,6 +203,17 @@ class SqliteStore(Store):
         if waiting:
             lines = [line for line in lines if line.partition(" ")[0] not in waiting] + [f"{one} " for one in waiting]
         return Stamps(lines, sum(os.path.getsize(path) for path in self._paths[:2] if os.path.exists(path)))
+
+    def overall_stamp(self) -> str:
+        """Two writes within one tick of the file system's clock get the same time, so a recent one proves nothing."""
+        try:
+            files = [os.stat(path) for path in self._paths[:2] if os.path.exists(path)]
+        except OSError:
+            return ""
+        tick = _FINE_TICK_NS if all(file.st_ctime_ns % 10**9 for file in files) else _COARSE_TICK_NS
+        if self._sessions_in_backlog() or any(time.time_ns() - file.st_ctime_ns < tick for file in files):
+            return ""
+        return " ".join(f"{file.st_ino} {file.st_size} {file.st_ctime_ns}" for file in files)
 
     async def _for_each_session(self, statement: str) -> Rows:
         many = await self.reader.read("SELECT 1 FROM rlmlog_sessions LIMIT 1 OFFSET ?", QUICK_SESSIONS)

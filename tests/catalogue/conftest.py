@@ -2,13 +2,16 @@ import pytest
 
 import rlmlog
 from rlmlog.stores.catalogue import sqlite
+from rlmlog.stores.sqlite import store as sqlite_store
 from support import postgres
 
 
 @pytest.fixture(params=["jsonl", "sqlite", "postgres", "memory"])
 def location(request, tmp_path, monkeypatch):
-    """Every file store gets a catalogue file, however small. The one in memory stands for a plug-in's."""
+    """Every file store is treated as a large one. The one in memory stands for a plug-in's."""
     monkeypatch.setattr(sqlite, "SMALL_SESSIONS", 0)
+    monkeypatch.setattr(sqlite, "_LOOP_SESSIONS", 0)
+    monkeypatch.setattr(sqlite_store, "_FINE_TICK_NS", 15 * 10**6)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
     if request.param == "postgres":
         return postgres.shared_server().url(postgres.new_schema())

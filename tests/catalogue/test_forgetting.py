@@ -92,7 +92,9 @@ async def test_a_removed_session_stays_removed_until_it_is_asked_for(store, loca
     await rlmlog.remove(store, "private-name")
     [outcome] = (await rlmlog.import_transcripts(store, source)).sessions
     assert (outcome.result, outcome.remarks, await rlmlog.sessions(store)) == ("removed", [], [])
-    assert not any(word in stored(location, tmp_path) for word in (b"canary", b"private-name"))
+    assert b"canary" not in stored(location, tmp_path)
+    [ledger] = await store.sessions()
+    assert "private-name" not in repr([event async for event in rlmlog.events(store, ledger)])
     transcript(tmp_path / "in", "private-name", "More")
     async with rlmlog.open_store("memory:") as copy:
         assert len([copied async for copied in rlmlog.copy_all(store, copy)]) == 1

@@ -106,6 +106,19 @@ async def test_a_session_that_grows_is_not_read_again_from_its_start(store, monk
     assert [event.seq for event in read] == [1, 2, 3, 4]
 
 
+@pytest.mark.parametrize("location", ["sqlite"], indirect=True)
+async def test_an_sqlite_file_that_has_not_changed_is_not_looked_into(location, monkeypatch):
+    for count in (1, 2):
+        async with rlmlog.open_store(location) as store, Session.open(store, "s") as session:
+            await session.spend("root", Usage(1, cost_usd=1))
+            assert (await rlmlog.usage(store)).total.input == count
+        await asyncio.sleep(0.03)
+        async with rlmlog.open_store(location) as store:
+            await rlmlog.sessions(store)
+            monkeypatch.setattr(store, "stamps", None)
+            assert (await rlmlog.usage(store)).total.input == count
+
+
 async def test_readers_that_race_each_other_and_a_writer_all_see_what_was_written_before_they_asked(location):
     async with rlmlog.open_store(location) as store, rlmlog.open_store(location) as other:
         other = store if store.in_memory else other

@@ -59,7 +59,7 @@ async def test_a_side_file_joins_its_result_even_if_it_comes_later(auditor, tmp_
     await auditor.load(write(path, *lines, main.reply(3)))
     (late,) = await auditor.events("late_tool_result")
     await rlmlog.remove(auditor.store, "s1")
-    await auditor.load(path)
+    await auditor.load(path, restore=True)
     (result,) = await auditor.events("tool_result")
     assert result.text == late.text and result.text.endswith("\nstart and the rest\n")
 
