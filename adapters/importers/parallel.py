@@ -7,6 +7,7 @@ import pickle
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 
 from rlmlog.adapters.importers.session_import import ImportPlan, SessionImport, import_session
 from rlmlog.adapters.importers.steps import Source
@@ -75,7 +76,7 @@ async def _in_worker(
     outcomes: list[SessionImport] = []
     try:
         worker.stdin.write(pickle.dumps((location, plan)))
-        for batch in batches:
+        for batch in chain(batches, [[]]):  # After an empty one, it indexes all that it has imported.
             worker.stdin.write(pickle.dumps(batch))
             length = int.from_bytes(await worker.stdout.readexactly(LENGTH_BYTES))
             outcomes += pickle.loads(await worker.stdout.readexactly(length))

@@ -11,6 +11,7 @@ from typing import Any
 
 from rlmlog.adapters.importers.parallel import LENGTH_BYTES, Job, import_batch
 from rlmlog.adapters.importers.session_import import ImportPlan, SessionImport
+from rlmlog.runtime.catalogue.refreshing import index_ahead
 from rlmlog.stores import open_store
 
 
@@ -24,8 +25,11 @@ def _receive(messages: queue.SimpleQueue[Any]) -> None:
         os._exit(1)
 
 
-async def _import(location: str, batch: list[Job], plan: ImportPlan) -> list[SessionImport]:
+async def _import(location: str, batch: list[Job], plan: ImportPlan, imported: list[str]) -> list[SessionImport]:
     async with open_store(location) as store:
+        if not batch:
+            await index_ahead(store, imported)
+        imported += (source.session for source, _ in batch)
         return await import_batch(store, batch, plan)
 
 
@@ -37,8 +41,9 @@ def main() -> None:
         os.dup2(2, 1)  # What a plug-in prints must not be taken for a result.
         location, plan = messages.get()
         plan.owns_the_loop = True
+        imported: list[str] = []
         while True:
-            result = pickle.dumps(asyncio.run(_import(location, messages.get(), plan)))
+            result = pickle.dumps(asyncio.run(_import(location, messages.get(), plan, imported)))
             results.write(len(result).to_bytes(LENGTH_BYTES) + result)
             results.flush()
             # Decoded lines hold no cycles, so one collection a batch is enough, and what it leaves is there to stay.

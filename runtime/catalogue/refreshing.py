@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import aclosing
 from contextvars import ContextVar
 from typing import TypeVar
@@ -68,6 +68,15 @@ async def build_catalogue(store: Store, *, rebuild: bool = False) -> str:
             await forget_all(shared)
         return await _ask(store, shared, location, calls=True, create=True)
     return await _ask(store, shared, location, calls=True, create=True)
+
+
+async def index_ahead(store: Store, sessions: Collection[str]) -> None:
+    """Do these sessions' share of the next refresh, as several processes may at once."""
+    with contextlib.suppress(CatalogueUnavailable):
+        if (shared := store.catalogue()) is not None:
+            stale = await shared.stale(store, calls=True, create=False)
+            share = {session: stamp for session in sessions if (stamp := stale.stamps.get(session)) is not None}
+            await _Refresh(store, shared, stale._replace(stamps=share), calls=True).run()
 
 
 async def forget_all(catalogue: Catalogue) -> None:

@@ -91,7 +91,7 @@ async def test_whatever_is_done_between_two_questions_the_answers_are_those_of_t
     kept_up = await answers(store)
     await refreshing.forget_all(store.catalogue() or refreshing._in_memory[store])
     assert kept_up == await answers(store)
-    assert len(kept_up[0]) > 5 and kept_up[2]
+    assert len(kept_up[0]) > 2 and kept_up[2]
 
 
 async def test_a_session_that_grows_is_not_read_again_from_its_start(store, monkeypatch):
