@@ -1,9 +1,7 @@
 """Import speed on generated Claude Code logs, and `rlmlog usage` against ccusage.
 
     python benchmarks/importing.py [--megabytes 500] [--ccusage PATH]
-    python benchmarks/importing.py --projects DIR [--agentsview PATH]
 
-The second form compares first imports of a Claude Code `projects` folder: pip install agentsview==0.46.1
 ccusage is taken from PATH unless it is named: npm install --global ccusage@20.0.24
 """
 
@@ -121,29 +119,11 @@ def run(command: list[str], **environment: str) -> tuple[float, float, float, by
     return time.perf_counter() - began, used.ru_utime + used.ru_stime, peak, printed
 
 
-def against_agentsview(projects: str, agentsview: str) -> None:
-    ours, theirs = [], []
-    for _ in range(3):
-        with tempfile.TemporaryDirectory() as scratch:
-            ours.append(run([*RLMLOG, "import", projects, "--store", f"jsonl:{scratch}/store"]))
-            quiet = {"AGENTSVIEW_TELEMETRY_ENABLED": "0", "AGENTSVIEW_DISABLE_UPDATE_CHECK": "1"}
-            places = {"HOME": scratch, "AGENTSVIEW_DATA_DIR": f"{scratch}/data", "CLAUDE_PROJECTS_DIR": projects}
-            theirs.append(run([agentsview, "sync"], AGENTSVIEW_NO_DAEMON="1", **quiet, **places))
-    for column, what in enumerate(("elapsed", "CPU")):
-        own, peer = (statistics.median(one[column] for one in runs) for runs in (ours, theirs))
-        print(f"{what:8} rlmlog {own:6.2f} s  agentsview {peer:6.2f} s, {peer / own:.1f} times as long")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--megabytes", type=int, default=500)
     parser.add_argument("--ccusage", default=shutil.which("ccusage"))
-    parser.add_argument("--projects")
-    parser.add_argument("--agentsview", default="agentsview")
     options = parser.parse_args()
-    if options.projects:
-        against_agentsview(os.path.abspath(options.projects), options.agentsview)
-        return
     with tempfile.TemporaryDirectory() as scratch:
         logs, store = Logs(Path(scratch, "claude")), ["--store", f"jsonl:{scratch}/store", "--json"]
         while logs.counts["bytes"] < options.megabytes * 1e6:

@@ -115,10 +115,6 @@ def shapes():
                     f"{small:.2f} s, {large:.2f} s",
                     f"{large / small:.1f}x",
                 )
-                if shape is small_sessions:
-                    taken = seconds(RLMLOG, "ls", "--store", store)
-                    report(f"{kind}: ls over 10,000 sessions", f"{taken:.2f} s", f"target 1: {verdict(taken < 1)}")
-                    report(f"{kind}: usage over 10,000 sessions", f"{seconds(RLMLOG, 'usage', '--store', store):.2f} s")
                 if shape is siblings:
                     report(f"{kind}: tree of 10,000 children", f"{seconds(RLMLOG, 'tree', '--store', store):.2f} s")
 

@@ -6,7 +6,7 @@ erasure starts a new generation, so text that was read before it cannot be writt
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec import Struct
@@ -136,7 +136,7 @@ class CatalogueEntry(Struct, gc=False):
 
 class Staleness(NamedTuple):
     generation: int
-    stamps: dict[str, str | None]
+    stamps: Mapping[str, str | None]
     """Of each session whose rows may be out of date. None for one that is gone."""
     sessions: int
     """How many the store has, or 0 if few are stale."""
