@@ -7,6 +7,7 @@ import asyncio
 import concurrent.futures
 import functools
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 if TYPE_CHECKING:
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from anyio.lowlevel import RunVar
 
 T = TypeVar("T")
+owns_the_loop = ContextVar("owns the loop", default=False)
+"""No other task waits for the event loop, so work that changes nothing needs no thread."""
 _THREADS = 32
 _JOBS_A_THREAD = 8
 
@@ -42,6 +45,8 @@ async def in_thread(work: Callable[[], T], *, abandon: bool = False) -> T:
 
     The event loop stays free meanwhile. With `abandon`, for work that changes nothing, the caller does not wait.
     """
+    if abandon and owns_the_loop.get():
+        return work()
     from anyio import to_thread
 
     job = _Job(work)

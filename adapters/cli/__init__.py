@@ -1,5 +1,6 @@
 """The `rlmlog` command. A subcommand's module is imported only when it is run."""
 
+import gc
 import os
 import sys
 from contextlib import suppress
@@ -49,7 +50,10 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
+        gc.disable()  # What is imported is there to stay, so the collector need never look at it.
         module = import_module(f"rlmlog.adapters.cli.{_COMMANDS[cmd_name][0]}")
+        gc.freeze()
+        gc.enable()
         return next(c for c in vars(module).values() if isinstance(c, click.Command) and c.name == cmd_name)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -19,6 +19,7 @@ from rlmlog.runtime.catalogue import refreshing
 from rlmlog.runtime.catalogue.listing import find_session
 from rlmlog.runtime.log.replay import Point
 from rlmlog.stores import open_store
+from rlmlog.stores.threads import owns_the_loop
 
 session_argument = click.argument("session", required=False)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -33,10 +34,13 @@ def _default_store() -> str:
     return default_store()
 
 
-def store_command(name: str) -> Callable[[Callable[..., Coroutine[Any, Any, None]]], click.Command]:
+def store_command(
+    name: str, *, only_asks: bool = False
+) -> Callable[[Callable[..., Coroutine[Any, Any, None]]], click.Command]:
     """Makes a command of a coroutine whose first parameter is the open store.
 
     A `session` parameter gets the whole id that the user's id or prefix stands for, or else the latest session's.
+    A command that `only_asks` the catalogue does so without threads, and Ctrl-C may stop it anywhere.
     """
 
     def decorate(body: Callable[..., Coroutine[Any, Any, None]]) -> click.Command:
@@ -51,6 +55,9 @@ def store_command(name: str) -> Callable[[Callable[..., Coroutine[Any, Any, None
         def command(store: str | None, **arguments: Any) -> None:
             async def run() -> None:
                 refreshing.progress.set(progress_line("Reading sessions"))
+                if only_asks:
+                    owns_the_loop.set(True)
+                    signal.signal(signal.SIGINT, signal.default_int_handler)
                 async with open_store(_default_store() if store is None else store) as opened:
                     if "session" in inspect.signature(body).parameters:
                         arguments["session"] = await find_session(opened, arguments["session"])

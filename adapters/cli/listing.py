@@ -18,7 +18,7 @@ from rlmlog.runtime.log.summaries import Summary
 _HEADER = ("session", "status", "updated", "project", "events", "agents", "tokens", "cost", MISSING, "task")
 
 
-@store_command("ls")
+@store_command("ls", only_asks=True)
 @filter_options
 @click.option("--status", type=click.Choice(STATUSES), help="Only sessions with this status.")
 @click.option("--sort", type=click.Choice(get_args(Order)), default="updated", help="The newest or largest first.")

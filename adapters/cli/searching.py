@@ -17,7 +17,7 @@ from rlmlog.runtime.catalogue.days import Period
 from rlmlog.runtime.catalogue.listing import find_session
 
 
-@store_command("search")
+@store_command("search", only_asks=True)
 @click.argument("text")
 @click.option("--regex", "-e", is_flag=True, help="TEXT is a Python regular expression.")
 @click.option("--case-sensitive", "-s", is_flag=True, help="Tell upper from lower case.")

@@ -18,7 +18,7 @@ from rlmlog.core.usage import Usage
 _FIGURES = ("input", "output", "cache read", "cache write", "tokens", "cost")
 
 
-@store_command("usage")
+@store_command("usage", only_asks=True)
 @click.option(
     "--by",
     "groups",

@@ -84,8 +84,6 @@ class ImportPlan(Struct):
     session_links: SessionLinks
     options: ImportOptions
     ledger: Ledger
-    owns_the_loop: bool = False
-    """No other task waits for the event loop, so threads would only contend for the interpreter."""
 
 
 class _ImportClock(Clock):
@@ -117,8 +115,8 @@ def _read(source: Source) -> Transcript:
     return transcript
 
 
-async def _off_the_loop(source: Source, plan: ImportPlan, work: Callable[[], T]) -> T:
-    return work() if plan.owns_the_loop or source.size <= _QUICK_BYTES else await in_thread(work, abandon=True)
+async def _off_the_loop(source: Source, work: Callable[[], T]) -> T:
+    return work() if source.size <= _QUICK_BYTES else await in_thread(work, abandon=True)
 
 
 async def _logged(journal: Journal) -> LoggedSteps:
@@ -148,7 +146,7 @@ async def label_session(store: Store, outcome: SessionImport, labels: dict[str, 
 async def import_session(store: Store, source: Source, stamp: str, plan: ImportPlan) -> SessionImport:
     outcome, session_links, options = SessionImport.of(source), plan.session_links, plan.options
     try:
-        transcript = await _off_the_loop(source, plan, lambda: _read(source))
+        transcript = await _off_the_loop(source, lambda: _read(source))
         if options.live_since_ns and max(file.modified_ns for file in source.files) > options.live_since_ns:
             for agent in transcript.agents:
                 for key in agent.unfinished:
@@ -170,7 +168,7 @@ async def import_session(store: Store, source: Source, stamp: str, plan: ImportP
             if source.fork_of and is_settled and session_links.source_of(source.session):
                 del root.gaps[FORK_GAP]
             logged = await _logged(journal)
-            found = await _off_the_loop(source, plan, lambda: _examine(source, transcript, logged))
+            found = await _off_the_loop(source, lambda: _examine(source, transcript, logged))
             journal.secrets = WithErasures(store.secrets, plan.ledger)
             if before and (pruned := plan.ledger.removal_of(source.session)) and logged.has_erasures:
                 drop_pruned_text(transcript, journal.state.keys, logged, pruned.text_until)

@@ -13,6 +13,7 @@ from rlmlog.adapters.importers.parallel import LENGTH_BYTES, Job, import_batch
 from rlmlog.adapters.importers.session_import import ImportPlan, SessionImport
 from rlmlog.runtime.catalogue.refreshing import index_ahead
 from rlmlog.stores import open_store
+from rlmlog.stores.threads import owns_the_loop
 
 
 def _receive(messages: queue.SimpleQueue[Any]) -> None:
@@ -40,7 +41,7 @@ def main() -> None:
     with open(os.dup(1), "wb") as results:
         os.dup2(2, 1)  # What a plug-in prints must not be taken for a result.
         location, plan = messages.get()
-        plan.owns_the_loop = True
+        owns_the_loop.set(True)  # Threads would only contend for the interpreter.
         imported: list[str] = []
         while True:
             result = pickle.dumps(asyncio.run(_import(location, messages.get(), plan, imported)))

@@ -13,7 +13,7 @@ from rlmlog.core.format.lines import seq_of
 from rlmlog.core.format.scanner import decode_alone
 from rlmlog.core.ports.catalogue import Catalogue, Rows
 from rlmlog.core.ports.store import Found, Store
-from rlmlog.core.required_words import ESCAPE, required_words
+from rlmlog.core.required_words import ESCAPE, required_words, telling_words
 from rlmlog.core.text import check_labels, valid_unicode
 from rlmlog.runtime.catalogue.days import Day, Period, Zone
 from rlmlog.runtime.catalogue.listing import check_page, sessions_where
@@ -145,15 +145,14 @@ class _Matcher:
         source = text if regex else re.escape(text)
         try:
             self._pattern = re.compile(source, re.MULTILINE | (0 if case_sensitive else re.IGNORECASE))
-            first, *self._further = required_words(source) or [[]]
+            self.words, self._required = telling_words(source), required_words(source)
         except (re.error, RecursionError, OverflowError) as error:
             raise InvalidInput(f"{text!r:.80} is no regular expression: {error}") from None
-        self.words = [*first, ESCAPE] if first else []
 
     def may_match(self, line: bytes) -> bool:
         if self._kinds <= {*SCOPES["calls"]} and b'"tool_calls":' not in line and not line.startswith(b'{"type":"mcp_'):
             return False
-        return all(any(holds(line, word) for word in words) for words in self._further) or holds(line, ESCAPE)
+        return all(any(holds(line, word) for word in words) for words in self._required) or holds(line, ESCAPE)
 
     def hits(self, session: str, event: Event) -> Iterator[Hit]:
         for views in passages(event):

@@ -45,7 +45,7 @@ def passages(event: Event) -> Iterator[list[Passage]]:
             Passage("command", "\n".join(use.commands), call.name),
             Passage("file", "\n".join((*use.reads, *use.writes)), call.name),
             Passage("call", "\n".join([*use.commands, *_strings(arguments or call.arguments)]), call.name),
-            Passage("call", f"{call.name} {call.arguments}", call.name),
+            Passage("call", f"{call.arguments}\n{call.name}", call.name),
         ]
 
 

@@ -24,7 +24,7 @@ from rlmlog.core.ports.store import Store
 from rlmlog.stores import git
 from rlmlog.stores.catalogue.tables import INDEXES, TABLES, VERSION
 from rlmlog.stores.process_forks import disconnect_at_forks
-from rlmlog.stores.threads import in_thread
+from rlmlog.stores.threads import in_thread, owns_the_loop
 
 T = TypeVar("T")
 FILE = ".catalogue.db"
@@ -148,8 +148,8 @@ class SqliteCatalogue(Catalogue):
                 self._delete()
 
     async def _read(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        """On the event loop if it proves quick, which saves a command the import of anyio."""
-        if not self._in_use.locked() and not (self._seed and self._memory is None):
+        """On the event loop if it proves quick, as most lookups are."""
+        if not (owns_the_loop.get() or self._in_use.locked() or (self._seed and self._memory is None)):
             with contextlib.suppress(TimeoutError):
                 return self._run(work, "DEFERRED", deadline=time.perf_counter() + _LOOP_SECONDS)
         return await in_thread(lambda: self._run(work, "DEFERRED"), abandon=True)
