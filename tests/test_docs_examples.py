@@ -2,14 +2,17 @@ import ast
 import inspect
 import re
 import runpy
+import sqlite3
 import sys
 import types
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 import rlmlog
 from rlmlog import blocking
+from support import audited
 
 ROOT = Path(__file__).parent.parent
 
@@ -109,3 +112,19 @@ def test_the_example_runs_without_a_key(example, costs, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", [example])
     runpy.run_path(str(ROOT / "examples" / f"{example}.py"), run_name="__main__")
     assert costs in capsys.readouterr().out
+
+
+@pytest.mark.anyio
+async def test_the_catalogue_has_the_tables_and_columns_of_its_page_and_its_query_runs():
+    await audited.review("store")
+    page = (ROOT / "docs/catalogue.md").read_text()
+    async with rlmlog.open_store("store") as store:
+        async with rlmlog.Session.open(store, "review", labels={"project": "shop"}):
+            pass
+        location = await rlmlog.build_catalogue(store)
+    with closing(sqlite3.connect(location)) as database:
+        rows = re.findall(r"^\| `(\w+)` \|.*\|(.*)\|$", page, re.MULTILINE)
+        for table, columns in rows:
+            assert database.execute(f"SELECT {', '.join(re.findall('`(.*?)`', columns))} FROM {table}").description
+        [query] = re.findall(r"```sql\n(.*?)```", page, re.DOTALL)
+        assert (len(rows), database.execute(query).fetchall()) == (6, [("shop", 6, pytest.approx(0.61))])
