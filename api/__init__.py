@@ -7,9 +7,13 @@ if TYPE_CHECKING:
     from rlmlog import blocking as blocking
     from rlmlog import errors as errors
     from rlmlog import plugins as plugins
+    from rlmlog.adapters.operations.approving import ApprovalRequest as ApprovalRequest
+    from rlmlog.adapters.operations.approving import Decision as Decision
     from rlmlog.adapters.operations.copying import copy as copy
     from rlmlog.adapters.operations.copying import copy_all as copy_all
     from rlmlog.adapters.operations.exporting import export as export
+    from rlmlog.adapters.operations.handle import Run as Run
+    from rlmlog.adapters.operations.handle import TextDelta as TextDelta
     from rlmlog.adapters.operations.importing import import_transcripts as import_transcripts
     from rlmlog.adapters.operations.redacting import redact as redact
     from rlmlog.adapters.operations.removing import remove as remove
@@ -17,9 +21,14 @@ if TYPE_CHECKING:
     from rlmlog.adapters.operations.requests import request as request
     from rlmlog.adapters.operations.running import resume as resume
     from rlmlog.adapters.operations.running import run as run
+    from rlmlog.adapters.operations.running import start as start
     from rlmlog.adapters.operations.sealing import seal as seal
     from rlmlog.adapters.operations.sealing import verify_all as verify_all
     from rlmlog.adapters.operations.spend import usage as usage
+    from rlmlog.adapters.operations.steering import approvals as approvals
+    from rlmlog.adapters.operations.steering import cancel as cancel
+    from rlmlog.adapters.operations.steering import decide as decide
+    from rlmlog.adapters.operations.steering import send as send
     from rlmlog.adapters.operations.submitting import submit as submit
     from rlmlog.adapters.recording.session import Session as Session
     from rlmlog.core.errors import RlmlogError as RlmlogError
@@ -41,19 +50,26 @@ if TYPE_CHECKING:
 
 # Loaded on first use, so that a kernel or `rlmlog --help` pays for none of them.
 _HOMES = {
+    "ApprovalRequest": "adapters.operations.approving",
+    "Decision": "adapters.operations.approving",
     "Event": "core.events",
     "Projection": "runtime.session.projection",
     "RlmlogError": "core.errors",
+    "Run": "adapters.operations.handle",
     "Session": "adapters.recording.session",
     "State": "projections.state",
     "Store": "core.ports.store",
+    "TextDelta": "adapters.operations.handle",
     "ToolCall": "core.events",
     "Turn": "core.ports.provider",
     "Usage": "core.usage",
     "Writer": "core.ports.store",
+    "approvals": "adapters.operations.steering",
+    "cancel": "adapters.operations.steering",
     "context": "runtime.session.contexts",
     "copy": "adapters.operations.copying",
     "copy_all": "adapters.operations.copying",
+    "decide": "adapters.operations.steering",
     "events": "runtime.log.reading",
     "export": "adapters.operations.exporting",
     "fork": "runtime.audit.copying",
@@ -67,7 +83,9 @@ _HOMES = {
     "resume": "adapters.operations.running",
     "run": "adapters.operations.running",
     "seal": "adapters.operations.sealing",
+    "send": "adapters.operations.steering",
     "sessions": "runtime.log.summaries",
+    "start": "adapters.operations.running",
     "submit": "adapters.operations.submitting",
     "usage": "adapters.operations.spend",
     "verify": "runtime.audit.verification",

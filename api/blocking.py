@@ -4,17 +4,22 @@ import os
 from collections.abc import Callable, Iterator
 
 import rlmlog
+from rlmlog.adapters.operations.blocking import Run, start
 from rlmlog.adapters.operations.copying import Copied
 from rlmlog.adapters.recording.blocking import Session
 from rlmlog.runtime.audit.seals import Verdict
 from rlmlog.runtime.session.blocking import Store, blocking_call, blocking_function, blocking_iterator
 
 __all__ = [
+    "Run",
     "Session",
     "Store",
+    "approvals",
+    "cancel",
     "context",
     "copy",
     "copy_all",
+    "decide",
     "events",
     "export",
     "fork",
@@ -28,7 +33,9 @@ __all__ = [
     "resume",
     "run",
     "seal",
+    "send",
     "sessions",
+    "start",
     "submit",
     "usage",
     "verify",
@@ -43,7 +50,10 @@ def open_store(location: str | os.PathLike[str]) -> Store:
 copy_all: Callable[..., Iterator[Copied]] = blocking_iterator(rlmlog.copy_all)
 events = blocking_iterator(rlmlog.events)
 
+approvals = blocking_call(rlmlog.approvals)
+cancel = blocking_call(rlmlog.cancel)
 context = blocking_call(rlmlog.context)
+decide = blocking_call(rlmlog.decide)
 export = blocking_call(rlmlog.export)
 fork = blocking_call(rlmlog.fork)
 import_transcripts = blocking_call(rlmlog.import_transcripts)
@@ -53,6 +63,7 @@ replay = blocking_call(rlmlog.replay)
 reprice = blocking_call(rlmlog.reprice)
 request = blocking_call(rlmlog.request)
 seal = blocking_call(rlmlog.seal)
+send = blocking_call(rlmlog.send)
 sessions = blocking_call(rlmlog.sessions)
 usage = blocking_call(rlmlog.usage)
 verify = blocking_call(rlmlog.verify)

@@ -2,9 +2,9 @@
 
 from typing import Any, Literal
 
-FailureCause = Literal["withheld", "cut_off", "overflow", "refused", "empty"]
+FailureCause = Literal["withheld", "cut_off", "overflow", "refused", "empty", "invalid"]
 """Why a run failed: the provider withheld a reply, replies kept hitting the output limit, the context could not be
-made to fit, the provider refused the request, or replies kept being empty."""
+made to fit, the provider refused the request, replies kept being empty, or answers kept missing the caller's type."""
 Limit = Literal["max_total_tokens", "max_cost_usd"]
 
 
@@ -84,7 +84,7 @@ class SessionLocked(StoreError):
     def __init__(self, session: str) -> None:
         super().__init__(
             f"session {session} is open in another writer: stop that one first, "
-            f"or watch it with: rlmlog replay {session} --follow"
+            f"steer it with rlmlog send or cancel, or watch it with: rlmlog replay {session} --follow"
         )
 
 

@@ -54,6 +54,7 @@ Search and count with plain code. To have a long text read, split it at line end
 characters, try your prompt on one, run the rest at once with `await asyncio.gather(*calls, return_exceptions=True)`, \
 and combine the results in code."""
 _HISTORY = "`await history()` gives your whole transcript, even after it has been summarised."
+_NO_OTHER_BRANCHES = "Use git on the current branch only: no other branch, tag or remote, no reflog, clone or fetch."
 
 SUMMARISE = """\
 Stop working, and write a summary that will replace the conversation above. Include the task word for word if it is \
@@ -93,10 +94,12 @@ def system_prompt(
     context: str | None,
     models: Sequence[ModelFacts],
     tools: Sequence[str],
+    answer: str = "",
 ) -> str:
     """Without the skills block, which is added to each request. Nothing in it changes from turn to turn.
 
-    `models` start with the agent's own, and `tools` has a line for each MCP function.
+    `models` start with the agent's own, and `tools` has a line for each MCP or caller's function. `answer` says
+    what form the final answer must have.
     """
     max_depth = state.max_depth(agent)
     at_limit = max_depth is not None and agent.depth >= max_depth
@@ -121,6 +124,8 @@ def system_prompt(
         "\n".join(["These functions are in your kernel too; help() tells more:", *tools]) if tools else "",
         f"The project's notes for agents:\n{notes}" if notes else "",
         _PLACES.format(cwd=cwd, directory=directory),
+        "" if state.settings.allow_git else _NO_OTHER_BRANCHES,
+        answer,
         _append(state, agent, at_limit),
     ]
     return "\n\n".join(filter(None, parts))
@@ -173,3 +178,10 @@ def structured(prompt: str, schema: Any) -> str:
 
 def repair(problem: str) -> str:
     return f"That reply does not fit: {problem}\nReply again with only the corrected JSON value."
+
+
+def typed_answer(schema: Any) -> str:
+    return (
+        "Your final answer must be only a JSON value, in your reply or given to `final_answer`, "
+        f"that fits this JSON Schema:\n{json.dumps(schema)}"
+    )

@@ -111,10 +111,14 @@ class Settings(StrictKeys):
     network: bool = setting(True, "Whether cells can reach the network: true or false.")
     api: Api | None = setting(None, "For openai/ models: chat or responses. [by model and address]")
     agents_md: bool = setting(True, "Whether the project's AGENTS.md is in each agent's prompt: true or false.")
+    approve: bool = setting(False, "Each cell and tool call waits for a yes or no.")
+    allow_git: bool = setting(True, "true, or false to hold cells' git to the current branch's history.")
     labels: dict[str, str] = field(default_factory=dict)
     """The caller's own words for the session, by which to list it and add up its spend."""
     project_notes: str = ""
     """The text of those files when the session began."""
+    git_branch: str = ""
+    """The branch that was checked out. Noted only to compare on resume, as the label may be the caller's own."""
     addresses: dict[str, str] = field(default_factory=dict)
     """Where each model's requests went. Noted only to compare on resume."""
 
@@ -162,8 +166,9 @@ def as_data(settings: Settings) -> dict[str, Any]:
 
 
 def at_start(settings: Settings) -> dict[str, Any]:
-    """No text can be erased that is part of a key here, so the keys with everyday words are left out if empty."""
-    return {key: value for key, value in as_data(settings).items() if value or key not in ("labels", "project_notes")}
+    """No text can be erased that is part of a key here, so the keys with everyday words are left out if unset."""
+    usual = {"labels": {}, "project_notes": "", "approve": False, "allow_git": True, "git_branch": ""}
+    return {key: value for key, value in as_data(settings).items() if key not in usual or value != usual[key]}
 
 
 def checked(model: type[S], values: Mapping[str, Any]) -> S:

@@ -31,6 +31,15 @@ class OpenTool(Struct, array_like=True):
     started: bool = False
     spawned: list[str] = []
     messaged: list[str] = []
+    approval: int = 0
+    """The request for its cell's approval, which either waits or was allowed."""
+
+
+class OpenApproval(Struct, array_like=True, gc=False):
+    """`tool_call` is None where a cell waits to call a tool."""
+
+    agent: str
+    tool_call: str | None
 
 
 class OpenCall(Struct, array_like=True, gc=False):
@@ -116,6 +125,7 @@ class RuleState(Struct, kw_only=True):
     paused: PauseCause | None = None
     calls: dict[int, OpenCall] = {}
     mcp_calls: dict[int, str] = {}
+    approvals: dict[int, OpenApproval] = {}
     spent: Tally = field(default_factory=Tally)
     weighted_reads: int = 0
     """Cache reads, each counted at its share of the price of an input token."""

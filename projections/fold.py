@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, cast
 
 from rlmlog.core.events import EVENT_TYPES, Body, Event, Unknown
-from rlmlog.projections import calls, context_tree, inbox, registry, residency, session, transcript
+from rlmlog.projections import approvals, calls, context_tree, inbox, registry, residency, session, transcript
 from rlmlog.projections.state import State
 
 _Fold = Callable[[State, Any], None]
@@ -16,6 +16,7 @@ _TABLES: tuple[Mapping[Any, Any], ...] = (
     context_tree.FOLDS,
     residency.FOLDS,
     calls.FOLDS,
+    approvals.FOLDS,
 )
 _FOLDS: dict[object, tuple[_Fold, ...]] = {
     kind: tuple(table[kind] for table in _TABLES if kind in table) for kind in (*EVENT_TYPES.values(), Unknown)

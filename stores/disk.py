@@ -8,12 +8,12 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import filterfalse
 from typing import NamedTuple, TypeVar
 
 from rlmlog.core.errors import InvalidInput, StoreError
-from rlmlog.stores import git
+from rlmlog.stores import git, presence
 from rlmlog.stores.threads import SharedThreads, in_thread
 
 T = TypeVar("T")
@@ -93,6 +93,7 @@ class Disk:
     def close(self, fd: int) -> None:
         if fd in _locked:
             _locked.remove(fd)
+            presence.unmark(fd)
             self.unlock(fd)  # A child that was just forked may still share the descriptor.
         os.close(fd)
 
@@ -131,6 +132,19 @@ class Disk:
 
     def unlock(self, fd: int) -> None:
         fcntl.flock(fd, fcntl.LOCK_UN)
+
+    def show_lock(self, fd: int, path: str) -> None:
+        presence.mark(fd, path)
+
+    async def locked(self, parent: str, names: Collection[str]) -> set[str]:
+        """Those of the directories in `parent` that someone holds by `lock_directory`. Failures are `StoreError`."""
+        look = functools.partial(presence.locked, parent, names)
+        try:
+            return look() if len(names) <= QUICK_SESSIONS else await in_thread(look, abandon=True)
+        except (FileNotFoundError, NotADirectoryError, PermissionError):  # Someone may be given a file alone to read.
+            return set()
+        except OSError as error:
+            raise failure("read", parent, error) from error
 
     def make_directory(self, path: str) -> None:
         os.mkdir(path, 0o700)
@@ -231,6 +245,7 @@ class Disk:
         self.make_directories(path)
         fd = self.open(path)
         if self.try_lock(fd):
+            self.show_lock(fd, path)
             return fd
         self.close(fd)
         return None

@@ -1,7 +1,7 @@
 """A store that lasts as long as the object."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Collection, Mapping, Sequence
 
 from rlmlog.core.errors import Displaced, SessionLocked
 from rlmlog.core.ports.store import Store, Writer
@@ -36,6 +36,9 @@ class MemoryStore(Store):
 
     async def sessions(self) -> dict[str, bytes | None]:
         return {session: self.summaries.get(session) for session in self.logs}
+
+    async def live(self, sessions: Collection[str]) -> set[str]:
+        return self.writers.keys() & sessions
 
     async def snapshot(self, session: str) -> bytes | None:
         return self.snapshots.get(session)

@@ -14,7 +14,10 @@ SNAPSHOT = "snapshot.cache"
 SUMMARY = "summary.cache"
 REWRITE = "events.rewrite"
 TORN = "torn-"
-BESIDE_LOG = re.compile(r"snapshot\.cache(\.new)?|summary\.cache|events\.rewrite|torn-after-\d+-[0-9a-f]{8}")
+POST = "post-"
+BESIDE_LOG = re.compile(
+    r"snapshot\.cache(\.new)?|summary\.cache|events\.rewrite|torn-after-\d+-[0-9a-f]{8}|post-[0-9a-f]{32}(\.new)?"
+)
 """The other files of a JSONL session. Each may hold text of the log."""
 
 # Release 0.1.0 kept the agents' files directly in the session's directory. Every run left one of these there.

@@ -4,7 +4,7 @@ import asyncio
 import errno
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from random import Random
 from typing import TypeVar
 
@@ -142,6 +142,13 @@ class SimulatedDisk(Disk):
 
     def unlock(self, fd: int) -> None:
         self._locks.pop(fd, None)
+
+    def show_lock(self, fd: int, path: str) -> None:
+        return
+
+    async def locked(self, parent: str, names: Collection[str]) -> set[str]:
+        entries = self._directory(parent).entries
+        return {name for name in names if name in entries and entries[name].inode in self._locks.values()}
 
     def make_directory(self, path: str) -> None:
         entries, name = self._place(path)

@@ -92,6 +92,10 @@ class _Auditor:
         self._unannounced: dict[str, str] = {}
         self._taskless: set[str] = set()
         self._stopped: list[_Books] = []
+        self._keys: set[str] = set()
+        self._asked: dict[int, object] = {}
+        self._allowed: set[object] = set()
+        """A cell by its agent and tool call, and a tool call by its request."""
         self._seq = 0
 
     def _fail(self, invariant: str, detail: str) -> NoReturn:
@@ -108,6 +112,7 @@ class _Auditor:
         self._read_status(agent, event)
         self._read_mail(agent, event)
         self._read_context(agent, event)
+        self._read_approvals(agent, event)
         fold(self._state, [event])
         self._reconcile(self._state.tree)
         if not event.more:
@@ -172,7 +177,28 @@ class _Auditor:
         elif isinstance(event, kinds.ModelCalled | kinds.McpCalled | kinds.CellStarted) and not agent.working:
             self._fail("cancel", f"{agent.id} starts work after its run has ended")
 
+    def _read_approvals(self, agent: _Books, event: Event) -> None:
+        if isinstance(event, kinds.ApprovalRequested):
+            subject = (agent.id, event.tool_call) if event.tool_call else event.seq
+            if subject in self._allowed or subject in self._asked.values():
+                self._fail("approvals", f"cell {event.tool_call} is asked about again")
+            self._asked[event.seq] = subject
+        elif isinstance(event, kinds.ApprovalDecided):
+            if (decided := self._asked.pop(event.request, None)) is None:
+                self._fail("approvals", f"request {event.request} is decided twice")
+            if event.outcome == "allowed":
+                self._allowed.add(decided)
+        elif isinstance(event, kinds.CellStarted | kinds.McpCalled) and self._state.settings.approve:
+            begun = event.approval if isinstance(event, kinds.McpCalled) else (agent.id, event.tool_call)
+            if begun not in self._allowed:
+                self._fail("approvals", f"{agent.id} starts a cell or a tool call that was not allowed")
+            self._allowed.remove(begun)
+
     def _read_mail(self, agent: _Books, event: Event) -> None:
+        if event.key is not None:
+            if event.key in self._keys:
+                self._fail("commands", f"the call with the key {event.key} lands twice")
+            self._keys.add(event.key)
         if isinstance(event, kinds.MessageSent):
             agent.unread.add(event.seq)
             if event.kind == "task":

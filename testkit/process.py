@@ -5,8 +5,10 @@ from collections.abc import Iterable
 from random import Random
 
 from rlmlog.core.events import CellStarted, Event, ModelCalled, StatusChanged
+from rlmlog.core.rules.commands import Command
 from rlmlog.core.usage import Usage
 from rlmlog.runtime.log.journal import Journal
+from rlmlog.stores.channel import DirectoryChannel
 from rlmlog.stores.jsonl.store import JsonlStore
 from rlmlog.testkit.acknowledgements import Claim, watch
 from rlmlog.testkit.disk import Killed, SimulatedDisk
@@ -19,7 +21,9 @@ SESSION = "simulated"
 
 
 def store_on(disk: SimulatedDisk) -> JsonlStore:
-    return JsonlStore("/data/rlmlog/sessions", disk)
+    store = JsonlStore("/data/rlmlog/sessions", disk)
+    store.operator_channel = DirectoryChannel(disk, store.path, rings=False)
+    return store
 
 
 class Outside:
@@ -29,6 +33,8 @@ class Outside:
         self.charges: dict[str, Usage] = {}
         """The provider's bill, by the id of each attempt that it charged for."""
         self.cells_run: set[str] = set()
+        self.commands: dict[str, Command] = {}
+        """The operator's that have not been acknowledged or refused, by key."""
 
 
 class Process:

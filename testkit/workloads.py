@@ -16,6 +16,7 @@ from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.session.session import BaseSession
 from rlmlog.testkit.acknowledgements import Acknowledge
 from rlmlog.testkit.kernels import SimulatedKernels, SimulatedToolbox
+from rlmlog.testkit.operators import Operator
 from rlmlog.testkit.process import SESSION, Process
 from rlmlog.testkit.provider import SimulatedProvider
 from rlmlog.testkit.steps import Step, perform, random_step, takes_key
@@ -47,22 +48,26 @@ async def embed(process: Process) -> None:
 
 async def run_agents(process: Process) -> None:
     """Finish the work that the session has, or else give its root a new task."""
+    await (operator := Operator(process)).retry_alone()
     async with await Journal.open(process.store, SESSION, clock=process.clock) as journal:
         process.watch(journal)
         state, kernels, toolbox = journal.state, SimulatedKernels(process), SimulatedToolbox(process)
         if not state.seq:
             skills = SkillsCompiled(agent=ROOT, body=Body("Be brief."))
             await journal.commit(journal.begin("run", _settings(process.dice)), [skills], _task(state))
-        async with Supervisor(journal, SimulatedProvider(process), kernels, _WORKSPACE, toolbox) as supervisor:
+        async with (
+            Supervisor(journal, SimulatedProvider(process), kernels, _WORKSPACE, toolbox) as supervisor,
+            operator.attending(journal),
+        ):
             if not any(map(lifecycle.needs_turn, state.agents.values())):
                 _require_rest(state)
                 if not process.is_last:
                     await journal.commit(_task(state))
             if process.is_last or not process.mishap(0.6):
-                await _run_to_the_end(supervisor)
+                await _run_to_the_end(supervisor, operator)
                 _require_rest(state)
             else:
-                await _run_with_an_operator(supervisor, process)
+                await _run_with_interference(supervisor, operator, process)
         if kernels.live:
             raise Violation("ends", "a kernel is left running after its supervisor has closed")
 
@@ -79,6 +84,7 @@ def _settings(dice: Random) -> dict[str, Any]:
         "idle_seconds": dice.choice((0, 1, 600)),
         "max_live_kernels": dice.choice((1, 16)),
         "max_retries": dice.choice((0, 2)),
+        "approve": dice.random() < 0.3,
         "stall_seconds": 30,
         "cell_timeout_seconds": dice.choice((4, 60)),
     }
@@ -89,6 +95,8 @@ def _task(state: State) -> Rule:
 
 
 def _require_rest(state: State) -> None:
+    if state.approvals:
+        raise Violation("approvals", f"nothing is left to run, and request {min(state.approvals)} still waits")
     for agent in state.agents.values():
         if agent.working or agent.open_tools:
             raise Violation("ends", f"at event {state.seq} nothing is left to run, and {agent.id} is {agent.status}")
@@ -96,22 +104,24 @@ def _require_rest(state: State) -> None:
             raise Violation("mail", f"at event {state.seq} nothing is left to run, and {agent.id} has unread mail")
 
 
-async def _run_to_the_end(supervisor: Supervisor) -> None:
+async def _run_to_the_end(supervisor: Supervisor, operator: Operator) -> None:
     journal = supervisor.journal
     while True:
         try:
             with contextlib.suppress(RunFailed):
                 await supervisor.run()
-            return
+            if not operator.is_busy and not any(map(lifecycle.needs_turn, journal.state.agents.values())):
+                return
+            await operator.finish()
         except RunPaused as pause:
             if pause.cause == "budget":
                 await journal.commit(journal.begin("run", {"max_total_tokens": None}))
 
 
-async def _run_with_an_operator(supervisor: Supervisor, process: Process) -> None:
+async def _run_with_interference(supervisor: Supervisor, operator: Operator, process: Process) -> None:
     """The operator messages, cancels and deletes agents, and at times interrupts the whole run."""
     dice, journal = process.dice, supervisor.journal
-    running = asyncio.create_task(_run_to_the_end(supervisor))
+    running = asyncio.create_task(_run_to_the_end(supervisor, operator))
     try:
         for _ in range(4):
             await asyncio.wait([running], timeout=dice.choice((0, 0.01, 0.2, 1, 5, 5)))
@@ -119,13 +129,14 @@ async def _run_with_an_operator(supervisor: Supervisor, process: Process) -> Non
                 break
             state = journal.state
             agent = dice.choice([agent for agent in state.agents.values() if agent.parent] or [state.root])
-            rules = (
-                messaging.send(state, None, agent, "One more thing."),
-                endings.cancel(state, dice.choice((agent, agent, state.root)), "cancelled by the operator"),
-                endings.delete(state, agent),
-            )
-            with contextlib.suppress(Refused, StoreError):
-                journal.stage(dice.choice(rules))
+            match dice.choice(("send", "cancel", "delete")):
+                case "send":
+                    operator.send(dice.choice((agent, agent, state.root)).id)
+                case "cancel":
+                    operator.cancel(dice.choice((agent, agent, state.root)).id)
+                case "delete":
+                    with contextlib.suppress(Refused, StoreError):
+                        journal.stage(endings.delete(state, agent))
             if process.mishap(0.1):
                 running.cancel()
         await asyncio.wait([running])

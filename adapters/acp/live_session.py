@@ -2,27 +2,27 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any, NamedTuple
 
-from acp import schema
+from acp import Client, RequestError, schema
 
 from rlmlog.adapters.acp import contract
 from rlmlog.adapters.acp.updates import Update, UpdateStream, usage_update
 from rlmlog.adapters.config.sources import Config
 from rlmlog.adapters.operations import running
-from rlmlog.adapters.operations.removing import remove
-from rlmlog.adapters.operations.run_setup import RunSetup, supervising
-from rlmlog.core.errors import NotAllowed, RunFailed, RunPaused, StoreError
+from rlmlog.adapters.operations.approving import ApprovalRequest, Decision
+from rlmlog.adapters.operations.handle import News, Run, TextDelta
+from rlmlog.core.errors import NotAllowed, RlmlogError, RunFailed, RunPaused, StoreError
 from rlmlog.core.events import ROOT, Event, Metered
 from rlmlog.core.ports.store import Store
-from rlmlog.core.rules import endings
-from rlmlog.runtime.agents.supervisor import Supervisor
+from rlmlog.core.rules.commands import CancelCommand, SendCommand
 from rlmlog.runtime.log import reading
-from rlmlog.runtime.log.journal import Journal
 
-Send = Callable[[str, Update], Awaitable[None]]
-
+_OPTIONS = [
+    schema.PermissionOption(option_id="allow", name="Allow", kind="allow_once"),
+    schema.PermissionOption(option_id="reject", name="Reject", kind="reject_once"),
+]
 _FAILURES: dict[str | None, tuple[schema.StopReason, str]] = {
     "withheld": ("refusal", "refusal"),
     "cut_off": ("max_tokens", "token_budget"),
@@ -42,9 +42,11 @@ _CANCELLED = Stop("cancelled", "cancelled")
 
 
 class LiveSession:
-    def __init__(self, journal: Journal, supervisor: Supervisor, send: Send) -> None:
-        self._journal, self._supervisor, self._send = journal, supervisor, send
-        self._updates = UpdateStream(journal.state)
+    def __init__(self, run: Run, client: Client) -> None:
+        self._run, self._journal, self._client = run, run.journal, client
+        self._updates = UpdateStream(run.state)
+        self._own_prompts: set[int] = set()
+        run.approver = self._ask_permission
         # Durable events and streamed text, in the order in which they came.
         self._outbox: asyncio.Queue[list[Event] | str] = asyncio.Queue()
         self._turn: asyncio.Task[Stop] | None = None
@@ -59,20 +61,19 @@ class LiveSession:
 
     @property
     def busy(self) -> bool:
-        return self._turn is not None and not self._turn.done()
+        return self._run.working or (self._turn is not None and not self._turn.done())
 
     @contextlib.asynccontextmanager
     async def attached(self, *, replay: bool) -> AsyncIterator[None]:
-        """Read the history, telling it if asked to, and then tell what happens. Leaving it stops all agents."""
+        """Read the history, telling it if asked to, and then tell what happens."""
         journal = self._journal
         await journal.sync()
         past = journal.durable
-        journal.listeners.append(self._outbox.put_nowait)
-        self._supervisor.calls.on_text = self._on_text
+        self._run.listeners.append(self._on_news)
         async for event in reading.events(journal.store, self.id, limit=past):
             for update in self._updates.tell(event):
                 if replay:
-                    await self._send(self.id, update)
+                    await self._send(update)
         if replay:
             await self._tell_usage()
         pump = asyncio.create_task(self._pump())
@@ -96,7 +97,7 @@ class LiveSession:
         if self._cancels != cancels or self._closing:
             return _CANCELLED
         # Staged before anything is awaited, so that a cancel right behind the prompt finds it.
-        self._journal.stage(running.mail(self._journal, ROOT, text))
+        self._own_prompts.add(self._run.stage(SendCommand(text))[0].seq)
         self._cancels_before_turn = cancels
         self._turn = turn = asyncio.create_task(self._take_turn())
         turn.add_done_callback(lambda _: turn.cancelled() or turn.exception())
@@ -110,9 +111,8 @@ class LiveSession:
         """Stop the whole tree for good. Between prompts there is nothing to cancel."""
         if self.busy and not self._closing:
             self._cancels += 1
-            state = self._journal.state
             with contextlib.suppress(StoreError):
-                self._journal.stage(endings.cancel(state, state.root, "cancelled by the client"))
+                self._run.stage(CancelCommand(ROOT, "cancelled by the client"))
 
     async def finish(self) -> None:
         """Cancel the turn, wait for its end, and take no other."""
@@ -131,18 +131,36 @@ class LiveSession:
     async def _take_turn(self) -> Stop:
         failure: Exception | None = None
         try:
-            await self._supervisor.run()
+            await self._run.result()
         except Exception as error:
             failure = error
-        await self._supervisor.save_variables()
         await self._outbox.join()
         self._last = None
-        self._last = _CANCELLED if self._cancels != self._cancels_before_turn else _stop(failure)
+        is_cancelled = self._run.state.root.status == "cancelled"
+        self._last = _CANCELLED if self._cancels != self._cancels_before_turn else _stop(failure, is_cancelled)
         return self._last
 
-    def _on_text(self, agent: str, text: str) -> None:
-        if agent == ROOT:
-            self._outbox.put_nowait(text)
+    async def _ask_permission(self, request: ApprovalRequest) -> Decision:
+        await self._outbox.join()  # The client has then been told of the call.
+        try:
+            response = await self._client.request_permission(
+                session_id=self.id, tool_call=self._updates.asked_about(request), options=_OPTIONS
+            )
+        except RequestError as error:
+            raise RlmlogError(
+                f"the client did not answer a request for permission ({error}), which still waits"
+            ) from None
+        said = response.outcome
+        return Decision(isinstance(said, schema.AllowedOutcome) and said.option_id == "allow", by="ACP client")
+
+    def _on_news(self, news: News) -> None:
+        if isinstance(news, list):
+            self._outbox.put_nowait(news)
+        elif isinstance(news, TextDelta) and news.agent == ROOT:
+            self._outbox.put_nowait(news.text)
+
+    async def _send(self, update: Update) -> None:
+        await self._client.session_update(session_id=self.id, update=update)
 
     async def _pump(self) -> None:
         while True:
@@ -159,10 +177,12 @@ class LiveSession:
 
     async def _tell(self, news: list[Event] | str) -> None:
         stream = self._updates
-        updates = stream.piece(news) if isinstance(news, str) else (u for event in news for u in stream.tell(event))
-        for update in list(updates):
-            if not isinstance(update, schema.UserMessageChunk):  # The client shows its own prompt.
-                await self._send(self.id, update)
+        if isinstance(news, str):
+            updates = list(stream.piece(news))
+        else:  # The client shows its own prompts.
+            updates = [update for event in news if event.seq not in self._own_prompts for update in stream.tell(event)]
+        for update in updates:
+            await self._send(update)
         if not isinstance(news, str) and any(isinstance(event, Metered) for event in news):
             await self._tell_usage()
 
@@ -171,54 +191,30 @@ class LiveSession:
         if update is not None and update != self._told_usage:
             self._told_usage = update
             await self._journal.sync()
-            await self._send(self.id, update)
+            await self._send(update)
 
 
-def _stop(failure: Exception | None) -> Stop:
+def _stop(failure: Exception | None, is_cancelled: bool) -> Stop:
     """Raises a failure for which the protocol has no stop reason."""
     if failure is None:
         return Stop("end_turn", "done")
     if isinstance(failure, RunPaused) and failure.limit:
         return Stop("max_tokens", failure.limit, failure.reason)
+    if isinstance(failure, RunFailed) and is_cancelled:  # By `rlmlog cancel`.
+        return _CANCELLED
     if isinstance(failure, RunFailed) and failure.cause in _FAILURES:
         return Stop(*_FAILURES[failure.cause], failure.reason)
     raise failure
 
 
 @contextlib.asynccontextmanager
-async def created(store: Store, session: str, config: Config, send: Send) -> AsyncIterator[LiveSession]:
-    """A new session. If it cannot start, nothing of it remains."""
-    setup = RunSetup(config, None)
-    setup.connect()
-    unstarted = False
-    try:
-        async with await Journal.open(store, session) as journal:
-            if journal.state.seq:
-                raise NotAllowed(f"session {session} exists: open it with session/load, or pick another session_id")
-            unstarted = True
-            await journal.commit(setup.record(journal))
-            async with _running(journal, setup, send, replay=False) as live:
-                unstarted = False
-                yield live
-    finally:
-        if unstarted:
-            with contextlib.suppress(StoreError):
-                await remove(store, session)
-
-
-@contextlib.asynccontextmanager
-async def loaded(store: Store, session: str, config: Config, send: Send, *, replay: bool) -> AsyncIterator[LiveSession]:
-    async with await running.open_run(store, session) as journal:
-        setup = RunSetup(config, journal.state)
-        setup.connect()
-        await journal.commit(setup.record(journal))
-        async with _running(journal, setup, send, replay=replay) as live:
-            yield live
-
-
-@contextlib.asynccontextmanager
-async def _running(journal: Journal, setup: RunSetup, send: Send, *, replay: bool) -> AsyncIterator[LiveSession]:
-    async with supervising(journal, setup) as supervisor:
-        live = LiveSession(journal, supervisor, send)
+async def opened(
+    store: Store, session: str, config: Config, client: Client, *, is_new: bool, replay: bool = False
+) -> AsyncIterator[LiveSession]:
+    """If a new session cannot start, nothing of it remains."""
+    if is_new and await reading.head_at(store, session, 1):
+        raise NotAllowed(f"session {session} exists: open it with session/load, or pick another session_id")
+    async with running.start(store=store, session=session, resume=not is_new, autostart=False, config=config) as run:
+        live = LiveSession(run, client)
         async with live.attached(replay=replay):
             yield live

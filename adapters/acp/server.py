@@ -11,7 +11,6 @@ from acp import PROTOCOL_VERSION, Client, RequestError, schema
 
 from rlmlog.adapters.acp import contract, live_session, requests
 from rlmlog.adapters.acp.live_session import LiveSession
-from rlmlog.adapters.acp.updates import Update
 from rlmlog.adapters.config.sources import Config
 from rlmlog.adapters.operations.running import new_session_id
 from rlmlog.adapters.task_groups import concurrently
@@ -119,7 +118,7 @@ class AcpServer(Closing):
         with _answering():
             config, named = self._configure(request)
             session = new_session_id() if named is None else named
-            await self._open(session, live_session.created(self._store, session, config, self._send))
+            await self._open(session, live_session.opened(self._store, session, config, self._client, is_new=True))
         return schema.NewSessionResponse(session_id=session)
 
     async def load_session(self, session_id: str, **request: Any) -> schema.LoadSessionResponse:
@@ -194,7 +193,8 @@ class AcpServer(Closing):
             held = self._held.get(session)
             if held is not None and held.session is not None and not held.session.busy:
                 await held.close()
-            await self._open(session, live_session.loaded(self._store, session, config, self._send, replay=replay))
+            opening = live_session.opened(self._store, session, config, self._client, is_new=False, replay=replay)
+            await self._open(session, opening)
 
     async def _open(self, session: str, opening: contextlib.AbstractAsyncContextManager[LiveSession]) -> None:
         if check_session_id(session) in self._held:
@@ -208,6 +208,3 @@ class AcpServer(Closing):
         if held is None or held.session is None:
             raise errors.SessionNotFound(f"session {session!r:.140} is not open: use session/new or session/load")
         return held.session
-
-    async def _send(self, session: str, update: Update) -> None:
-        await self._client.session_update(session_id=session, update=update)

@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 
 from acp import schema
 
-from rlmlog.adapters.presentation.event_words import erasure_mark, source_of
+from rlmlog.adapters.operations.approving import ApprovalRequest
+from rlmlog.adapters.presentation.event_words import describe, erasure_mark, name_of, source_of
 from rlmlog.adapters.presentation.plain_text import one_line
 from rlmlog.core import events
 from rlmlog.core.events import ROOT, Event
@@ -36,6 +37,8 @@ class UpdateStream:
         self._call = 0
         self._streamed = False
         self._cells: dict[str, str] = {}
+        self._requests: dict[int, str] = {}
+        """The root's cell that each waiting request is about. Any other request is a tool call of its own."""
         self._runs: dict[str, str] = {}
         self._said: dict[str, str] = {}
 
@@ -45,7 +48,35 @@ class UpdateStream:
         yield _reply(self._call, text)
 
     def tell(self, event: Event) -> Iterator[Update]:
+        if isinstance(event, events.ApprovalRequested | events.ApprovalDecided):
+            return self._of_approval(event)
         return self._of_root(event) if event.agent == ROOT else self._of_child(event)
+
+    def asked_about(self, request: ApprovalRequest) -> schema.ToolCallUpdate:
+        """With all of the code or the arguments, as that is what the user allows."""
+        if request.code is None:
+            given, what = request.arguments, request.tool or ""
+            shown = _fenced(json.dumps(given, ensure_ascii=False), "json", whole=True)
+        else:
+            given, what = {"code": request.code}, one_line(request.code, _TITLE_LENGTH)
+            shown = _fenced(request.code, "python", whole=True)
+        return schema.ToolCallUpdate(
+            tool_call_id=self._requests.get(request.seq, f"approval-{request.seq}"),
+            title=valid_unicode(what if request.agent == ROOT else f"{request.agent_name}: {what}"),
+            raw_input=map_strings(given, valid_unicode),
+            content=[_content(shown)],
+        )
+
+    def _of_approval(self, event: events.ApprovalRequested | events.ApprovalDecided) -> Iterator[Update]:
+        if isinstance(event, events.ApprovalDecided):
+            if self._requests.pop(event.request, None) is None:
+                yield _end(f"approval-{event.request}", event.outcome == "allowed", event.outcome)
+        elif event.agent == ROOT and event.tool_call:
+            self._requests[event.seq] = self._cells[event.tool_call]
+        else:
+            title = f"{name_of(event.agent, self._state)} {describe(event, self._state)}"
+            kind: schema.ToolKind = "execute" if event.tool_call else "other"
+            yield _start(f"approval-{event.seq}", title, kind, "pending", event.body.data)
 
     def _of_root(self, event: Event) -> Iterator[Update]:
         match event:
@@ -151,9 +182,9 @@ def _content(text: str) -> schema.ContentToolCallContent:
     return schema.ContentToolCallContent(content=_block(text))
 
 
-def _fenced(text: str, language: str = "") -> str:
+def _fenced(text: str, language: str = "", *, whole: bool = False) -> str:
     """Clients render Markdown, and output must stay text."""
-    text, fence = _cut(text).rstrip("\n"), "```"
+    text, fence = (text if whole else _cut(text)).rstrip("\n"), "```"
     while fence in text:
         fence *= 2
     return f"{fence}{language}\n{text}\n{fence}"

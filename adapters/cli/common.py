@@ -93,7 +93,7 @@ def report_oddities(state: State) -> None:
         )
 
 
-def _labels(_context: click.Context, _parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+def parse_labels(_context: click.Context, _parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
     pairs = [one.partition("=") for one in given]
     if not all(key and value for key, _, value in pairs) or len({key for key, _, _ in pairs}) < len(pairs):
         raise click.BadParameter("give KEY=VALUE, with each key once")
@@ -101,5 +101,10 @@ def _labels(_context: click.Context, _parameter: click.Parameter, given: tuple[s
 
 
 label_option = click.option(
-    "--label", "labels", multiple=True, metavar="KEY=VALUE", callback=_labels, help="Only sessions with this label."
+    "--label",
+    "labels",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=parse_labels,
+    help="Only sessions with this label.",
 )

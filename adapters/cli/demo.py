@@ -11,8 +11,8 @@ import threading
 import click
 
 from rlmlog.adapters.cli.common import store_command
-from rlmlog.adapters.cli.inspecting import show_tree
 from rlmlog.adapters.cli.terminal import show
+from rlmlog.adapters.cli.tree import show_tree
 from rlmlog.adapters.config.locations import default_store
 from rlmlog.adapters.operations.workspaces import can_confine
 from rlmlog.adapters.providers.scripted import Answer, ScriptedModel, Seen

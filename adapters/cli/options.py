@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from rlmlog.adapters.cli.common import parse_labels
 from rlmlog.adapters.cli.terminal import say
 from rlmlog.adapters.config.context_files import read_context
 from rlmlog.adapters.config.options import OPTIONS
@@ -17,6 +18,14 @@ context_option = click.option(
     multiple=True,
     callback=lambda _, __, paths: read_context(paths, lambda why: say(f"note: left out of the context: {why}")),
     help="Put this file's text in the root kernel's `context` variable. Give it again, or a folder, or - for stdin.",
+)
+labels_option = click.option(
+    "--label",
+    "labels",
+    multiple=True,
+    metavar="KEY=VALUE",
+    callback=parse_labels,
+    help="Put this label on the session.",
 )
 
 
@@ -34,6 +43,9 @@ def settings_options(body: Callable[..., Any]) -> Callable[..., Any]:
         return body(*args, config=configure(stated, config), **arguments)
 
     for key, option in reversed(OPTIONS.items()):
+        if key == "approve":
+            click.option("--approve/--no-approve", default=None, help=option.help)(configured)
+            continue
         kind = "LIST" if option.is_list else "N" if option.is_number else "PATH" if option.is_path else "TEXT"
         click.option(f"--{key.replace('_', '-')}", metavar=kind, multiple=option.is_list, help=option.help)(configured)
     return click.option("--config", metavar="FILE", help="A TOML file of settings.")(configured)

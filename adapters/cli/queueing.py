@@ -8,7 +8,7 @@ import click
 from msgspec.structs import replace
 
 from rlmlog.adapters.cli.common import json_option, store_command
-from rlmlog.adapters.cli.options import context_option, settings_options
+from rlmlog.adapters.cli.options import context_option, labels_option, settings_options
 from rlmlog.adapters.cli.terminal import say, show, show_json
 from rlmlog.adapters.config.sources import Config
 from rlmlog.adapters.operations import submitting
@@ -20,16 +20,23 @@ from rlmlog.runtime.log.summaries import find_session
 @click.argument("task", required=False)
 @click.option("--session", "name", metavar="ID", help="An id for the new session. Without TASK, one to queue again.")
 @context_option
+@labels_option
 @json_option
 @settings_options
 async def submit(
-    store: Store, task: str | None, name: str | None, context: str | None, as_json: bool, config: Config
+    store: Store,
+    task: str | None,
+    name: str | None,
+    context: str | None,
+    labels: dict[str, str],
+    as_json: bool,
+    config: Config,
 ) -> None:
     """Queue TASK for a worker and print its session's id. The worker supplies the endpoint and key."""
     if task is None and (name is None or context is not None):
         raise click.UsageError("give a TASK, or only --session ID to queue an existing session again")
     session = await find_session(submitting.with_queue(store), name) if task is None else name
-    session = await submitting.submit(task, store=store, session=session, context=context, config=config)
+    session = await submitting.submit(task, store=store, session=session, context=context, config=config, labels=labels)
     if as_json:
         show_json({"session": session})
     else:

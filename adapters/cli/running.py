@@ -4,13 +4,15 @@ import asyncio
 import shlex
 import signal
 import sys
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 import click
 
 from rlmlog.adapters.cli.common import json_option, session_argument, store_command
-from rlmlog.adapters.cli.options import context_option, settings_options
-from rlmlog.adapters.cli.progress import note, watching
+from rlmlog.adapters.cli.options import context_option, labels_option, settings_options
+from rlmlog.adapters.cli.progress import Progress, note
+from rlmlog.adapters.cli.questions import StdinLines, TerminalApprover
 from rlmlog.adapters.cli.terminal import show_answer, show_json
 from rlmlog.adapters.config.options import OPTIONS
 from rlmlog.adapters.config.secrets import secrets_of_url
@@ -29,12 +31,23 @@ _BEFORE_RESUMING = {"key": "Fix the key, then", "quota": "When the quota allows,
 @click.argument("task")
 @click.option("--session", "name", metavar="ID", help="An id for the new session.")
 @context_option
+@labels_option
 @json_option
 @settings_options
-async def run(store: Store, task: str, name: str | None, context: str | None, as_json: bool, config: Config) -> None:
+async def run(
+    store: Store,
+    task: str,
+    name: str | None,
+    context: str | None,
+    labels: dict[str, str],
+    as_json: bool,
+    config: Config,
+) -> None:
     """Run TASK to its end. Progress goes to stderr and the final answer to stdout."""
     session = running.new_session_id() if name is None else name
-    work = running.run(task, store=store, session=session, context=context, config=config, watch=watching)
+    work = running.run(
+        task, store=store, session=session, context=context, config=config, labels=labels, watch=_watch()
+    )
     await _finish(work, store, session, config, as_json)
 
 
@@ -42,30 +55,46 @@ async def run(store: Store, task: str, name: str | None, context: str | None, as
 @session_argument
 @click.argument("message", required=False)
 @click.option("--to", default=ROOT, metavar="AGENT", help="Who gets MESSAGE, by id or name. [root]")
+@labels_option
 @json_option
 @settings_options
-async def resume(store: Store, session: str, message: str | None, to: str, as_json: bool, config: Config) -> None:
+async def resume(
+    store: Store, session: str, message: str | None, to: str, labels: dict[str, str], as_json: bool, config: Config
+) -> None:
     """Carry on a session's unfinished work, after sending it MESSAGE, and print the root's latest answer."""
     if message is None and to != ROOT:
         raise click.UsageError("--to needs a MESSAGE to send")
-    work = running.resume(session, message, store=store, to=to, config=config, watch=watching)
+    work = running.resume(session, message, store=store, to=to, config=config, labels=labels, watch=_watch())
     await _finish(work, store, session, config, as_json)
+
+
+def _watch() -> running.Watch:
+    progress = Progress()
+    return running.Watch(progress.watching, TerminalApprover(StdinLines(), progress.hidden))
+
+
+def on_stop_signals(stop: Callable[[int], None]) -> None:
+    for number in _STOP_SIGNALS:
+        if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # Respects nohup.
+            asyncio.get_running_loop().add_signal_handler(number, stop, number)
+
+
+def answer_json(answer: running.FinalAnswer) -> dict[str, Any]:
+    return {"session": answer.session, "answer": valid_unicode(str(answer)), "total": answer.state.total.as_json()}
 
 
 async def _finish(
     work: Awaitable[running.FinalAnswer], store: Store, session: str, config: Config, as_json: bool
 ) -> None:
-    task, loop = asyncio.ensure_future(work), asyncio.get_running_loop()
+    task = asyncio.ensure_future(work)
     caught: list[int] = []
 
     def stop(number: int) -> None:
         caught.append(number)
         task.cancel()
 
-    for number in _STOP_SIGNALS:
-        if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:  # Respects nohup.
-            loop.add_signal_handler(number, stop, number)
-    command = _resume_command(store, session, config)
+    on_stop_signals(stop)
+    command = carry_on_command("resume", store, session, config)
     try:
         answer = await task
     except asyncio.CancelledError:
@@ -82,15 +111,15 @@ async def _finish(
         error.args = (f"{error}\nThen carry on with: {command}",)
         raise
     if as_json:
-        show_json({"session": session, "answer": valid_unicode(str(answer)), "total": answer.state.total.as_json()})
+        show_json(answer_json(answer))
     else:
         show_answer(answer)
 
 
-def _resume_command(store: Store, session: str, config: Config) -> str:
+def carry_on_command(command: str, store: Store, session: str, config: Config) -> str:
     """With the flags that the log cannot supply or that the file or environment would undo, and no password."""
     flags = click.get_current_context().params
-    words = ["rlmlog", "resume", session]
+    words = ["rlmlog", command, session]
     if location := flags["store"]:
         words += ["--store", "STORE" if store.secrets else location]
     if flags["config"]:
@@ -100,6 +129,9 @@ def _resume_command(store: Store, session: str, config: Config) -> str:
     for key in ("headers", "mcp_servers"):
         words += [f"--{key.replace('_', '-')}", "JSON"] if flags[key] else []
     for key in ("pass_env", *(key for key in config.overridden if key in config.given)):
+        if key == "approve":
+            words.append("--approve" if flags[key] else "--no-approve")
+            continue
         for value in flags[key] if OPTIONS[key].is_list else [flags[key]]:
             words += [f"--{key.replace('_', '-')}", value]
     return shlex.join(words)

@@ -12,7 +12,6 @@ from contextlib import contextmanager, suppress
 from typing import Generic, Self, TypeVar
 
 from rlmlog.adapters.frameworks.cached_log import CachedLog
-from rlmlog.adapters.frameworks.doorbell import Doorbell, store_identity
 from rlmlog.adapters.frameworks.view import View, session_id
 from rlmlog.core.errors import InvalidInput, RlmlogError, SessionClosed, SessionLocked, StoreError
 from rlmlog.core.events import Event, Rule
@@ -22,6 +21,7 @@ from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.session import blocking
 from rlmlog.runtime.session.opening import when_unlocked
 from rlmlog.stores import open_store
+from rlmlog.stores.doorbell import Doorbell, store_identity
 
 T = TypeVar("T")
 V = TypeVar("V", bound=View)

@@ -202,7 +202,13 @@ class Server(_Namespace):
 
 
 def _tool(tool: dict[str, Any], name: str) -> Callable[..., Awaitable[Any]]:
-    async def run(**arguments: Any) -> Any:
+    # Only a function's parameters have an order.
+    order = [] if tool["server"] else list(tool["parameters"].get("properties", ()))
+
+    async def run(*values: Any, **arguments: Any) -> Any:
+        if len(values) > len(order) or arguments.keys() & order[: len(values)]:
+            raise TypeError(f"{name} got too many arguments: give each once, by its name")
+        arguments = dict(zip(order, values, strict=False)) | arguments
         return _rows(await call("mcp_call", server=tool["server"], name=tool["name"], arguments=arguments))
 
     run.__name__ = run.__qualname__ = name
@@ -231,10 +237,21 @@ def namespace(context: str | None, tools: list[dict[str, Any]]) -> dict[str, Any
     }
     if context is not None:
         names["context"] = context
-    servers: dict[str, Server] = {}
-    for tool in tools:
-        if (server := servers.get(tool["server"])) is None:
-            server = servers[tool["server"]] = names[_unused(tool["server"], names)] = Server()
-        name = _unused(tool["name"], vars(server))
-        setattr(server, name, _tool(tool, name))
+    add_tools(names, tools)
     return names
+
+
+def add_tools(names: dict[str, Any], tools: list[dict[str, Any]]) -> list[str]:
+    """Returns how cells spell each."""
+    servers: dict[str, str] = {}
+    spelt = []
+    for tool in tools:
+        if tool["server"] and tool["server"] not in servers:
+            servers[tool["server"]] = _unused(tool["server"], names)
+            names[servers[tool["server"]]] = Server()
+        server = servers.get(tool["server"])
+        home = vars(names[server]) if server else names
+        name = _unused(tool["name"], home)
+        home[name] = _tool(tool, name)
+        spelt.append(f"{server}.{name}" if server else name)
+    return spelt

@@ -10,7 +10,7 @@ import msgspec
 
 from rlmlog.adapters.kernel.wire import frame, read_frame
 from rlmlog.core.errors import RlmlogError
-from rlmlog.core.ports.kernels import MODEL_METHODS, HostCall
+from rlmlog.core.ports.kernels import MODEL_METHODS, HostCall, off_the_clock
 
 MAX_PENDING_CALLS = 100_000
 _CANCEL_SECONDS = 2
@@ -31,25 +31,25 @@ class CallServer:
         self._writer = writer
         self._host = host
         self._tasks: dict[int, asyncio.Task[bytes]] = {}
-        self._model_calls, self._waited, self._waiting_since = 0, 0.0, 0.0
+        self._waits, self._waited, self._waiting_since = 0, 0.0, 0.0
         self.ended = asyncio.create_task(self._listen(reader))
 
     def pending(self) -> set[int]:
         return set(self._tasks)
 
     def own_time(self) -> float:
-        """A clock, in seconds, that stands still while the kernel waits for a model."""
-        return (self._waiting_since if self._model_calls else time.monotonic()) - self._waited
+        """A clock, in seconds, that stands still while the kernel waits for a model or an approval."""
+        return (self._waiting_since if self._waits else time.monotonic()) - self._waited
 
     @contextmanager
-    def _waiting_for_a_model(self) -> Iterator[None]:
-        self._waiting_since = self._waiting_since if self._model_calls else time.monotonic()
-        self._model_calls += 1
+    def _off_the_clock(self) -> Iterator[None]:
+        self._waiting_since = self._waiting_since if self._waits else time.monotonic()
+        self._waits += 1
         try:
             yield
         finally:
-            self._model_calls -= 1
-            self._waited += 0 if self._model_calls else time.monotonic() - self._waiting_since
+            self._waits -= 1
+            self._waited += 0 if self._waits else time.monotonic() - self._waiting_since
 
     def cancel(self, spare: Collection[int] = ()) -> None:
         for request, task in self._tasks.items():
@@ -81,7 +81,8 @@ class CallServer:
     async def _answer(self, request: int, body: bytes) -> bytes:
         try:
             call = _decode(body)
-            with self._waiting_for_a_model() if call.method in MODEL_METHODS else nullcontext():
+            off_the_clock.set(self._off_the_clock)
+            with self._off_the_clock() if call.method in MODEL_METHODS else nullcontext():
                 return frame({"result": await self._host(call.method, call.arguments)}, request)
         except RlmlogError as error:
             return frame({"error": str(error)}, request)

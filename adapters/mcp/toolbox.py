@@ -21,9 +21,7 @@ from mcp.types import CallToolResult, TextContent, Tool
 
 from rlmlog.adapters.config.secrets import check_variables, secrets_of_server
 from rlmlog.adapters.config.sources import check_headers
-from rlmlog.adapters.kernel import api
 from rlmlog.adapters.mcp import monitor
-from rlmlog.adapters.presentation.plain_text import one_line
 from rlmlog.adapters.task_groups import concurrently
 from rlmlog.core.errors import BadSettings, RlmlogError
 from rlmlog.core.ports.kernels import ExternalTool, OutcomeUnknown, Toolbox
@@ -33,7 +31,6 @@ from rlmlog.stores.threads import until_done
 
 MAX_SERVERS = 100
 MAX_TOOLS = 2000
-_DESCRIPTION_LENGTH = 200
 
 # Failures reach the user as errors. Without a handler, the SDK would also print a traceback for each stray line.
 logging.getLogger("mcp").addHandler(logging.NullHandler())
@@ -227,28 +224,3 @@ async def open_toolbox(
         yield _Toolbox(checked)
     finally:
         await until_done(asyncio.ensure_future(concurrently(*(server.close for server in checked))))
-
-
-def prompt_lines(tools: Sequence[ExternalTool]) -> list[str]:
-    """A line for each tool, under the name that kernels give it. Each server's tools stand together."""
-    names = api.namespace(None, msgspec.to_builtins(tools))
-    calls = [
-        f"{name}.{tool}" for name, server in names.items() if isinstance(server, api.Server) for tool in vars(server)
-    ]
-    return [
-        f"`await {call}({_parameters(tool)})` {_summary(tool)}".strip() for call, tool in zip(calls, tools, strict=True)
-    ]
-
-
-def _parameters(tool: ExternalTool) -> str:
-    properties, required = tool.parameters.get("properties"), tool.parameters.get("required")
-    words = []
-    for name, schema in properties.items() if isinstance(properties, dict) else ():
-        kind = schema.get("type") if isinstance(schema, dict) else None
-        optional = "" if isinstance(required, list) and name in required else "optional "
-        words.append(f"{name}=<{optional}{kind if isinstance(kind, str) else 'value'}>")
-    return ", ".join(words)
-
-
-def _summary(tool: ExternalTool) -> str:
-    return one_line(tool.description.strip().partition("\n\n")[0], _DESCRIPTION_LENGTH)

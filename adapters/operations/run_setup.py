@@ -3,9 +3,9 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -13,23 +13,28 @@ from rlmlog.adapters.config import secrets
 from rlmlog.adapters.config.context_files import project_notes
 from rlmlog.adapters.config.kernel_environment import kernel_environment
 from rlmlog.adapters.config.locations import agents_directory
+from rlmlog.adapters.config.run_labels import labelled
 from rlmlog.adapters.config.skill_files import load_skills
 from rlmlog.adapters.config.sources import Config, laid_over
+from rlmlog.adapters.kernel.tool_lines import prompt_lines
+from rlmlog.adapters.operations.answers import answer_check
+from rlmlog.adapters.operations.approving import Approver
 from rlmlog.adapters.operations.checked_ports import CheckedKernels, CheckedProvider
+from rlmlog.adapters.operations.functions import FunctionToolbox, Tools
 from rlmlog.adapters.operations.workspaces import places_of, workspace_for
 from rlmlog.adapters.providers.endpoints import Endpoint, endpoints_for
 from rlmlog.adapters.providers.spec import split_model
-from rlmlog.adapters.sandbox import caches, credentials, planning
+from rlmlog.adapters.sandbox import caches, credentials, git_guard, planning
 from rlmlog.core import settings
 from rlmlog.core.errors import BadSettings, InvalidInput, MissingExtra
-from rlmlog.core.events import ROOT, Body, ContextAttached, Event, SkillsCompiled
+from rlmlog.core.events import ROOT, Body, ContextAttached, Event, Rule, SkillsCompiled
 from rlmlog.core.masking import Secrets
 from rlmlog.core.model_traits import api_of
-from rlmlog.core.ports.kernels import Kernels, Toolbox
+from rlmlog.core.ports.kernels import Kernels
 from rlmlog.core.ports.provider import Provider
 from rlmlog.core.settings import CALLERS_PROVIDER, RUN_DEFAULTS, Settings
 from rlmlog.core.skills import compile_skills
-from rlmlog.core.text import check_text
+from rlmlog.core.text import check_labels, check_text
 from rlmlog.core.usage import Usage
 from rlmlog.projections.state import State
 from rlmlog.runtime.agents.live_agents import Workspace
@@ -45,19 +50,34 @@ CALLERS_KERNELS = "kernels="
 _SKILL_KEYS = ("skills", "disabled_skills", "skill_mode")
 
 
+class Extras(NamedTuple):
+    """What a caller gives besides the settings."""
+
+    provider: Provider | None = None
+    kernels: Kernels | None = None
+    tools: Tools = ()
+    returns: Any = None
+    approve: Approver | bool | None = None
+    labels: Mapping[str, str] | None = None
+
+
 class RunSetup:
     """The settings, skills and endpoints that a session is about to run with, checked before anything is written."""
 
-    def __init__(
-        self, config: Config, state: State | None, provider: Provider | None = None, kernels: Kernels | None = None
-    ) -> None:
+    def __init__(self, config: Config, state: State | None, extras: Extras) -> None:
         """`state` is None for a new session."""
-        self.config = config
+        provider, kernels, tools, returns, approve, labels = extras
+        if not (approve is None or isinstance(approve, bool) or callable(approve)):
+            raise InvalidInput(f"approve must be a function, True or False, not {approve!r:.60}")
+        self.config, self.approver = config, approve if callable(approve) else None
+        self.toolbox, self.check = FunctionToolbox(() if tools is None else tools), answer_check(returns)
         self.kernels = None if kernels is None else CheckedKernels(kernels)
         self.provider = None if provider is None else CheckedProvider(provider)
         self.endpoints: dict[str, Endpoint] = {}
         old = state.settings if state else Settings()
         self._given = laid_over(settings.as_data(old) if state else _defaults(config), config.given)
+        if approve is not None:
+            self._given["approve"] = approve is not False
         self.settings = new = settings.changed(old, self._given)
         if new.model is None and provider is not None:
             raise BadSettings("no model is set: give model= the name that the provider should be asked for")
@@ -78,6 +98,9 @@ class RunSetup:
             raise BadSettings(f"cwd is {new.cwd}, which is not a directory")
         if not new.network and (new.sandbox == "off" or kernels is not None):
             raise BadSettings("network = false needs rlmlog's own sandbox: turn that on, or set it to true")
+        if not new.allow_git and (kernels is not None or not os.access(f"{git_guard.BIN}/git", os.X_OK)):
+            raise BadSettings(f"allow_git = false needs rlmlog's own kernels, and the right to run {git_guard.BIN}/git")
+        self._given |= labelled(old, new.cwd, check_labels(labels))
         if missing := [path for path in config.given.get("writable", ()) if not os.path.exists(path)]:
             raise BadSettings(f"writable names {missing[0]}, which does not exist: make it first")
         if state is None or old.agents_md != new.agents_md:
@@ -125,6 +148,13 @@ class RunSetup:
         return events
 
 
+def relabel(journal: Journal, config: Config, labels: Mapping[str, str] | None) -> Rule:
+    """For a session that is not going to run, and so stays on its branch."""
+    old, given = journal.state.settings, check_labels(labels)
+    journal.secrets = Secrets({*secrets.secrets_of(config), *journal.store.secrets}, old.cwd or "")
+    return journal.begin("run", {"labels": old.labels | given} if given else {})
+
+
 def _defaults(config: Config) -> dict[str, Any]:
     defaults = {**RUN_DEFAULTS, "cwd": os.getcwd()}
     if (depth := config.environ.get("RLM_MAX_DEPTH", "").strip()) and "max_depth" not in config.given:
@@ -145,7 +175,9 @@ async def supervising(journal: Journal, setup: RunSetup) -> AsyncIterator[Superv
         workspace = stack.enter_context(workspace_for(journal))
         kernels: Kernels
         if setup.kernels is None:
-            pool = await _pool_for(journal, workspace, setup.config, environment)
+            now = journal.state.settings
+            for_cells = environment if now.allow_git else git_guard.guarded(environment, now.git_branch)
+            pool = await _pool_for(journal, workspace, setup.config, for_cells)
             kernels = await stack.enter_async_context(pool)
         else:
             kernels = setup.kernels
@@ -155,18 +187,18 @@ async def supervising(journal: Journal, setup: RunSetup) -> AsyncIterator[Superv
 
             provider = await stack.enter_async_context(Router(setup.endpoints))
         workspace = replace(workspace, sandbox=await pool.confined() if setup.kernels is None else CALLERS_KERNELS)
-        toolbox: Toolbox | None = None
-        lines: list[str] = []
+        toolbox = setup.toolbox
         if setup.config.mcp_servers:
             try:
-                from rlmlog.adapters.mcp.toolbox import open_toolbox, prompt_lines
+                from rlmlog.adapters.mcp.toolbox import open_toolbox
             except ImportError:
                 raise MissingExtra("acp") from None
-            toolbox = await stack.enter_async_context(
-                open_toolbox(setup.config.mcp_servers, environment, workspace.cwd)
-            )
-            lines = prompt_lines(toolbox.tools)
-        yield await stack.enter_async_context(Supervisor(journal, provider, kernels, workspace, toolbox, lines))
+            servers = open_toolbox(setup.config.mcp_servers, environment, workspace.cwd)
+            toolbox.add(await stack.enter_async_context(servers))
+        supervisor = Supervisor(
+            journal, provider, kernels, workspace, toolbox, prompt_lines(toolbox.tools), setup.check
+        )
+        yield await stack.enter_async_context(supervisor)
 
 
 async def _pool_for(

@@ -1,24 +1,29 @@
-"""Running a task, and carrying a session on."""
+"""Starting a session, running a task, and carrying a session on."""
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from datetime import UTC, datetime
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 from rlmlog.adapters.config.locations import default_store
 from rlmlog.adapters.config.sources import Config, configure
 from rlmlog.adapters.operations.agent_files import remove_files
-from rlmlog.adapters.operations.run_setup import RunSetup, supervising
-from rlmlog.core.errors import InvalidInput, NoSandbox
-from rlmlog.core.events import ROOT, Rule
+from rlmlog.adapters.operations.answers import FinalAnswer as FinalAnswer
+from rlmlog.adapters.operations.answers import answer_check
+from rlmlog.adapters.operations.approving import Approver
+from rlmlog.adapters.operations.functions import Tools
+from rlmlog.adapters.operations.handle import Run, has_work, hosting
+from rlmlog.adapters.operations.run_setup import Extras, RunSetup, relabel
+from rlmlog.core.errors import InvalidInput, NoSandbox, StoreError
+from rlmlog.core.events import ROOT
 from rlmlog.core.ports.kernels import Kernels
 from rlmlog.core.ports.provider import Provider
 from rlmlog.core.ports.store import Store
-from rlmlog.core.rules import lifecycle, messaging, recovery
+from rlmlog.core.rules import recovery
+from rlmlog.core.rules.commands import SendCommand
 from rlmlog.core.text import check_text
-from rlmlog.projections.state import State
-from rlmlog.runtime.agents.supervisor import outcome
+from rlmlog.runtime.agents.steering import require_run
 from rlmlog.runtime.log.clock import SYSTEM_CLOCK
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.log.reading import require_session
@@ -26,21 +31,54 @@ from rlmlog.stores import open_store
 
 StoreLike = Store | str | os.PathLike[str] | None
 ConfigLike = Config | str | os.PathLike[str] | None
-Watch = Callable[[Journal], contextlib.AbstractContextManager[object]]
-"""Entered for as long as agents work. The doors show progress with it."""
 
 
-class FinalAnswer(str):
-    """The root's final answer, with the id and the state of its session."""
+class Watch(NamedTuple):
+    """How a door stays in touch with its user."""
 
-    session: str
-    state: State
+    showing: Callable[[Journal], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    """Entered before the handle's first commit."""
+    approver: Approver | None = None
+    """Asked if the session's settings need approvals. Unlike `approve`, it does not turn them on."""
 
-    @classmethod
-    def of(cls, text: str, journal: Journal) -> Self:
-        answer = cls(text)
-        answer.session, answer.state = journal.session, journal.state
-        return answer
+
+_UNWATCHED = Watch()
+
+
+@contextlib.asynccontextmanager
+async def start(
+    task: str | None = None,
+    *,
+    store: StoreLike = None,
+    session: str | None = None,
+    resume: bool = False,
+    autostart: bool = True,
+    context: str | None = None,
+    config: ConfigLike = None,
+    provider: Provider | None = None,
+    kernels: Kernels | None = None,
+    tools: Tools = (),
+    returns: Any = None,
+    approve: Approver | bool | None = None,
+    labels: Mapping[str, str] | None = None,
+    **settings: Any,
+) -> AsyncIterator[Run]:
+    """Open a new session, or with `resume` an earlier one, and give its handle. Use it in `async with`.
+
+    The task, and any unfinished work, starts at once. With `autostart=False`, it waits for `send` or `result`.
+    """
+    configured, extras = resolved(config, settings), Extras(provider, kernels, tools, returns, approve, labels)
+    mail = None if task is None else SendCommand(check_task(task))
+    if not resume:
+        opening = _new(store, session, mail, context, configured, extras, _UNWATCHED, once=False)
+    elif session is None or context is not None:
+        raise InvalidInput("resume=True takes a session's id, and no context: the session keeps its own")
+    else:
+        opening = _reopened(store, session, mail, configured, extras)
+    async with opening as handle:
+        if autostart and (has_work(handle.state) or handle.state.paused):
+            handle.carry_on()
+        yield handle
 
 
 async def run(
@@ -52,28 +90,22 @@ async def run(
     config: ConfigLike = None,
     provider: Provider | None = None,
     kernels: Kernels | None = None,
-    watch: Watch = contextlib.nullcontext,
+    tools: Tools = (),
+    returns: Any = None,
+    approve: Approver | bool | None = None,
+    labels: Mapping[str, str] | None = None,
+    watch: Watch = _UNWATCHED,
     **settings: Any,
 ) -> FinalAnswer:
     """Run a task to its end. Raises `RunFailed` or `RunPaused`.
 
-    `context` is text for the root's kernel. `provider` and `kernels` replace rlmlog's own.
+    `context` is text for the root's kernel. `provider` and `kernels` replace rlmlog's own. `tools` are functions that
+    cells may call, `returns` is the type of the answer's `value`, and `approve` decides on each cell and tool call.
     """
-    setup = RunSetup(resolved(config, settings), None, provider, kernels)
-    setup.connect()
-    check_task(task)
-    session = new_session_id() if session is None else session
-    async with opened(store) as opened_store, await Journal.open(opened_store, session) as journal:
-        setup.check_new(journal)
-        with watch(journal):
-            await journal.commit(setup.record(journal, context), mail(journal, ROOT, task))
-            try:
-                async with supervising(journal, setup) as supervisor:
-                    return FinalAnswer.of(await supervisor.run(), journal)
-            except NoSandbox:  # Nothing has happened yet, so the same command can be given again.
-                await remove_files(opened_store, session)
-                await journal.remove()
-                raise
+    configured, extras = resolved(config, settings), Extras(provider, kernels, tools, returns, approve, labels)
+    mail = SendCommand(check_task(task))
+    async with _new(store, session, mail, context, configured, extras, watch, once=True) as handle:
+        return await handle.result()
 
 
 async def resume(
@@ -85,27 +117,85 @@ async def resume(
     config: ConfigLike = None,
     provider: Provider | None = None,
     kernels: Kernels | None = None,
-    watch: Watch = contextlib.nullcontext,
+    tools: Tools = (),
+    returns: Any = None,
+    approve: Approver | bool | None = None,
+    labels: Mapping[str, str] | None = None,
+    watch: Watch = _UNWATCHED,
     **settings: Any,
 ) -> FinalAnswer:
     """Carry on a session's unfinished work, after sending it the message if there is one."""
-    configured = resolved(config, settings)
-    if message is not None:
-        check_task(message)
+    configured, extras = resolved(config, settings), Extras(provider, kernels, tools, returns, approve, labels)
+    mail = None if message is None else SendCommand(check_task(message), to)
     async with opened(store) as opened_store, await open_run(opened_store, session) as journal:
         state = journal.state
-        if message is None and not any(map(lifecycle.needs_turn, state.agents.values())) and not state.paused:
-            await journal.commit(recovery.recover(state))
-            return FinalAnswer.of(await outcome(journal), journal)
-        setup = RunSetup(configured, state, provider, kernels)
-        setup.connect()
-        receiver = state.agent(to).id
-        with watch(journal):
-            await journal.commit(setup.record(journal))
-            async with supervising(journal, setup) as supervisor:
-                if message is not None:
-                    await journal.commit(mail(journal, receiver, message))
-                return FinalAnswer.of(await supervisor.run(), journal)
+        if mail is None and not has_work(state) and not state.paused:  # That needs no key and no kernel.
+            check = answer_check(returns)
+            await journal.commit(relabel(journal, configured, labels), recovery.recover(state))
+            return await FinalAnswer.of(journal, check)
+        async with _carried_on(journal, mail, configured, extras, watch, once=True) as handle:
+            return await handle.result()
+
+
+@contextlib.asynccontextmanager
+async def _new(
+    store: StoreLike,
+    session: str | None,
+    mail: SendCommand | None,
+    context: str | None,
+    config: Config,
+    extras: Extras,
+    watch: Watch,
+    *,
+    once: bool,
+) -> AsyncIterator[Run]:
+    setup = RunSetup(config, None, extras)
+    setup.connect()
+    session = new_session_id() if session is None else session
+    async with opened(store) as opened_store, await Journal.open(opened_store, session) as journal:
+        setup.check_new(journal)
+        with watch.showing(journal):
+            handle = None
+            try:
+                await journal.commit(setup.record(journal, context), mail.rule(journal.state) if mail else ())
+                async with hosting(journal, setup, 0, once=once) as handle:
+                    handle.approver = handle.approver or watch.approver
+                    yield handle
+            except BaseException as error:
+                # Nothing has happened yet, so the same command can be given again. A task is otherwise kept.
+                if handle is None and journal.state.seq and (mail is None or isinstance(error, NoSandbox)):
+                    with contextlib.suppress(StoreError):
+                        await remove_files(opened_store, session)
+                        await journal.remove()
+                raise
+
+
+@contextlib.asynccontextmanager
+async def _reopened(
+    store: StoreLike, session: str, mail: SendCommand | None, config: Config, extras: Extras
+) -> AsyncIterator[Run]:
+    async with (
+        opened(store) as opened_store,
+        await open_run(opened_store, session) as journal,
+        _carried_on(journal, mail, config, extras, _UNWATCHED, once=False) as handle,
+    ):
+        yield handle
+
+
+@contextlib.asynccontextmanager
+async def _carried_on(
+    journal: Journal, mail: SendCommand | None, config: Config, extras: Extras, watch: Watch, *, once: bool
+) -> AsyncIterator[Run]:
+    setup, since = RunSetup(config, journal.state, extras), journal.state.seq
+    setup.connect()
+    if mail:
+        journal.state.agent(mail.to)
+    with watch.showing(journal):
+        await journal.commit(setup.record(journal))
+        async with hosting(journal, setup, since, once=once) as handle:
+            handle.approver = handle.approver or watch.approver
+            await journal.commit(mail.rule(journal.state) if mail else ())
+            yield handle
 
 
 def opened(store: StoreLike) -> contextlib.AbstractAsyncContextManager[Store]:
@@ -127,17 +217,11 @@ async def open_run(store: Store, session: str) -> Journal:
     journal = await Journal.open(store, session)
     if journal.state.mode != "run":
         await journal.close()
-        if not journal.state.seq:
-            raise InvalidInput(f"session {session} was stopped before its task was recorded: run the task again")
-        raise InvalidInput(f"session {session} is an {journal.state.mode} record: only its own agent can carry it on")
+        require_run(session, journal.state)
     return journal
 
 
-def check_task(task: str) -> None:
+def check_task(task: str) -> str:
     if not check_text(task, "the task").strip():
         raise InvalidInput("the task is empty: say what the agent should do")
-
-
-def mail(journal: Journal, receiver: str, text: str) -> Rule:
-    """A message from the operator."""
-    yield from messaging.send(journal.state, None, journal.state.agents[receiver], text)
+    return task

@@ -115,9 +115,13 @@ def _happening(event: Event, state: RuleState) -> str:
         case kinds.HttpReplied():
             return f"HTTP {event.status} in reply to event {event.request}"
         case kinds.McpCalled():
-            return f"calls MCP tool {event.body.name}"
+            return f"calls {'MCP tool' if '.' in event.body.name else 'tool'} {event.body.name}"
         case kinds.McpReturned():
-            return f"MCP result {event.outcome}"
+            return f"tool result {event.outcome}"
+        case kinds.ApprovalRequested():
+            return "waits for approval to " + ("run a cell" if event.tool_call else f"call {event.body.name}")
+        case kinds.ApprovalDecided():
+            return f"request {event.request} {event.outcome}" + (f" by {event.body.name}" if event.body.name else "")
         case kinds.UsageAttributed():
             target = f" on message {event.target}" if event.target else ""
             return f"billed for {name_of(event.child, state)}{target} ({event.origin}) [{tokens(event.usage)}]"

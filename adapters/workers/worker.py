@@ -107,5 +107,5 @@ class Worker:
         """A late heartbeat is not enough: the store knows whether the session's writer lives."""
         stalled = await self._jobs.get_stalled_jobs(seconds_since_heartbeat=STALLED_SECONDS)
         others = [job for job in stalled if job.worker_id != self._jobs.worker_id]
-        held = await self._store.held(map(session_of, others)) if others else set()
+        held = await self._store.live([*map(session_of, others)]) if others else set()
         return [job for job in others if session_of(job) not in held] + await self._jobs.mislaid()

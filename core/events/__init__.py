@@ -23,6 +23,7 @@ from rlmlog.core.events.agents import (
     Tombstone,
     VariablesSaved,
 )
+from rlmlog.core.events.approvals import ApprovalDecided, ApprovalRequested
 from rlmlog.core.events.base import FORMAT, NO_BODY, ROOT, Body, Event, Rule, ToolCall, Traits
 from rlmlog.core.events.calls import (
     CallEnded,
@@ -69,6 +70,8 @@ __all__ = [
     "FORMAT",
     "NO_BODY",
     "ROOT",
+    "ApprovalDecided",
+    "ApprovalRequested",
     "Body",
     "CallEnded",
     "CallOutcome",

@@ -115,9 +115,11 @@ class LateToolResult(ToolResult, kw_only=True, tag="late_tool_result"):
 
 
 class McpCalled(Event, kw_only=True, tag="mcp_called"):
-    """A cell calls an MCP tool. `body.name` is the server and tool, and `body.data` the arguments."""
+    """A cell calls a tool. `body.name` is `server.tool`, or a caller's function, and `body.data` the arguments."""
 
     traits = Traits("detail", data_is_foreign=True, data_is_content=True)
+    approval: int | None = None
+    """The seq of the `approval_requested` that was allowed for it."""
 
 
 class McpReturned(Event, kw_only=True, tag="mcp_returned"):

@@ -1,6 +1,8 @@
 """The port to kernels."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeAlias, runtime_checkable
 
@@ -14,6 +16,9 @@ HostCall: TypeAlias = Callable[[str, dict[str, Any]], Awaitable[Any]]
 
 MODEL_METHODS = ("llm_query", "model_call")
 
+off_the_clock: ContextVar[Callable[[], AbstractContextManager[None]]] = ContextVar("off_the_clock", default=nullcontext)
+"""Set by kernels around a `HostCall`. The host enters it while it waits for a person, to stop the cell's clock."""
+
 
 class KernelError(RlmlogError):
     """A kernel could not be started, or could not save its variables."""
@@ -24,7 +29,10 @@ class OutcomeUnknown(RlmlogError):
 
 
 class ExternalTool(Struct, frozen=True):
-    """A tool of an MCP server. Cells call it as `await <server>.<name>(...)`."""
+    """A tool of an MCP server. Cells call it as `await <server>.<name>(...)`.
+
+    With an empty `server` it is a function of the caller's, and they call it as `await <name>(...)`.
+    """
 
     server: str
     name: str
@@ -96,7 +104,7 @@ class Kernels(Protocol):
 
 
 class Toolbox(Protocol):
-    """The MCP servers of a session."""
+    """The MCP servers of a session, and the caller's functions."""
 
     tools: tuple[ExternalTool, ...]
 

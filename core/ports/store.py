@@ -4,12 +4,14 @@ A backend implements the abstract methods; the others are optional. Failures are
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Generator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from types import TracebackType
 from typing import NamedTuple, Self
 
 from rlmlog.core.errors import InvalidInput, StoreError
+from rlmlog.core.ports.channel import Channel
 
 
 class _Done:
@@ -140,6 +142,15 @@ class Store(Closing):
     async def changed(self, session: str, after: int) -> bool:
         """Wait until there may be events past `after`. A store that cannot wait returns False, and is polled."""
         return False
+
+    async def live(self, sessions: Collection[str]) -> set[str]:
+        """Those of the sessions that a writer holds now. Asking changes nothing, and never turns a writer away."""
+        return set()
+
+    @cached_property
+    def operator_channel(self) -> Channel:
+        """How `send` and `cancel` reach the process that holds a session."""
+        return Channel()
 
     def directory(self, session: str) -> Path | None:
         """Where the session's agents keep their files, if the store has a place for them."""

@@ -42,6 +42,7 @@ An agent works in *runs*. The words between the arrows are its statuses.
 run if the receiver is at rest. `lifecycle` moves an agent between statuses. `endings` ends a run and sends the parent
 exactly one notice. `accounting` puts each call of a child on the bill of the parent's message that caused it.
 `compaction` shortens a context. `recovery` closes whatever a dead writer left open, and runs nothing again.
+`approvals` ends each wait for a yes or no, and `commands` has what the operator can ask for.
 
 Those rules may say no. What another program has already done can only be written down, so importers and framework
 adapters use the parts that refuse nothing: `recording.spawn`, in which `admission` too ends once its checks pass, and

@@ -11,7 +11,7 @@ from rlmlog.core.events import (
     Tombstone,
     ToolResult,
 )
-from rlmlog.core.rules import lifecycle, messaging
+from rlmlog.core.rules import approvals, lifecycle, messaging
 from rlmlog.core.state import Agent, Mail, RuleState
 from rlmlog.core.text import check_text
 
@@ -82,6 +82,8 @@ def _end(
 ) -> Rule:
     completed: MailKind = "completed" if agent.replied else "completed_without_reply"
     kind: MailKind = "failed" if status == "failed" else "cancelled" if status == "cancelled" else completed
+    if state.approvals:
+        yield from approvals.withdraw(state, (seq for seq, one in state.approvals.items() if one.agent == agent.id))
     yield StatusChanged(
         agent=agent.id, status=status, answer=answer or state.seq + 1, cause=cause, body=Body(text, data=data)
     )

@@ -2,6 +2,7 @@
 
 from rlmlog.core import prompts
 from rlmlog.core.events import ROOT, Body, CallEnded, McpReturned, Recovered, Rule, ToolResult
+from rlmlog.core.rules import approvals
 from rlmlog.core.rules.accounting import charge
 from rlmlog.core.state import Agent, OpenTool, RuleState
 from rlmlog.core.usage import CUT_OFF, Usage
@@ -9,8 +10,10 @@ from rlmlog.core.usage import CUT_OFF, Usage
 
 def recover(state: RuleState) -> Rule:
     """Yields nothing if nothing is open, so recovering twice adds nothing."""
-    if state.calls or state.mcp_calls or _interrupted_cells(state):
+    asked_by_cells = [seq for seq, asked in state.approvals.items() if asked.tool_call is None]
+    if state.calls or state.mcp_calls or asked_by_cells or _interrupted_cells(state):
         yield Recovered(agent=ROOT)
+    yield from approvals.withdraw(state, asked_by_cells)
     for seq in list(state.calls):
         yield from interrupt_call(state, seq, CUT_OFF)
     for seq, caller in list(state.mcp_calls.items()):

@@ -90,6 +90,7 @@ class AgentLoop:
             context=given.text if given else None,
             models=[self._facts(model) for model in dict.fromkeys([agent.model or "", *usable])],
             tools=self._tools,
+            answer=self._cells.check.instruction if self._cells.check else "",
         )
         recorded = (await journal.fetch(agent.prompt)).body if agent.prompt else None
         if recorded is None or (recorded.text, recorded.data) != (journal.secrets.masked(prompt), _TOOL_DATA):
@@ -176,6 +177,11 @@ class AgentLoop:
         elif message.text.strip() or agent.replied:
             if note := self._cells.unfinished_work():
                 yield Message(agent=agent.id, role="user", body=Body(note))
+            elif (check := self._cells.check) and (problem := check.problem_with(agent, message.text)):
+                if check.is_spent:
+                    yield from check.give_up(state, agent, problem)
+                else:
+                    yield Message(agent=agent.id, role="user", body=Body(f"[host] {prompts.repair(problem)}"))
             else:
                 yield from endings.settle(
                     state, agent, message.seq if message.text.strip() else self._last_words or message.seq

@@ -7,9 +7,11 @@ import msgspec
 from rlmlog.core import prompts
 from rlmlog.core.events import Body, CellStarted, Rule, ToolCall, ToolResult
 from rlmlog.core.ports.kernels import CellResult, KernelError
-from rlmlog.core.rules import budgets, endings
+from rlmlog.core.rules import approvals, budgets, endings
 from rlmlog.core.state import Agent
 from rlmlog.core.tool_arguments import parse_arguments
+from rlmlog.runtime.agents.answer_check import AnswerCheck
+from rlmlog.runtime.agents.approvals import cell_may_run
 from rlmlog.runtime.agents.cell_calls import CellCalls
 from rlmlog.runtime.agents.live_agents import LiveAgent, LiveAgents
 from rlmlog.runtime.agents.model_calls import RunEnded
@@ -26,8 +28,15 @@ class CellRunner:
     """Lasts while the agent needs turns in one run."""
 
     def __init__(
-        self, journal: Journal, calls: CellCalls, live_agents: LiveAgents, agent: Agent, live: LiveAgent
+        self,
+        journal: Journal,
+        calls: CellCalls,
+        live_agents: LiveAgents,
+        agent: Agent,
+        live: LiveAgent,
+        check: AnswerCheck | None,
     ) -> None:
+        self.check = check
         self._journal, self._state, self._calls, self._live_agents = journal, journal.state, calls, live_agents
         self._agent, self._live, self._run = agent, live, agent.run
         self._last, self._nudges = ("", ""), itertools.cycle(prompts.REPEATED)
@@ -47,7 +56,14 @@ class CellRunner:
     async def answer(self, tool_call: str) -> None:
         agent, live = self._agent, self._live
         (turn,) = await self._journal.turns([agent.open_tools[tool_call].turn])
-        code = _code_of(next(call for call in turn.tool_calls if call.id == tool_call))
+        code = code_of(next(call for call in turn.tool_calls if call.id == tool_call))
+        self.require_current()
+        if tool_call not in agent.open_tools:  # It was denied meanwhile.
+            return
+        if code is None:  # Also code that was erased while it waited for approval.
+            self._journal.stage(approvals.withdraw(self._state, [agent.open_tools[tool_call].approval]))
+        elif not await cell_may_run(self._journal, agent, tool_call):
+            return
         result: CellResult | None = None
         problem = 'Not run. The only tool is ipython, and its arguments are a JSON object like {"code": "print(1)"}.'
         if code is not None:
@@ -86,6 +102,10 @@ class CellRunner:
         agent, answer = self._agent, self._live.final_answer
         paused, kept = self._calls.cell_ends(agent, result.outcome == "ok")
         objection = answer and self._objection(result, paused)
+        problem = None
+        if answer and not objection and self.check:
+            problem = self.check.problem_with(agent, self._journal.secrets.masked(answer[0]))
+            objection = problem and f"[host] Your final answer does not fit: {problem}\nGive a corrected one."
         notes = [prompts.replies_kept(kept) if kept else None, objection, self._budget_note()]
         text = "\n".join([result.text.rstrip(), *filter(None, notes)]) if any(notes) else result.text
         body = Body(text, data={"images": msgspec.to_builtins(list(result.images))} if result.images else None)
@@ -96,6 +116,8 @@ class CellRunner:
             for later in list(agent.open_tools):
                 yield not_run(agent, later, "Not run: an earlier cell gave your final answer.")
             yield from endings.answer_from_code(self._state, agent, *answer)
+        elif problem and self.check and self.check.is_spent:
+            yield from self.check.give_up(self._state, agent, problem)
 
     def _objection(self, result: CellResult, paused: bool) -> str | None:
         """Why a final answer does not end the run after all."""
@@ -119,6 +141,6 @@ class CellRunner:
         return prompts.BUDGET_USED.format(used)
 
 
-def _code_of(call: ToolCall) -> str | None:
+def code_of(call: ToolCall) -> str | None:
     code = (parse_arguments(call.arguments) or {}).get("code")
     return code if call.name == prompts.TOOL.name and isinstance(code, str) else None

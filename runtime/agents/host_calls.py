@@ -15,6 +15,7 @@ from rlmlog.core.state import Agent
 from rlmlog.core.text import check_text, plain
 from rlmlog.projections.transcript import text_of
 from rlmlog.runtime.agents import compactor
+from rlmlog.runtime.agents.approvals import require_approval
 from rlmlog.runtime.agents.cell_calls import CellCalls
 from rlmlog.runtime.agents.history import history_page
 from rlmlog.runtime.agents.live_agents import LiveAgents
@@ -187,9 +188,10 @@ class HostCalls:
         if toolbox is None or not any((tool.server, tool.name) == (server, name) for tool in toolbox.tools):
             raise InvalidInput(f"there is no MCP tool {server!r:.60}.{name!r:.60}")
         capabilities.require_live(self._state, agent)
-        (called,) = journal.stage(
-            [McpCalled(agent=agent.id, body=Body(name=f"{server}.{name}", data=plain(arguments)))]
-        )
+        call = Body(name=f"{server}.{name}" if server else name, data=plain(arguments))
+        approval = await require_approval(journal, agent, call.name, call.data)
+        capabilities.require_live(self._state, agent)
+        (called,) = journal.stage([McpCalled(agent=agent.id, approval=approval, body=call)])
         outcome: ToolOutcome = "unknown"
         body = Body()
         try:

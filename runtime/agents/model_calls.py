@@ -75,8 +75,8 @@ class _Attempt(Struct):
 class ModelCalls:
     def __init__(self, journal: Journal, provider: Provider) -> None:
         self._journal, self._state, self._provider = journal, journal.state, provider
-        self.on_text: Callable[[str, str], None] | None = None
-        """Gets an agent's id and each piece of its turn's text as it streams, before any of it is durable."""
+        self.on_text: Callable[[str, int, str], None] | None = None
+        """Gets an agent's id, its call's seq and each piece of a turn's text as it streams, before it is durable."""
         self._bills = CallBills(journal)
         self.gate = CallGate(journal, self._bills)
         self._skills: Event | None = None
@@ -200,7 +200,7 @@ class ModelCalls:
             nonlocal streamed
             streamed += text_tokens(text)
             if self.on_text and called.purpose == "turn":
-                self.on_text(agent.id, text)
+                self.on_text(agent.id, called.seq, text)
 
         spent = NOTHING
         try:

@@ -14,6 +14,7 @@ from rlmlog.core.rules import lifecycle, recovery
 from rlmlog.core.state import Agent
 from rlmlog.projections.transcript import text_of
 from rlmlog.runtime.agents.agent_loop import AgentLoop
+from rlmlog.runtime.agents.answer_check import AnswerCheck
 from rlmlog.runtime.agents.cell_calls import CellCalls
 from rlmlog.runtime.agents.cell_runner import CellRunner
 from rlmlog.runtime.agents.host_calls import HostCalls
@@ -25,7 +26,7 @@ from rlmlog.runtime.log.journal import Journal
 class Supervisor(Closing):
     """Use it in `async with`, inside its journal. Give agents work by committing mail, then await `run`.
 
-    `tool_lines` describe the toolbox's functions in the prompt.
+    `tool_lines` describe the toolbox's functions in the prompt. `check` is for the root's final answers.
     """
 
     def __init__(
@@ -36,7 +37,9 @@ class Supervisor(Closing):
         workspace: Workspace,
         toolbox: Toolbox | None = None,
         tool_lines: Sequence[str] = (),
+        check: AnswerCheck | None = None,
     ) -> None:
+        self._check = check
         self.journal, self._state, self._tool_lines = journal, journal.state, tool_lines
         self.calls = ModelCalls(journal, provider)
         self._cell_calls = CellCalls(journal, self.calls)
@@ -129,7 +132,8 @@ class Supervisor(Closing):
 
     async def _work(self, agent: Agent) -> None:
         with self._live.holding(agent) as live, contextlib.suppress(RunEnded, RunPaused):
-            cells = CellRunner(self.journal, self._cell_calls, self._live, agent, live)
+            check = None if agent.parent else self._check
+            cells = CellRunner(self.journal, self._cell_calls, self._live, agent, live, check)
             await AgentLoop(self.journal, self.calls, self._live, cells, agent, live, self._tool_lines).run()
 
     def _reap(self, agent: Agent, task: asyncio.Task[None]) -> None:

@@ -109,6 +109,7 @@ async def erase(
             raise not_found(session)
         eraser = await _rehearse(store, session, state, texts, seqs, shapes)
         await purge(eraser.texts, eraser.found)
+        await store.operator_channel.erase(session)  # A sender that was killed may have left its text there.
         if eraser.replacements or eraser.may_have_left_traces:
             await replace_lines(journal, eraser.replacements)
             eraser.found.beyond_reach = await store.purge()

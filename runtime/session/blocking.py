@@ -99,7 +99,7 @@ def unwrap(facade: Facade[C] | port.Store) -> C:
     return facade.wrapped
 
 
-def _unwrapped(function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], T]:
+def with_async_stores(function: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], T]:
     """The call with each store that it is given, such as the target of a copy, as the async object behind it."""
 
     def unwrapped(value: Any) -> Any:
@@ -125,7 +125,7 @@ def blocking_function(function: Callable[..., Awaitable[T]]) -> Callable[..., T]
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> T:
-        return wait(_unwrapped(function, args, kwargs), background_loop())
+        return wait(with_async_stores(function, args, kwargs), background_loop())
 
     return call
 
@@ -135,7 +135,7 @@ def blocking_iterator(
 ) -> Callable[Concatenate[Facade[C], P], Iterator[T]]:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Iterator[T]:
-        return iterate(_unwrapped(function, args, kwargs)(), background_loop())
+        return iterate(with_async_stores(function, args, kwargs)(), background_loop())
 
     return call
 

@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import errno
 import os
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Collection
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 from rlmlog.core.errors import SessionLocked
 from rlmlog.core.ports.store import Footprint, Store, Writer
 from rlmlog.core.text import check_session_id, is_session_id
+from rlmlog.stores.channel import DirectoryChannel
 from rlmlog.stores.disk import QUICK_SESSIONS, Disk, Stat, failure
 from rlmlog.stores.jsonl.line_file import LineFile
 from rlmlog.stores.jsonl.writer import JsonlWriter, stamp
@@ -27,6 +28,7 @@ class JsonlStore(Store):
     def __init__(self, path: str | os.PathLike[str], disk: Disk | None = None) -> None:
         self.path = os.path.abspath(path)
         self.disk = disk or Disk()
+        self.operator_channel = DirectoryChannel(self.disk, self.path)
         self.writers: dict[Writer, None] = {}
         self._latest_writer: WeakValueDictionary[str, JsonlWriter] = WeakValueDictionary()
         self.last_appender: Writer | None = None
@@ -68,6 +70,9 @@ class JsonlStore(Store):
         except OSError:
             return True
         return False
+
+    async def live(self, sessions: Collection[str]) -> set[str]:
+        return await self.disk.locked(self.path, sessions)
 
     async def footprint(self) -> Footprint:
         # A session's folder or log may be a link that leads out of the store.

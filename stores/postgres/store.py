@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from psycopg_pool import AsyncConnectionPool
 from rlmlog.core.errors import Displaced, NewerFormat, SessionLocked, StoreError
 from rlmlog.core.ports.store import Footprint, Store, Writer
 from rlmlog.core.text import check_session_id
+from rlmlog.stores.postgres.channel import PostgresChannel
 from rlmlog.stores.postgres.connection import Connections, Rows, Unreachable, stop
 from rlmlog.stores.postgres.footprint import footprint
 from rlmlog.stores.postgres.lease import LEASE_SECONDS, PING_SECONDS, Lease, random_id
@@ -56,6 +57,7 @@ class PostgresStore(Store):
         self._writers: dict[str, PostgresWriter] = {}
         self._lease = Lease(self.database, lease, lambda: bool(self._writers), self._lose_all)
         self._notifications = Notifications(self.database)
+        self.operator_channel = self._channel = PostgresChannel(self.database, self._notifications)
         self._watcher: asyncio.Task[None] | None = None
         self._releases: set[asyncio.Task[None]] = set()
         self._exists = False
@@ -119,11 +121,14 @@ class PostgresStore(Store):
     async def locate(self, session: str, seq: int) -> str:
         return f"table {self.schema}.rlmlog_lines"
 
-    async def held(self, sessions: Iterable[str]) -> set[str]:
-        """Those of the sessions that have a live writer, on any host."""
-        query = """SELECT id FROM @.rlmlog_sessions
-                   WHERE id = ANY($1::text[]) AND @.rlmlog_presence(owner, claimed_at) <> 'gone'"""
-        return {session for (session,) in await self._read(query, list(sessions))}
+    async def live(self, sessions: Collection[str]) -> set[str]:
+        # One look at the server's locks for each process, not for each session. A long list is not worth sending.
+        few = list(sessions) if len(sessions) <= _BATCH_LINES else None
+        query = f"""SELECT array_agg(id) FROM @.rlmlog_sessions
+                    WHERE owner IS NOT NULL {"" if few is None else "AND id = ANY($1::text[])"}
+                    GROUP BY owner HAVING @.rlmlog_presence(owner, min(claimed_at)) <> 'gone'"""
+        rows = await (self._read(query) if few is None else self._read(query, few))
+        return {session for (held,) in rows for session in held}.intersection(sessions)
 
     async def close(self) -> None:
         try:
@@ -134,6 +139,7 @@ class PostgresStore(Store):
         finally:
             await self.database.close()
             await stop(self._watcher, *self._releases)
+            await self._channel.close()
             await self._notifications.close()
             await self._lease.close()
 

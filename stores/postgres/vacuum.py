@@ -3,6 +3,7 @@
 import asyncio
 
 from rlmlog.core.errors import StoreError
+from rlmlog.stores.postgres.channel import erase_posts
 from rlmlog.stores.postgres.connection import Connections
 
 # A rewrite stops every session's writes while it lasts, so a larger table is left for the operator to schedule.
@@ -22,6 +23,7 @@ _STILL_VISIBLE = """
 async def vacuum(database: Connections) -> str:
     """Rewrite the tables without their old rows. Returns where copies stay, which a failure adds to."""
     try:
+        await erase_posts(database)
         obstacle = None if await _outlast_readers(database) else "an older transaction is still open"
         for table in _TABLES:
             [(size,)] = await database.query(f"SELECT pg_total_relation_size('@.{table}')")

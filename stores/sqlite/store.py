@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import sqlite3
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from rlmlog.core.errors import Displaced, SessionLocked, StoreError
 from rlmlog.core.ports.store import Footprint, Store, Writer
 from rlmlog.core.text import check_session_id, is_session_id
 from rlmlog.stores import session_directory
+from rlmlog.stores.channel import DirectoryChannel
 from rlmlog.stores.disk import QUICK_BYTES, QUICK_SESSIONS, Disk, failure
 from rlmlog.stores.sqlite import queries
 from rlmlog.stores.sqlite.backlog import Backlog
@@ -41,6 +42,7 @@ class SqliteStore(Store):
         self.reader = DatabaseReader(self.path, self.disk)
         self.database = DatabaseWriter(self.path, f"{self.path}.files", self.disk)
         self.backlog = Backlog(self.disk, f"{self.path}.files/.backlog")
+        self.operator_channel = DirectoryChannel(self.disk, f"{self.path}.files")
         self._paths = (self.path, *(self.path + ending for ending in _SIDE_FILES))
         self.writers: dict[Writer, None] = {}
         self.last_appender: Writer | None = None
@@ -53,6 +55,9 @@ class SqliteStore(Store):
 
     def directory(self, session: str) -> Path:
         return Path(self.session_directory(session), session_directory.AGENT_FILES)
+
+    async def live(self, sessions: Collection[str]) -> set[str]:
+        return await self.disk.locked(f"{self.path}.files", sessions)
 
     async def footprint(self) -> Footprint:
         # SQLite would play back a journal that a cell had made, and only what exists can be hidden.

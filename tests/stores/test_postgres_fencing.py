@@ -99,7 +99,7 @@ async def test_a_live_writer_is_refused_and_a_killed_one_is_replaced_at_once(thr
         with holder(url, lease=600) as process:
             with pytest.raises(SessionLocked):
                 await store.writer("s")
-            assert await store.held(["s", "other"]) == {"s"}
+            assert await store.live(["s", "other"]) == {"s"}
             process.kill()
             process.wait()
             await (await store.writer("s")).append(2, [b"second"])
@@ -135,11 +135,11 @@ async def test_a_writer_whose_lease_lapsed_carries_on_if_no_one_took_over(server
     async with Wire(server) as wire, PostgresStore(wire.url, lease=1) as store, open_store(wire.direct) as other:
         writer = await store.writer("s")
         wire.flowing.clear()
-        while await other.held(["s"]):
+        while await other.live(["s"]):
             await asyncio.sleep(0.1)
         wire.flowing.set()
         await writer.append(1, [b"first"])
-        while not await other.held(["s"]):
+        while not await other.live(["s"]):
             await asyncio.sleep(0.1)
 
 

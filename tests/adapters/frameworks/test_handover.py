@@ -5,11 +5,12 @@ import sys
 import pytest
 
 from rlmlog import open_store, redact, verify
-from rlmlog.adapters.frameworks import doorbell, pool, transcript
+from rlmlog.adapters.frameworks import pool, transcript
 from rlmlog.adapters.frameworks.data_shapes import FrameworkData
 from rlmlog.adapters.frameworks.view import View
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.log.summaries import SUMMARIES
+from rlmlog.stores import doorbell
 
 pytestmark = pytest.mark.anyio
 rings = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has abstract sockets")

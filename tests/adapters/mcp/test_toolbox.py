@@ -8,7 +8,8 @@ import pytest
 
 from rlmlog.adapters.config.secrets import secrets_of
 from rlmlog.adapters.config.sources import Config
-from rlmlog.adapters.mcp.toolbox import McpError, open_toolbox, prompt_lines
+from rlmlog.adapters.kernel.tool_lines import prompt_lines
+from rlmlog.adapters.mcp.toolbox import McpError, open_toolbox
 from rlmlog.core.errors import BadSettings
 from rlmlog.core.ports.kernels import ExternalTool, OutcomeUnknown
 

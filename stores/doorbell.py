@@ -1,4 +1,4 @@
-"""How a process asks another on the same machine to give up a conversation's lock.
+"""How a process asks another on the same machine to look at a session: to take a post, or to give up its lock.
 
 The holder listens on a datagram socket in Linux's abstract namespace, which has no file and dies with its process. A
 ring carries no data and is only a hint: the store's lock alone decides who may write.

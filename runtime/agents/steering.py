@@ -1,0 +1,171 @@
+"""Getting the operator's commands on a session's log, exactly once, whoever holds the session.
+
+The sender posts its command on the store's channel, with an idempotency key. The host commits it under that key, and
+then drops the post. The sender returns only once the log has the key. Until then it posts again if its post has gone,
+and takes the lock and commits the command itself if nobody holds the session. So a host may die at any point.
+
+No answer travels back. The sender runs the same rule on the same log, and so meets the host's refusal by itself.
+"""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import Callable, Collection
+from contextlib import aclosing
+from typing import NamedTuple
+
+import msgspec
+
+from rlmlog.core.errors import InvalidInput, Refused, SessionLocked, StoreError
+from rlmlog.core.events import ApprovalDecided, Event, MessageSent
+from rlmlog.core.masking import Secrets
+from rlmlog.core.ports.store import Store
+from rlmlog.core.rules import recovery
+from rlmlog.core.rules.commands import Command, DecideCommand, SendCommand
+from rlmlog.core.text import check_label
+from rlmlog.projections.state import State
+from rlmlog.runtime.log import reading
+from rlmlog.runtime.log.clock import SYSTEM_CLOCK, Clock
+from rlmlog.runtime.log.journal import Journal
+from rlmlog.runtime.log.replay import fold_checked, replay
+
+WAIT_SECONDS = 60.0
+_FIRST_PAUSE, _LONGEST_PAUSE, _POLL_SECONDS, _AFTER_ERROR_SECONDS = 0.001, 0.1, 0.2, 2
+
+
+class Receipt(NamedTuple):
+    """A command is durable."""
+
+    seq: int | None
+    """Its first event. None if there was nothing to do."""
+    live: bool
+    """Whether a process held the session. If not, any work that follows waits for a resume."""
+
+
+class _Post(msgspec.Struct):
+    key: str
+    command: Command
+
+
+def require_run(session: str, state: State) -> None:
+    if not state.seq:
+        raise InvalidInput(f"session {session} was stopped before its task was recorded: run the task again")
+    if state.mode != "run":
+        raise InvalidInput(f"session {session} is an {state.mode} record: only its own agent can carry it on")
+
+
+async def serve(journal: Journal, on_staged: Callable[[Command, list[Event]], None]) -> None:
+    """Commit what is posted for the session, until cancelled."""
+    channel, session = journal.store.operator_channel, journal.session
+    is_new = True
+    while not journal.failure:
+        try:
+            posts = await channel.posts(session)
+            # A sender that was killed long ago must not cancel today's work. One that still waits posts again.
+            for data in () if is_new else posts.values():
+                with contextlib.suppress(Refused, ValueError, msgspec.ValidationError):
+                    post = msgspec.convert(json.loads(data), _Post)
+                    if post.key not in journal.state.keys:
+                        on_staged(post.command, journal.stage(post.command.rule(journal.state), key=post.key))
+            await journal.sync()
+            for name in posts:
+                await channel.drop(session, name)
+            is_new = False
+            if not posts and not await channel.wait(session):
+                await asyncio.sleep(_POLL_SECONDS)
+        except StoreError:
+            await asyncio.sleep(_AFTER_ERROR_SECONDS)
+
+
+async def deliver(
+    store: Store,
+    session: str,
+    command: Command,
+    *,
+    key: str | None = None,
+    wait: float = WAIT_SECONDS,
+    secrets: Collection[str] = (),
+    clock: Clock = SYSTEM_CLOCK,
+) -> Receipt:
+    """Returns once the command is durable. `secrets` are masked if no host is there to mask its own."""
+    if type(wait) not in (int, float) or not wait >= 0:
+        raise InvalidInput(f"wait must be a number of seconds from 0, not {wait!r:.40}")
+    name, channel, now = clock.random_hex(16), store.operator_channel, asyncio.get_running_loop().time
+    key = name if key is None else check_label(key, "key")
+    require_run(session, state := await replay(store, session))
+    deadline, pause, has_posted, is_waiting = now() + wait, _FIRST_PAUSE, False, False
+    try:
+        while True:
+            is_live = session in await store.live([session])
+            if key in state.keys:
+                return Receipt(await _recorded(store, session, state, command, key), is_live)
+            if not is_waiting and next(command.rule(state), None) is None:
+                return Receipt(None, is_live)
+            if not is_live:
+                with contextlib.suppress(SessionLocked):
+                    return Receipt(await _commit_here(store, session, command, key, secrets, clock), False)
+            if now() > deadline:
+                raise _no_answer(session, key, wait)
+            if not is_waiting:
+                has_posted = True
+                await channel.post(session, name, json.dumps(msgspec.to_builtins(_Post(key, command))).encode())
+            await asyncio.sleep(pause)
+            pause = min(1.5 * pause, _LONGEST_PAUSE)
+            # In this order: a post is dropped only after its commit is durable.
+            is_waiting = await channel.has(session, name)
+            await catch_up(store, session, state)
+    finally:
+        if has_posted:
+            with contextlib.suppress(StoreError):
+                await channel.drop(session, name)
+
+
+async def catch_up(store: Store, session: str, state: State) -> None:
+    """Fold what has been written since."""
+    async with aclosing(reading.batches(store, session, after=state.seq)) as scanned:
+        async for events, _ in scanned:
+            await fold_checked(store, session, state, events)
+
+
+async def _commit_here(
+    store: Store, session: str, command: Command, key: str, secrets: Collection[str], clock: Clock
+) -> int | None:
+    async with await Journal.open(store, session, clock=clock) as journal:
+        require_run(session, state := journal.state)
+        if key in state.keys:
+            return await _recorded(store, session, state, command, key)
+        journal.secrets = Secrets({*secrets, *store.secrets}, state.settings.cwd or "")
+        await journal.commit(recovery.recover(state))
+        events = await journal.commit(command.rule(state), key=key)
+        return events[0].seq if events else None
+
+
+async def _recorded(store: Store, session: str, state: State, command: Command, key: str) -> int:
+    event = (await reading.fetch(store, session, [state.keys[key]]))[state.keys[key]]
+    if not _is_from(command, event, state):
+        raise InvalidInput(f"the key {key!r} was already used for a different call: give each call its own")
+    return event.seq
+
+
+def _is_from(command: Command, first: Event, state: State) -> bool:
+    if isinstance(command, SendCommand):
+        if not isinstance(first, MessageSent):
+            return False
+        is_changed = first.erased or "[masked]" in first.text
+        return is_changed or (
+            first.text == command.text and command.to in (first.agent, state.agents[first.agent].name)
+        )
+    is_decision = isinstance(first, ApprovalDecided) and first.outcome != "withdrawn"
+    if isinstance(command, DecideCommand):
+        wanted = command.request, "allowed" if command.allow else "denied"
+        return isinstance(first, ApprovalDecided) and (first.request, first.outcome) == wanted
+    return not is_decision and not isinstance(first, MessageSent)
+
+
+def _no_answer(session: str, key: str, wait: float) -> SessionLocked:
+    error = SessionLocked(session)
+    error.args = (
+        f"session {session} is held by a process that has not taken the command in {wait:g} s. It may be stopped, or "
+        f"its store may have no channel between processes. To try again without doing it twice, give the key {key}",
+    )
+    return error
