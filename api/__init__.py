@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from rlmlog.adapters.operations.copying import copy as copy
     from rlmlog.adapters.operations.copying import copy_all as copy_all
     from rlmlog.adapters.operations.exporting import export as export
-    from rlmlog.adapters.operations.handle import Run as Run
+    from rlmlog.adapters.operations.handle import RunHandle as RunHandle
     from rlmlog.adapters.operations.handle import TextDelta as TextDelta
     from rlmlog.adapters.operations.importing import import_transcripts as import_transcripts
     from rlmlog.adapters.operations.redacting import redact as redact
@@ -55,7 +55,7 @@ _HOMES = {
     "Event": "core.events",
     "Projection": "runtime.session.projection",
     "RlmlogError": "core.errors",
-    "Run": "adapters.operations.handle",
+    "RunHandle": "adapters.operations.handle",
     "Session": "adapters.recording.session",
     "State": "projections.state",
     "Store": "core.ports.store",

@@ -4,14 +4,14 @@ import os
 from collections.abc import Callable, Iterator
 
 import rlmlog
-from rlmlog.adapters.operations.blocking import Run, start
+from rlmlog.adapters.operations.blocking import RunHandle, start
 from rlmlog.adapters.operations.copying import Copied
 from rlmlog.adapters.recording.blocking import Session
 from rlmlog.runtime.audit.seals import Verdict
 from rlmlog.runtime.session.blocking import Store, blocking_call, blocking_function, blocking_iterator
 
 __all__ = [
-    "Run",
+    "RunHandle",
     "Session",
     "Store",
     "approvals",

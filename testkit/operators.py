@@ -47,12 +47,8 @@ class Operator:
 
     async def finish(self) -> None:
         """Wait until no command is on its way."""
-        while self.is_busy:
+        while self._tasks and not self._journal.failure:
             await asyncio.wait(self._tasks[:1], timeout=1)
-
-    @property
-    def is_busy(self) -> bool:
-        return bool(self._tasks) and not self._journal.failure
 
     def send(self, agent: str) -> None:
         self._issue(SendCommand(f"One more thing, {self._process.clock.random_hex(8)}.", agent))

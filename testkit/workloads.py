@@ -106,13 +106,14 @@ def _require_rest(state: State) -> None:
 
 async def _run_to_the_end(supervisor: Supervisor, operator: Operator) -> None:
     journal = supervisor.journal
+    commands = len(journal.state.keys)
     while True:
         try:
             with contextlib.suppress(RunFailed):
                 await supervisor.run()
-            if not operator.is_busy and not any(map(lifecycle.needs_turn, journal.state.agents.values())):
-                return
             await operator.finish()
+            if commands == (commands := len(journal.state.keys)):  # Or one may have come after the run's end.
+                return
         except RunPaused as pause:
             if pause.cause == "budget":
                 await journal.commit(journal.begin("run", {"max_total_tokens": None}))

@@ -19,7 +19,7 @@ FUNCTIONS = """context copy copy_all events export fork import_transcripts open_
     request resume run seal sessions submit usage verify verify_all
     approvals cancel decide send start"""
 CLASSES = "Event Projection RlmlogError Session State Store ToolCall Turn Usage Writer"
-CLASSES += " ApprovalRequest Decision Run TextDelta"
+CLASSES += " ApprovalRequest Decision RunHandle TextDelta"
 ERRORS = """BadSettings DamagedLog DepthLimit Displaced HeadMissing InvalidInput KernelError LimitReached MissingExtra
     NameTaken NewerFormat NotAllowed OutcomeUnknown PluginError ProviderError Refused RequestRedacted RlmlogError
     RunFailed RunPaused SessionClosed SessionLocked SessionNotFound StoreError TextRemains Undeliverable UnknownAgent
@@ -33,7 +33,7 @@ PLUGINS = """CellResult CompactionStep Content DataShape EndStep Footprint HostC
     ("module", "names", "page"),
     [
         (rlmlog, f"{FUNCTIONS} {CLASSES} blocking errors plugins", "api.md"),
-        (blocking, f"{FUNCTIONS} Run Session Store", "api.md"),
+        (blocking, f"{FUNCTIONS} RunHandle Session Store", "api.md"),
         (plugins, PLUGINS, "plugins.md"),
     ],
 )

@@ -12,7 +12,7 @@ from rlmlog.adapters.acp.updates import Update, UpdateStream, usage_update
 from rlmlog.adapters.config.sources import Config
 from rlmlog.adapters.operations import running
 from rlmlog.adapters.operations.approving import ApprovalRequest, Decision
-from rlmlog.adapters.operations.handle import News, Run, TextDelta
+from rlmlog.adapters.operations.handle import News, RunHandle, TextDelta
 from rlmlog.core.errors import NotAllowed, RlmlogError, RunFailed, RunPaused, StoreError
 from rlmlog.core.events import ROOT, Event, Metered
 from rlmlog.core.ports.store import Store
@@ -42,7 +42,7 @@ _CANCELLED = Stop("cancelled", "cancelled")
 
 
 class LiveSession:
-    def __init__(self, run: Run, client: Client) -> None:
+    def __init__(self, run: RunHandle, client: Client) -> None:
         self._run, self._journal, self._client = run, run.journal, client
         self._updates = UpdateStream(run.state)
         self._own_prompts: set[int] = set()

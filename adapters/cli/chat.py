@@ -20,7 +20,7 @@ from rlmlog.adapters.cli.tree import tree_words
 from rlmlog.adapters.config.sources import Config
 from rlmlog.adapters.operations import running
 from rlmlog.adapters.operations.agent_files import remove_files
-from rlmlog.adapters.operations.handle import News, Run, TextDelta, has_work
+from rlmlog.adapters.operations.handle import News, RunHandle, TextDelta, has_work
 from rlmlog.adapters.presentation.event_words import source_of
 from rlmlog.adapters.presentation.plain_text import one_line, safe
 from rlmlog.core import events as kinds
@@ -99,7 +99,7 @@ async def chat(
 
 
 class _Conversation:
-    def __init__(self, run: Run, as_json: bool) -> None:
+    def __init__(self, run: RunHandle, as_json: bool) -> None:
         self._run, self._as_json, self._lines, self._progress = run, as_json, StdinLines(), Progress(transient=True)
         self._editor = _Editor() if os.isatty(0) and os.isatty(2) else None
         self._woken = asyncio.Event()

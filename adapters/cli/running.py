@@ -46,7 +46,7 @@ async def run(
     """Run TASK to its end. Progress goes to stderr and the final answer to stdout."""
     session = running.new_session_id() if name is None else name
     work = running.run(
-        task, store=store, session=session, context=context, config=config, labels=labels, watch=_watch()
+        task, store=store, session=session, context=context, config=config, labels=labels, frontend=_frontend()
     )
     await _finish(work, store, session, config, as_json)
 
@@ -64,13 +64,13 @@ async def resume(
     """Carry on a session's unfinished work, after sending it MESSAGE, and print the root's latest answer."""
     if message is None and to != ROOT:
         raise click.UsageError("--to needs a MESSAGE to send")
-    work = running.resume(session, message, store=store, to=to, config=config, labels=labels, watch=_watch())
+    work = running.resume(session, message, store=store, to=to, config=config, labels=labels, frontend=_frontend())
     await _finish(work, store, session, config, as_json)
 
 
-def _watch() -> running.Watch:
+def _frontend() -> running.Frontend:
     progress = Progress()
-    return running.Watch(progress.watching, TerminalApprover(StdinLines(), progress.hidden))
+    return running.Frontend(progress.watching, TerminalApprover(StdinLines(), progress.hidden))
 
 
 def on_stop_signals(stop: Callable[[int], None]) -> None:

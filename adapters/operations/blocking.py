@@ -14,10 +14,10 @@ from rlmlog.runtime.agents.steering import Receipt
 from rlmlog.runtime.session.blocking import background_loop, iterate, wait, with_async_stores
 
 
-class Run:
-    """`rlmlog.Run` without `await`. The agents work on the background loop, and any thread may use it."""
+class RunHandle:
+    """`rlmlog.RunHandle` without `await`. The agents work on the background loop, and any thread may use it."""
 
-    def __init__(self, wrapped: handle.Run) -> None:
+    def __init__(self, wrapped: handle.RunHandle) -> None:
         self.wrapped, self.session = wrapped, wrapped.session
 
     @property
@@ -49,10 +49,10 @@ class Run:
 
 @contextlib.contextmanager
 @functools.wraps(running.start)
-def start(*args: Any, **kwargs: Any) -> Iterator[Run]:
+def start(*args: Any, **kwargs: Any) -> Iterator[RunHandle]:
     opening = with_async_stores(running.start, args, kwargs)()
     run = wait(opening.__aenter__, background_loop())
     try:
-        yield Run(run)
+        yield RunHandle(run)
     finally:
         wait(lambda: opening.__aexit__(None, None, None), background_loop())

@@ -41,7 +41,7 @@ def has_work(state: State) -> bool:
     return any(map(lifecycle.needs_turn, state.agents.values()))
 
 
-class Run:
+class RunHandle:
     """The agents work in the background until they are at rest. Mail, from here or elsewhere, sets them going again."""
 
     def __init__(self, journal: Journal, supervisor: Supervisor, setup: RunSetup, since: int, once: bool) -> None:
@@ -217,10 +217,10 @@ class Run:
 
 
 @contextlib.asynccontextmanager
-async def hosting(journal: Journal, setup: RunSetup, since: int, *, once: bool) -> AsyncIterator[Run]:
+async def hosting(journal: Journal, setup: RunSetup, since: int, *, once: bool) -> AsyncIterator[RunHandle]:
     """Leaving it stops the agents, with nothing lost. With `once`, the caller will leave as soon as they rest."""
     async with supervising(journal, setup) as supervisor:
-        run = Run(journal, supervisor, setup, since, once)
+        run = RunHandle(journal, supervisor, setup, since, once)
         try:
             yield run
         finally:

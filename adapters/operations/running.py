@@ -13,7 +13,7 @@ from rlmlog.adapters.operations.answers import FinalAnswer as FinalAnswer
 from rlmlog.adapters.operations.answers import answer_check
 from rlmlog.adapters.operations.approving import Approver
 from rlmlog.adapters.operations.functions import Tools
-from rlmlog.adapters.operations.handle import Run, has_work, hosting
+from rlmlog.adapters.operations.handle import RunHandle, has_work, hosting
 from rlmlog.adapters.operations.run_setup import Extras, RunSetup, relabel
 from rlmlog.core.errors import InvalidInput, NoSandbox, StoreError
 from rlmlog.core.events import ROOT
@@ -33,7 +33,7 @@ StoreLike = Store | str | os.PathLike[str] | None
 ConfigLike = Config | str | os.PathLike[str] | None
 
 
-class Watch(NamedTuple):
+class Frontend(NamedTuple):
     """How a door stays in touch with its user."""
 
     showing: Callable[[Journal], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
@@ -42,7 +42,7 @@ class Watch(NamedTuple):
     """Asked if the session's settings need approvals. Unlike `approve`, it does not turn them on."""
 
 
-_UNWATCHED = Watch()
+_NO_FRONTEND = Frontend()
 
 
 @contextlib.asynccontextmanager
@@ -62,7 +62,7 @@ async def start(
     approve: Approver | bool | None = None,
     labels: Mapping[str, str] | None = None,
     **settings: Any,
-) -> AsyncIterator[Run]:
+) -> AsyncIterator[RunHandle]:
     """Open a new session, or with `resume` an earlier one, and give its handle. Use it in `async with`.
 
     The task, and any unfinished work, starts at once. With `autostart=False`, it waits for `send` or `result`.
@@ -70,7 +70,7 @@ async def start(
     configured, extras = resolved(config, settings), Extras(provider, kernels, tools, returns, approve, labels)
     mail = None if task is None else SendCommand(check_task(task))
     if not resume:
-        opening = _new(store, session, mail, context, configured, extras, _UNWATCHED, once=False)
+        opening = _new(store, session, mail, context, configured, extras, _NO_FRONTEND, once=False)
     elif session is None or context is not None:
         raise InvalidInput("resume=True takes a session's id, and no context: the session keeps its own")
     else:
@@ -94,7 +94,7 @@ async def run(
     returns: Any = None,
     approve: Approver | bool | None = None,
     labels: Mapping[str, str] | None = None,
-    watch: Watch = _UNWATCHED,
+    frontend: Frontend = _NO_FRONTEND,
     **settings: Any,
 ) -> FinalAnswer:
     """Run a task to its end. Raises `RunFailed` or `RunPaused`.
@@ -104,7 +104,7 @@ async def run(
     """
     configured, extras = resolved(config, settings), Extras(provider, kernels, tools, returns, approve, labels)
     mail = SendCommand(check_task(task))
-    async with _new(store, session, mail, context, configured, extras, watch, once=True) as handle:
+    async with _new(store, session, mail, context, configured, extras, frontend, once=True) as handle:
         return await handle.result()
 
 
@@ -121,7 +121,7 @@ async def resume(
     returns: Any = None,
     approve: Approver | bool | None = None,
     labels: Mapping[str, str] | None = None,
-    watch: Watch = _UNWATCHED,
+    frontend: Frontend = _NO_FRONTEND,
     **settings: Any,
 ) -> FinalAnswer:
     """Carry on a session's unfinished work, after sending it the message if there is one."""
@@ -133,7 +133,7 @@ async def resume(
             check = answer_check(returns)
             await journal.commit(relabel(journal, configured, labels), recovery.recover(state))
             return await FinalAnswer.of(journal, check)
-        async with _carried_on(journal, mail, configured, extras, watch, once=True) as handle:
+        async with _carried_on(journal, mail, configured, extras, frontend, once=True) as handle:
             return await handle.result()
 
 
@@ -145,21 +145,21 @@ async def _new(
     context: str | None,
     config: Config,
     extras: Extras,
-    watch: Watch,
+    frontend: Frontend,
     *,
     once: bool,
-) -> AsyncIterator[Run]:
+) -> AsyncIterator[RunHandle]:
     setup = RunSetup(config, None, extras)
     setup.connect()
     session = new_session_id() if session is None else session
     async with opened(store) as opened_store, await Journal.open(opened_store, session) as journal:
         setup.check_new(journal)
-        with watch.showing(journal):
+        with frontend.showing(journal):
             handle = None
             try:
                 await journal.commit(setup.record(journal, context), mail.rule(journal.state) if mail else ())
                 async with hosting(journal, setup, 0, once=once) as handle:
-                    handle.approver = handle.approver or watch.approver
+                    handle.approver = handle.approver or frontend.approver
                     yield handle
             except BaseException as error:
                 # Nothing has happened yet, so the same command can be given again. A task is otherwise kept.
@@ -173,27 +173,27 @@ async def _new(
 @contextlib.asynccontextmanager
 async def _reopened(
     store: StoreLike, session: str, mail: SendCommand | None, config: Config, extras: Extras
-) -> AsyncIterator[Run]:
+) -> AsyncIterator[RunHandle]:
     async with (
         opened(store) as opened_store,
         await open_run(opened_store, session) as journal,
-        _carried_on(journal, mail, config, extras, _UNWATCHED, once=False) as handle,
+        _carried_on(journal, mail, config, extras, _NO_FRONTEND, once=False) as handle,
     ):
         yield handle
 
 
 @contextlib.asynccontextmanager
 async def _carried_on(
-    journal: Journal, mail: SendCommand | None, config: Config, extras: Extras, watch: Watch, *, once: bool
-) -> AsyncIterator[Run]:
+    journal: Journal, mail: SendCommand | None, config: Config, extras: Extras, frontend: Frontend, *, once: bool
+) -> AsyncIterator[RunHandle]:
     setup, since = RunSetup(config, journal.state, extras), journal.state.seq
     setup.connect()
     if mail:
         journal.state.agent(mail.to)
-    with watch.showing(journal):
+    with frontend.showing(journal):
         await journal.commit(setup.record(journal))
         async with hosting(journal, setup, since, once=once) as handle:
-            handle.approver = handle.approver or watch.approver
+            handle.approver = handle.approver or frontend.approver
             await journal.commit(mail.rule(journal.state) if mail else ())
             yield handle
 

@@ -68,7 +68,7 @@ async def _carry_on(store: Store, session: str, deaths: int, config: Config, rep
         return contextlib.nullcontext()
 
     try:
-        await running.resume(session, store=store, config=config, watch=running.Watch(announce))
+        await running.resume(session, store=store, config=config, frontend=running.Frontend(announce))
     except (errors.RlmlogError, OSError):
         raise
     except Exception as error:

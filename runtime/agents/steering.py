@@ -94,16 +94,18 @@ async def deliver(
     key = name if key is None else check_label(key, "key")
     require_run(session, state := await replay(store, session))
     deadline, pause, has_posted, is_waiting = now() + wait, _FIRST_PAUSE, False, False
+    is_held = False  # Though the store does not show it as live.
     try:
         while True:
-            is_live = session in await store.live([session])
+            is_live = is_held or session in await store.live([session])
             if key in state.keys:
                 return Receipt(await _recorded(store, session, state, command, key), is_live)
             if not is_waiting and next(command.rule(state), None) is None:
                 return Receipt(None, is_live)
-            if not is_live:
+            if not is_live or is_held:
                 with contextlib.suppress(SessionLocked):
                     return Receipt(await _commit_here(store, session, command, key, secrets, clock), False)
+                is_held = True
             if now() > deadline:
                 raise _no_answer(session, key, wait)
             if not is_waiting:

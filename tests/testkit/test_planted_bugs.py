@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 
+import msgspec
 import pytest
 from hypothesis import Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
@@ -13,6 +14,7 @@ from rlmlog.core.rules import accounting, compaction, lifecycle, messaging, reco
 from rlmlog.core.state import RuleState
 from rlmlog.core.usage import NOTHING
 from rlmlog.projections import context_tree, fold
+from rlmlog.runtime.agents import cell_runner, steering
 from rlmlog.runtime.agents.supervisor import Supervisor
 from rlmlog.runtime.log import replay, tails
 from rlmlog.runtime.log.journal import Journal
@@ -230,6 +232,28 @@ def a_listing_that_tidies_up(patch):
 
     real = jsonl_store.JsonlStore.summary
     patch.setattr(jsonl_store.JsonlStore, "summary", summary)
+
+
+@breaks("approvals")
+def a_cell_that_does_not_wait_for_approval(patch):
+    async def always(*_):
+        return True
+
+    patch.setattr(cell_runner, "cell_may_run", always)
+
+
+@breaks("commands")
+def a_sender_that_repeats_without_looking(patch):
+    async def blindly(store, session, command, key, secrets, clock):
+        async with await Journal.open(store, session, clock=clock) as journal:
+            await journal.commit(command.rule(journal.state), key=key)
+
+    async def forgetful(store, session):
+        return msgspec.structs.replace(await replay(store, session), keys={})
+
+    replay = steering.replay
+    patch.setattr(steering, "replay", forgetful)
+    patch.setattr(steering, "_commit_here", blindly)
 
 
 def first_violation(plans=plan_for):

@@ -25,6 +25,12 @@ def test_a_seeded_slice_breaks_nothing_and_reaches_every_part_of_a_life():
         if plan.workload == "run":
             seen.update(kind for event in history.events for kind in kind_of(event))
             seen.update("torn" for event in history.events if getattr(event, "torn_bytes", 0))
+            seen.update(f"command {event.type}" for event in history.events if event.key)
+            recoveries = [event.seq for event in history.events if event.type == "recovered"]
+            allowed = [event for event in history.events if getattr(event, "outcome", None) == "allowed"]
+            seen.update(
+                "a wait that outlasts a crash" for e in allowed for seq in recoveries if e.request < seq < e.seq
+            )
             depths.update(agent.depth for agent in history.state.agents.values())
     wanted = {"torn", "compacted", "passivated", "hydrated", "tombstone", "resumed", "message_undeliverable"}
     wanted |= {f"mcp_returned {outcome}" for outcome in ("ok", "error", "unknown")}
@@ -32,6 +38,8 @@ def test_a_seeded_slice_breaks_nothing_and_reaches_every_part_of_a_life():
     wanted |= {f"message_sent {kind}" for kind in ("message", "completed", "failed", "cancelled", "undeliverable")}
     wanted |= {f"call_ended {end}" for end in ("failed", "interrupted", "cancelled", "model_call", "llm_query")}
     wanted |= {f"tool_result {outcome}" for outcome in ("ok", "error", "timeout", "unknown", "cancelled")}
+    wanted |= {f"approval_decided {outcome}" for outcome in ("allowed", "denied", "withdrawn")}
+    wanted |= {"command message_sent", "command approval_decided", "a wait that outlasts a crash"}
     assert (wanted - seen.keys(), depths) == (set(), {0, 1, 2, 3})
 
 

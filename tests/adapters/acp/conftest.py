@@ -41,13 +41,13 @@ class Editor:
         self.updates = defaultdict(list)
 
     @contextlib.asynccontextmanager
-    async def serving(self):
+    async def serving(self, *more):
         flags = ["acp", "--store", self.store, "--model", "openai/gpt-5", "--base-url", self.model.base_url]
         env = clean_environment(RLMLOG_API_KEY="the-servers-own-key")
         self.updates.clear()
         with open(self.directory / "stderr", "w+") as stderr:
             options = {"stderr": stderr.fileno(), "shutdown_timeout": 20}
-            async with spawn_agent_process(self, *COMMAND, *flags, env=env, transport_kwargs=options) as started:
+            async with spawn_agent_process(self, *COMMAND, *flags, *more, env=env, transport_kwargs=options) as started:
                 self.agent, self.process = started
                 self.hello = await self.agent.initialize(PROTOCOL_VERSION)
                 yield self
