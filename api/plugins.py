@@ -18,6 +18,7 @@ from rlmlog.adapters.importers.steps import (
 from rlmlog.adapters.providers.openai import chat_completions
 from rlmlog.adapters.providers.reader import ReplyReader
 from rlmlog.adapters.providers.spec import ProviderSpec
+from rlmlog.core.ports.channel import Channel
 from rlmlog.core.ports.data_shapes import DataShape
 from rlmlog.core.ports.kernels import CellResult, HostCall, Kernel, Kernels, KernelSpec, Variables
 from rlmlog.core.ports.provider import Provider, Reply, Request, Tool
@@ -25,6 +26,7 @@ from rlmlog.core.ports.store import Footprint
 
 __all__ = [
     "CellResult",
+    "Channel",
     "CompactionStep",
     "Content",
     "DataShape",

@@ -38,6 +38,13 @@ async def test_the_api_references_examples_run(capsys):
 
 
 @pytest.mark.anyio
+async def test_the_steering_pages_examples_run(capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
+    assert (await run_page("steering.md"))["replies"] == []
+    assert capsys.readouterr().out == "Here is a first draft."
+
+
+@pytest.mark.anyio
 async def test_the_plugin_pages_examples_run():
     assert (await run_page("plugins.md"))["answer"].state.tree.total.input == 3
 

@@ -26,7 +26,7 @@ ERRORS = """BadSettings DamagedLog DepthLimit Displaced HeadMissing InvalidInput
     ErasedSince NoSandbox NotRecorded SealBroken"""
 PLUGINS = """CellResult CompactionStep Content DataShape EndStep Footprint HostCall Importer Kernel KernelSpec Kernels
     MailStep MessageStep NoteStep Provider ProviderSpec Reply ReplyReader ReplyStep Request ResultStep Source
-    SourceAgent SourceFile Tool Transcript Variables chat_completions"""
+    SourceAgent SourceFile Tool Transcript Variables chat_completions Channel"""
 
 
 @pytest.mark.parametrize(

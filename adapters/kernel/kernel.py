@@ -87,6 +87,8 @@ class LiveKernel:
                 with anyio.CancelScope(shield=True):  # A cancelled anyio scope would cancel the interrupt too.
                     if await self._interrupt(earlier_calls) is None:
                         await self.close()
+                    else:
+                        await self._monitor.take_output()  # Or the next cell would seem to have printed it.
                 raise
             timed_out = reply is None and self.alive
             if timed_out:

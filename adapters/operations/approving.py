@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import getpass
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -55,8 +55,12 @@ def this_user() -> str:
         return "operator"
 
 
-async def read_request(store: Store, session: str, state: State, seq: int) -> ApprovalRequest | None:
-    """None if it no longer waits. `seq` must be durable."""
+async def read_requests(store: Store, session: str, state: State, seqs: Iterable[int]) -> list[ApprovalRequest]:
+    """Those that still wait. `seqs` must be durable."""
+    return [request for seq in seqs if (request := await _read_request(store, session, state, seq))]
+
+
+async def _read_request(store: Store, session: str, state: State, seq: int) -> ApprovalRequest | None:
     if (asked := state.approvals.get(seq)) is None:
         return None
     agent = state.agents[asked.agent]
@@ -81,7 +85,7 @@ async def ask_about_each(journal: Journal, approver: Approver) -> None:
     async def ask(seq: int) -> None:
         async with turn:
             await journal.sync()
-            if (request := await read_request(journal.store, journal.session, state, seq)) is None:
+            if (request := await _read_request(journal.store, journal.session, state, seq)) is None:
                 return
             said = await call_either(approver, request)
         if not isinstance(said, bool | Decision):  # Or "no" would count as a yes.

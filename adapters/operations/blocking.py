@@ -7,6 +7,7 @@ from typing import Any
 
 from rlmlog.adapters.operations import handle, running
 from rlmlog.adapters.operations.answers import FinalAnswer
+from rlmlog.adapters.operations.approving import ApprovalRequest
 from rlmlog.core.events import ROOT, Event
 from rlmlog.core.rules.commands import CANCELLED
 from rlmlog.projections.state import State
@@ -33,6 +34,9 @@ class RunHandle:
 
     def cancel(self, agent: str = ROOT, *, reason: str = CANCELLED) -> Receipt:
         return wait(lambda: self.wrapped.cancel(agent, reason=reason), background_loop())
+
+    def approvals(self) -> list[ApprovalRequest]:
+        return wait(self.wrapped.approvals, background_loop())
 
     def decide(self, request: int, allow: bool, *, reason: str = "", by: str | None = None) -> Receipt:
         return wait(lambda: self.wrapped.decide(request, allow, reason=reason, by=by), background_loop())

@@ -77,6 +77,12 @@ class RunHandle:
         """Stop the agent and its descendants, or the whole run. Kernels keep their variables if they can."""
         return await self._commit(CancelCommand(agent, reason))
 
+    async def approvals(self) -> list[approving.ApprovalRequest]:
+        """The cells and tool calls that wait for a decision, oldest first."""
+        waiting = list(self.state.approvals)
+        await self.journal.sync()
+        return await approving.read_requests(self.journal.store, self.session, self.state, waiting)
+
     async def decide(self, request: int, allow: bool, *, reason: str = "", by: str | None = None) -> steering.Receipt:
         """Allow or deny the `approval_requested` with that seq."""
         return await self._commit(DecideCommand(request, allow, approving.this_user() if by is None else by, reason))
@@ -130,7 +136,11 @@ class RunHandle:
 
     def carry_on(self) -> None:
         """Set unfinished work going, as after a pause."""
+        self._begin(self._since if self._work is None else self.state.seq)
+
+    def _begin(self, since: int) -> None:
         if not self.working and not self._is_closed:
+            self._since = since
             self._work = asyncio.create_task(self._work_until_rest())
             self._work.add_done_callback(self._on_rest)
 
@@ -181,9 +191,8 @@ class RunHandle:
             await self._supervisor.save_variables()
 
     def _on_staged(self, command: Command, events: list[Event]) -> None:
-        if isinstance(command, SendCommand) and not self.working:
-            self._since = events[0].seq - 1
-            self.carry_on()
+        if isinstance(command, SendCommand):
+            self._begin(events[0].seq - 1)
 
     def _on_text(self, agent: str, call: int, text: str) -> None:
         self._streaming.setdefault(call, []).append(delta := TextDelta(agent, call, text))

@@ -4,7 +4,7 @@ import os
 
 from rlmlog.adapters.config.secrets import secrets_of
 from rlmlog.adapters.config.sources import Config
-from rlmlog.adapters.operations.approving import ApprovalRequest, read_request, this_user
+from rlmlog.adapters.operations.approving import ApprovalRequest, read_requests, this_user
 from rlmlog.core.events import ROOT
 from rlmlog.core.ports.store import Store
 from rlmlog.core.rules.commands import CANCELLED, CancelCommand, Command, DecideCommand, SendCommand
@@ -35,7 +35,7 @@ async def cancel(
 async def approvals(store: Store, session: str) -> list[ApprovalRequest]:
     """The cells and tool calls that wait for a decision, oldest first."""
     state = await replay(store, session)
-    return [request for seq in state.approvals if (request := await read_request(store, session, state, seq))]
+    return await read_requests(store, session, state, state.approvals)
 
 
 async def decide(

@@ -106,7 +106,7 @@ async def deliver(
                 with contextlib.suppress(SessionLocked):
                     return Receipt(await _commit_here(store, session, command, key, secrets, clock), False)
                 is_held = True
-            if now() > deadline:
+            if has_posted and now() > deadline:
                 raise _no_answer(session, key, wait)
             if not is_waiting:
                 has_posted = True

@@ -111,6 +111,8 @@ def _entry(timeline: Timeline, event: events.Event) -> Entry | None:
             return None
         case events.StatusChanged():
             return Entry(seq, "note", _title(timeline, event), _text("prose", text), failed=event.status == "failed")
+        case events.ApprovalDecided():
+            return Entry(seq, "note", _title(timeline, event), _text("prose", text), failed=event.outcome == "denied")
         case events.PromptSet() | events.SkillsCompiled() | events.ContextAttached():
             return Entry(seq, "note", _title(timeline, event), _text("folded", text, "Text") + data)
     if isinstance(event, _SHOWN_ELSEWHERE) or is_bookkeeping(event):

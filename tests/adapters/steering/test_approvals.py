@@ -66,11 +66,11 @@ async def test_a_cancel_withdraws_the_question(tmp_path):
         options = {"store": stage.store, "session": "s", "model": MODEL, "base_url": stage.model.base_url}
         async with rlmlog.start("main", approve=undecided, **options) as run:
             await asked.wait()
-            (request,) = run.state.approvals
+            (request,) = await run.approvals()
             await run.cancel()
             await dropped.wait()
             with pytest.raises(errors.NotAllowed, match="does not wait"):
-                await run.decide(request, True)
+                await run.decide(request.seq, True)
     assert await decisions(stage) == [("withdrawn", "")] and await stage.events("cell_started") == []
 
 

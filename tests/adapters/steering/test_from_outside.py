@@ -104,7 +104,7 @@ async def test_what_a_killed_sender_left_does_not_outlive_an_erasure(store, tmp_
     await (rlmlog.redact(store, "s", text="4111 1111") if erasure == "redact" else rlmlog.remove(store, "s"))
     assert await store.operator_channel.posts("s") == {}
     assert [file for file in tmp_path.rglob("*") if file.is_file() and b"4111" in file.read_bytes()] == []
-    if hasattr(store, "database"):
+    if hasattr(store, "schema"):
         assert await store.database.query("SELECT pg_relation_size('@.rlmlog_posts')") == [(0,)]
 
 

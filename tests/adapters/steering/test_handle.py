@@ -12,6 +12,7 @@ from pydantic import BaseModel
 import rlmlog
 from rlmlog import blocking, errors
 from rlmlog.adapters.operations.functions import FunctionToolbox
+from rlmlog.adapters.providers.scripted import Answer
 from support import commands
 from support.plays import MODEL, cell, heard, staged, wire_text
 
@@ -44,7 +45,7 @@ async def test_events_and_deltas_end_with_each_stretch_of_work(tmp_path):
 
 
 async def test_leaving_early_loses_nothing_and_a_cancel_fails_the_result(tmp_path):
-    with staged({"main": lambda seen: "again" if "Again" in heard(seen) else cell("", delay=600)}, tmp_path) as stage:
+    with staged(lambda seen: Answer("again", delay=0 if "Again" in heard(seen) else 600), tmp_path) as stage:
         async with rlmlog.start("main", **options(stage)) as run:
             pass
         with pytest.raises(errors.SessionClosed):
@@ -85,7 +86,7 @@ async def test_the_callers_functions_run_in_the_host_and_are_recorded(tmp_path):
     assert good.strip() == "10" and "order: Input should be" in invalid and "KeyError: 'gone'" in failed
     assert "odd ran, but" in odd and len(threads) == 1 and threads[0] is not threading.current_thread()
     prompt = wire_text(stage.model.requests[0])
-    assert "`await lookup(order=<integer>, since=<optional" in prompt and "Find an order." in prompt
+    assert "`await lookup(order=<integer>, since=<optional string or null>" in prompt and "Find an order." in prompt
     assert (await stage.events("mcp_called"))[0].body.data == {"order": 7, "since": "2027-01-02"}
     assert [event.outcome for event in await stage.events("mcp_returned")] == ["ok", "error", "error", "unknown"]
 
