@@ -213,7 +213,7 @@ class _Conversation:
                 show_answer(item.text)
         asides = ["[That reply broke off and is discarded.]"] if was_streamed and not is_reply else []
         if sys.stderr.isatty():
-            asides += [f"  ran: {one_line(source_of(call), 100)}" for call in item.body.tool_calls]
+            asides += [f"  cell: {one_line(source_of(call), 100)}" for call in item.body.tool_calls]
             if isinstance(item, kinds.MessageSent) and item.key:
                 asides.append(f"Mail from another process: {one_line(item.text, 400)}")
         if asides:

@@ -56,7 +56,7 @@ def spend_words(state: State) -> str:
 
 
 class Progress:
-    """With `transient`, a tree of one agent does not stay on the screen."""
+    """With `transient`, the tree stays on the screen only if children have worked."""
 
     def __init__(self, *, transient: bool = False) -> None:
         self._transient = transient
@@ -96,7 +96,7 @@ class Progress:
             self._tree = None
             if tree:
                 tree.hide()
-                if len(journal.state.agents) > 1 or not self._transient:
+                if tree.has_news_of_children or not self._transient:
                     tree.print()
             for setting, told in denied.items():
                 note(f"A cell was told: {told} {_FLAGS[setting]}")
@@ -133,6 +133,10 @@ class _LiveTree:
         self._latest: dict[str, str] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._last: Text | None = None
+
+    @property
+    def has_news_of_children(self) -> bool:
+        return bool(self._latest.keys() - {kinds.ROOT})
 
     def show(self) -> None:
         from rich.live import Live

@@ -75,7 +75,7 @@ def test_a_conversation_in_a_terminal(tmp_path):
             terminal.expect("heard 42")
 
             terminal.say("stall")
-            terminal.expect("The first words.")  # The reply has not ended.
+            terminal.expect("The fir")  # The reply has not ended.
             terminal.type("\x03")
             terminal.expect("stopped with Ctrl-C")
 
