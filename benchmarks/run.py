@@ -21,7 +21,9 @@ def script(name):
 OURS = (one_writer, many_writers, replaying, message_sizes, million_events, shapes, start_up, commands)
 OURS += (kernels, sub_calls)
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in OURS}
-BENCHMARKS |= {name: partial(script, name) for name in ("steps", "frameworks", "importing", "viewer", "postgres")}
+BENCHMARKS |= {
+    name: partial(script, name) for name in ("steps", "steering", "frameworks", "importing", "viewer", "postgres")
+}
 
 if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():
     sys.exit(f"no benchmark named {unknown.pop()}: they are {', '.join(BENCHMARKS)}")

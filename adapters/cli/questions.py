@@ -50,6 +50,14 @@ class StdinLines:
                 termios.tcflush(0, termios.TCIFLUSH)
 
 
+def _is_background_job() -> bool:
+    """Touching the terminal would stop this process, and then no other could reach it either."""
+    try:
+        return os.tcgetpgrp(0) != os.getpgrp()
+    except OSError:
+        return False
+
+
 async def _readable() -> None:
     loop, ready = asyncio.get_running_loop(), asyncio.Event()
     try:
@@ -71,12 +79,13 @@ class TerminalApprover:
     async def __call__(self, request: ApprovalRequest) -> Decision:
         async with self._turn:
             with self._hide():
-                self._lines.drop_typeahead()  # What was typed before the question is no answer to it.
+                if can_ask := not _is_background_job():
+                    self._lines.drop_typeahead()  # What was typed before the question is no answer to it.
                 note(request_words(request))
-                if (decision := await self._answer()) is not None:
+                if can_ask and (decision := await self._answer()) is not None:
                     return decision
                 where = f"{request.session} {request.seq}"
-                note(f"Stdin has ended. Waiting for: rlmlog approve {where}, or rlmlog deny {where}")
+                note(f"No answer can come from stdin. Waiting for: rlmlog approve {where}, or rlmlog deny {where}")
         never: asyncio.Future[Decision] = asyncio.get_running_loop().create_future()
         return await never
 

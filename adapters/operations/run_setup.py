@@ -61,10 +61,13 @@ class Extras(NamedTuple):
     labels: Mapping[str, str] | None = None
 
 
+_NO_EXTRAS = Extras()
+
+
 class RunSetup:
     """The settings, skills and endpoints that a session is about to run with, checked before anything is written."""
 
-    def __init__(self, config: Config, state: State | None, extras: Extras) -> None:
+    def __init__(self, config: Config, state: State | None, extras: Extras = _NO_EXTRAS) -> None:
         """`state` is None for a new session."""
         provider, kernels, tools, returns, approve, labels = extras
         if not (approve is None or isinstance(approve, bool) or callable(approve)):

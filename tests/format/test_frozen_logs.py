@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from rlmlog import Session, events, open_store, replay, request, verify
+from rlmlog import Session, approvals, events, open_store, replay, request, verify
 from rlmlog.adapters.providers.rendering import render
 from rlmlog.core.events import EVENT_TYPES
 from rlmlog.runtime.agents.requests import rebuild
@@ -90,6 +90,14 @@ async def test_a_frozen_recording_gives_its_requests_replies_and_steps_again(tmp
         == json.loads(read_independently(location, "wire").stdout)["agents"]["root"]["context"]
         == [2, 5, 11, 14]
     )
+
+
+async def test_frozen_approvals_say_who_allowed_what_and_what_still_waits(tmp_path):
+    async with open_store(shutil.copytree(LATER, tmp_path / "later")) as store:
+        await verify(store, "approved")
+        decided = [event async for event in events(store, "approved") if event.type == "approval_decided"]
+        assert [(one.outcome, one.body.name) for one in decided] == [("allowed", "ann")] * 2 + [("denied", "ann")]
+        assert [request.code for request in await approvals(store, "approved")] == ["print('again')"]
 
 
 def test_the_frozen_logs_and_the_format_page_have_every_event_type():
