@@ -142,6 +142,7 @@ class SqliteWriter(Writer):
             connection.executemany(queries.REPLACE, rows)
             _drop_caches(connection, self._key)
 
+        await self._store.operator_channel.erase(self._session)
         await self._settle_backlog()
         await self._database.write(replace)
         await self._database.wipe_old_bytes()

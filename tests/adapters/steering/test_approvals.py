@@ -7,6 +7,7 @@ import pytest
 
 import rlmlog
 from rlmlog import Decision, errors, open_store
+from rlmlog.adapters.kernel.call_server import CallServer
 from support import commands
 from support.plays import MODEL, cell, staged
 from support.steering import hosted, logged, until
@@ -18,22 +19,25 @@ async def decisions(stage):
     return [(event.outcome, event.body.name) for event in await stage.events("approval_decided")]
 
 
-async def test_each_cell_and_tool_call_waits_and_the_wait_is_off_the_cells_clock(tmp_path):
-    refunds, asked = [], []
+async def test_each_cell_and_tool_call_waits_and_the_wait_is_off_the_cells_clock(tmp_path, monkeypatch):
+    refunds, asked, servers, own_time = [], [], [], CallServer.own_time
+    monkeypatch.setattr(CallServer, "own_time", lambda server: servers.append(server) or own_time(server))
 
     def refund(amount: int):
         refunds.append(amount)
 
     async def approve(request):
         asked.append(request.code or (request.tool, request.arguments))
-        if request.arguments == {"amount": 5}:
-            await asyncio.sleep(2.2)
+        if request.tool:
+            before = own_time(servers[-1])
+            await asyncio.sleep(0.001)
+            assert own_time(servers[-1]) == before
         is_fine = "evil" not in (request.code or "") and request.arguments != {"amount": 900}
         return Decision(is_fine, "too risky", by="ann")
 
     cells = ["open('evil', 'w')", "await refund(5); await refund(900)"]
     with staged({"main": [*map(cell, cells), "done"]}, tmp_path) as stage:
-        await stage.run(tools=[refund], approve=approve, cell_timeout_seconds=2)
+        await stage.run(tools=[refund], approve=approve)
     assert asked == [*cells, ("refund", {"amount": 5}), ("refund", {"amount": 900})]
     assert refunds == [5] and not (tmp_path / "evil").exists()
     assert all("did not allow it: too risky" in result for result in await stage.results())

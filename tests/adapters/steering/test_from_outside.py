@@ -20,7 +20,7 @@ from support.plays import MODEL, Stage, cell, heard, staged
 from support.steering import hosted, logged, until
 
 pytestmark = pytest.mark.anyio
-server = postgres.server
+server, pooler = postgres.server, postgres.pooler
 
 
 @pytest.fixture(params=["jsonl", "sqlite", "postgres"])
@@ -96,6 +96,15 @@ async def test_many_senders_each_land_once_with_or_without_a_host(store, locatio
     assert sorted(await mail(store)) == texts
     with pytest.raises(errors.InvalidInput, match="different call"):
         await rlmlog.send(store, "s", "Something else", key="Number 3")
+
+
+async def test_a_host_behind_a_pooler_is_reached(pooler):
+    location = pooler.url(postgres.new_schema())
+    async with open_store(location) as hosts, open_store(location) as store, await Journal.open(hosts, "s") as journal:
+        await journal.commit(journal.begin("run", {"model": MODEL}))
+        serving = asyncio.create_task(steering.serve(journal, lambda *_: None))
+        assert [(await rlmlog.send(store, "s", text)).live for text in "ab"] == [True, True]
+        serving.cancel()
 
 
 @pytest.mark.parametrize("erasure", ["redact", "remove"])
