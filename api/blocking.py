@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 
 import rlmlog
+from rlmlog.adapters.operations.blocking import RunHandle, start
 from rlmlog.adapters.operations.copying import Copied
 from rlmlog.adapters.operations.importing import ImportReport
 from rlmlog.adapters.recording.blocking import Session
@@ -11,12 +12,16 @@ from rlmlog.runtime.audit.seals import Verdict
 from rlmlog.runtime.session.blocking import Store, blocking_call, blocking_function, blocking_iterator
 
 __all__ = [
+    "RunHandle",
     "Session",
     "Store",
+    "approvals",
     "build_catalogue",
+    "cancel",
     "context",
     "copy",
     "copy_all",
+    "decide",
     "events",
     "explain",
     "export",
@@ -35,7 +40,9 @@ __all__ = [
     "seal",
     "search",
     "secrets",
+    "send",
     "sessions",
+    "start",
     "submit",
     "usage",
     "verify",
@@ -53,7 +60,10 @@ events = blocking_iterator(rlmlog.events)
 watch_transcripts: Callable[..., Iterator[ImportReport]] = blocking_iterator(rlmlog.watch_transcripts)
 
 build_catalogue = blocking_call(rlmlog.build_catalogue)
+approvals = blocking_call(rlmlog.approvals)
+cancel = blocking_call(rlmlog.cancel)
 context = blocking_call(rlmlog.context)
+decide = blocking_call(rlmlog.decide)
 explain = blocking_call(rlmlog.explain)
 export = blocking_call(rlmlog.export)
 fork = blocking_call(rlmlog.fork)
@@ -68,6 +78,7 @@ request = blocking_call(rlmlog.request)
 seal = blocking_call(rlmlog.seal)
 search = blocking_call(rlmlog.search)
 secrets = blocking_call(rlmlog.secrets)
+send = blocking_call(rlmlog.send)
 sessions = blocking_call(rlmlog.sessions)
 usage = blocking_call(rlmlog.usage)
 verify = blocking_call(rlmlog.verify)

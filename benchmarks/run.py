@@ -22,7 +22,8 @@ OURS = (one_writer, many_writers, replaying, message_sizes, million_events, shap
 OURS += (kernels, sub_calls)
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in OURS}
 BENCHMARKS |= {
-    name: partial(script, name) for name in ("steps", "frameworks", "importing", "auditing", "viewer", "postgres")
+    name: partial(script, name)
+    for name in ("steps", "steering", "frameworks", "importing", "auditing", "viewer", "postgres")
 }
 
 if unknown := set(sys.argv[1:]) - BENCHMARKS.keys():

@@ -15,24 +15,25 @@ from rlmlog import blocking, errors, plugins
 from rlmlog.stores import BUILT_IN
 
 CHECKOUT = Path(__file__).parents[1]
-FUNCTIONS = """build_catalogue context copy copy_all events explain export fork import_transcripts open_store prune
-    redact redact_all remove replay reprice request resume run seal search secrets sessions submit usage verify
-    verify_all watch_transcripts"""
+FUNCTIONS = """approvals build_catalogue cancel context copy copy_all decide events explain export fork
+    import_transcripts open_store prune redact redact_all remove replay reprice request resume run seal search secrets
+    send sessions start submit usage verify verify_all watch_transcripts"""
 CLASSES = "Event Projection RlmlogError Session State Store ToolCall Turn Usage Writer"
+CLASSES += " ApprovalRequest Decision RunHandle TextDelta"
 ERRORS = """BadSettings DamagedLog DepthLimit Displaced HeadMissing InvalidInput KernelError LimitReached MissingExtra
     NameTaken NewerFormat NotAllowed OutcomeUnknown PluginError ProviderError Refused RequestRedacted RlmlogError
     RunFailed RunPaused SessionClosed SessionLocked SessionNotFound StoreError TextRemains Undeliverable UnknownAgent
     ErasedSince NoSandbox NotRecorded SealBroken"""
 PLUGINS = """CellResult CompactionStep Content DataShape EndStep Footprint HostCall Importer Kernel KernelSpec Kernels
     MailStep MessageStep NoteStep Provider ProviderSpec Reply ReplyReader ReplyStep Request ResultStep Source
-    SourceAgent SourceFile Tool Transcript Variables Workplace chat_completions"""
+    SourceAgent SourceFile Tool Transcript Variables Workplace chat_completions Channel"""
 
 
 @pytest.mark.parametrize(
     ("module", "names", "page"),
     [
         (rlmlog, f"{FUNCTIONS} {CLASSES} blocking errors plugins", "api.md"),
-        (blocking, f"{FUNCTIONS} Session Store", "api.md"),
+        (blocking, f"{FUNCTIONS} RunHandle Session Store", "api.md"),
         (plugins, PLUGINS, "plugins.md"),
     ],
 )

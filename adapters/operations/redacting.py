@@ -87,6 +87,9 @@ async def redact_all(
     report = StoreRedaction(failed=survey.unreadable)
     if not dry_run and survey.holders and not confirm(sorted(survey.holders)):
         return report
+    for session in () if dry_run else survey.listed - survey.imported:
+        if await store.operator_channel.posts(session):  # A sender that was killed may have left the text there.
+            await store.operator_channel.erase(session)
     report.in_sources = await in_thread(lambda: _holding(survey.sources, texts), abandon=True)
     due = sorted(survey.holders | survey.with_torn_bytes)
     if not dry_run and (report.in_sources or survey.holders & survey.imported):
@@ -119,6 +122,7 @@ class _Survey:
             Spellings(texts, levels=4),
         )  # A line is one more level.
         self._encoded = [core for text in texts for core in in_base64(text)]
+        self.listed: set[str] = set()
         self.holders: set[str] = set()
         self.with_torn_bytes: set[str] = set()
         self.imported: set[str] = set()
@@ -127,9 +131,9 @@ class _Survey:
 
     async def run(self) -> None:
         store, signs = self._store, self._spellings.signs
-        listed = sorted(line.partition(" ")[0] for line in (await store.stamps()).lines if not line.startswith(LEDGER))
+        self.listed = {line.partition(" ")[0] for line in (await store.stamps()).lines if not line.startswith(LEDGER)}
         words = [*signs, *self._encoded, _IMPORTED, _SET_ASIDE] if signs else []
-        async with aclosing(lines_that_may_hold(store, listed, words)) as found:
+        async with aclosing(lines_that_may_hold(store, sorted(self.listed), words)) as found:
             async for session, lines in found:
                 if isinstance(lines, StoreError):
                     self.unreadable[session] = str(lines)
@@ -139,7 +143,7 @@ class _Survey:
         def holds_it_elsewhere(session: str) -> bool:
             return any(text in session for text in self._texts) or agent_files.hold(store, session, self._texts)
 
-        self.holders |= await in_thread(lambda: {*filter(holds_it_elsewhere, {*listed} - self.holders)}, abandon=True)
+        self.holders |= await in_thread(lambda: {*filter(holds_it_elsewhere, self.listed - self.holders)}, abandon=True)
 
     def _take(self, session: str, lines: list[bytes]) -> None:
         for line in lines:

@@ -35,7 +35,7 @@ def require_live(state: RuleState, agent: Agent) -> None:
 
 def usable_models(state: RuleState, agent: Agent, *, for_child: bool) -> list[str]:
     """The models that the agent may name for a child, or for a call of its own."""
-    models = tuple(state.settings.catalogue)
+    models = tuple(state.settings.all_models)
     if agent.parent or for_child:
         models = narrowed(models, narrowed(agent.models, state.settings.child_models)) or ()
     return list(models)

@@ -83,7 +83,11 @@ async def sessions(
     way = "ASC" if reverse else "DESC"
     choice = f"""WHERE {where} ORDER BY {_COLUMNS.get(sort, sort)} {way}, id {way}
                  LIMIT {min(limit or 2**62, 2**62)} OFFSET {min(offset, 2**61)}"""
-    return await ask(store, lambda catalogue: summaries(catalogue, choice, where.arguments), calls=period.is_bounded)
+    listed = await ask(store, lambda catalogue: summaries(catalogue, choice, where.arguments), calls=period.is_bounded)
+    if live := await store.live([one.session for one in listed]):
+        for one in listed:
+            one.live = one.session in live
+    return listed
 
 
 async def summaries(catalogue: Catalogue, choice: str, arguments: Sequence[object]) -> list[Summary]:

@@ -66,13 +66,17 @@ async def test_a_text_leaves_every_session_and_the_catalogue_and_no_import_bring
 async def test_a_session_that_is_in_use_is_named_and_the_others_are_erased(store):
     async with Session.open(store, "closed") as session:
         await session.record("root", "user", SECRET)
+    async with Session.open(store, "posted"):
+        await store.operator_channel.post("posted", "0" * 32, SECRET.encode())
     async with Session.open(store, "open") as session:
         await session.record("root", "user", SECRET)
+        assert {one.session for one in await rlmlog.sessions(store) if one.live} == {"open"}
         with pytest.raises(errors.TextRemains, match="open: ") as raised:
             await rlmlog.redact_all(store, text=SECRET)
     assert [*raised.value.redaction.sessions] == ["closed"]
     assert [*(await rlmlog.redact_all(store, text=SECRET)).sessions] == ["open"]
-    assert sorted(await store.sessions()) == ["closed", "open"]  # Nothing was imported, so no digest is kept.
+    assert sorted(await store.sessions()) == ["closed", "open", "posted"]  # Nothing was imported, so no digest is kept.
+    assert await store.operator_channel.posts("posted") == {}
 
 
 async def test_text_that_only_a_saved_variable_holds_is_found(tmp_path):
