@@ -5,8 +5,8 @@ from re import _constants as codes  # type: ignore[attr-defined]
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
-ESCAPE = "\\\\u"
-"""A tool call's arguments are JSON inside the line's JSON, and may spell any character in this way."""
+DISGUISES = ["\\\\u", "\\\\x", '"binary":[']
+"""A line with one of these may hold any text: as escapes in JSON or Python that it quotes, or in bytes as base64."""
 _LISTS = ['\\":[', '\\": [']
 """These start a list in a tool call's arguments. Its items may be joined, with spaces, into a command."""
 # Quotes, slashes and control characters have escapes of their own.
@@ -19,11 +19,11 @@ def telling_words(pattern: str) -> list[str]:
     """Each line that matches has one of these, in some case. Empty if the pattern has no such words."""
     if not (words := max(_clauses(_parser.parse(pattern), _PHRASE), key=_strength, default=[])):
         return []
-    return [*words, ESCAPE, *_LISTS * any(" " in word for word in words)]
+    return [*words, *DISGUISES, *_LISTS * any(" " in word for word in words)]
 
 
 def required_words(pattern: str) -> list[list[str]]:
-    """A line without an `ESCAPE` has a word of each list, in some case. The list that rules out most comes first."""
+    """Short of `DISGUISES`, a line has a word of each list, in some case. The list that rules out most comes first."""
     return sorted(_clauses(_parser.parse(pattern), _WORD), key=_strength, reverse=True)
 
 

@@ -7,7 +7,8 @@ no list of spellings is whole. Instead the escapes are undone in what is searche
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterator
-from itertools import accumulate
+from itertools import accumulate, takewhile
+from operator import eq
 
 # JSON in a JSON string in a printed value, for instance.
 _LEVELS = 3
@@ -16,6 +17,8 @@ _ESCAPE = re.compile(
     rf"""(\\(?:u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"""
     rf"""|u{_HEX}{{4}}|x{_HEX}{{2}}|U00(?:0{_HEX}|10){_HEX}{{4}}|[\\/"'bfnrt]))"""
 )
+_SHORTEST_BEGINNING = 12
+_ELLIPSIS = re.compile(r"\s{0,2}\[?(?:\.\.\.|…)")
 _PLAIN = re.compile("[A-Za-z0-9]+")
 _PLAIN_ESCAPED = ("\\u00", "\\U00", "\\x")
 _PIECE_BYTES, _LONGEST_ESCAPE = 4 * 2**20, 20
@@ -33,10 +36,13 @@ def replace_spans(text: str, spans: list[tuple[int, int]], replacement: str) -> 
 
 
 class Spellings:
-    def __init__(self, texts: Collection[str], levels: int = _LEVELS) -> None:
+    def __init__(self, texts: Collection[str], levels: int = _LEVELS, *, cut: bool = False) -> None:
+        """With `cut`, also a long beginning of a text where a program has shortened it with an ellipsis."""
         self._levels = levels
         # Python shows bytes with an escape for each, and undoing those gives a character for each.
         self._texts = {*texts, *(text.encode(errors="surrogatepass").decode("latin-1") for text in texts)}
+        self._beginnings = {text: text[:_SHORTEST_BEGINNING] for text in texts if cut and text[_SHORTEST_BEGINNING:]}
+        self._starts = {*self._texts, *self._beginnings.values()}
 
     @property
     def signs(self) -> list[str]:
@@ -61,7 +67,7 @@ class Spellings:
 
     def spans(self, text: str) -> list[tuple[int, int]]:
         """Where each spelling starts and stops, in order."""
-        if not (self._texts and ("\\" in text or any(map(text.__contains__, self._texts)))):
+        if not (self._texts and ("\\" in text or any(map(text.__contains__, self._starts)))):
             return []
         return sorted(self._spans(text, self._levels))
 
@@ -71,6 +77,12 @@ class Spellings:
             while start >= 0:
                 yield start, start + len(sought)
                 start = text.find(sought, start + len(sought))
+        for sought, beginning in self._beginnings.items():
+            start = text.find(beginning)
+            while start >= 0:
+                stop = start + sum(takewhile(bool, map(eq, sought, text[start : start + len(sought)])))
+                yield from [(start, stop)] if _ELLIPSIS.match(text, stop) else ()
+                start = text.find(beginning, stop)
         if not levels or "\\" not in text or len(pieces := _ESCAPE.split(text)) == 1:
             return
         # Plain stretches and escapes alternate. An escape becomes one character, so no find starts or ends inside one.

@@ -4,6 +4,7 @@ Agents give the same few tools different names and spell their arguments differe
 table serves every source, and a session need not say which program wrote it.
 """
 
+import json
 import re
 import shlex
 from typing import Any
@@ -11,7 +12,6 @@ from typing import Any
 from msgspec import Struct
 
 from rlmlog.core.events import ToolCall
-from rlmlog.core.tool_arguments import parse_arguments
 
 # Each tool with the arguments that may hold what it runs. Names are in lower case, as only Claude Code capitalises.
 _COMMAND_KEYS = {
@@ -69,7 +69,7 @@ def tool_use(call: ToolCall) -> ToolUse:
     name = call.name.lower().removeprefix("functions.")
     if name not in _KNOWN:
         return _NOTHING
-    arguments = parse_arguments(call.arguments)
+    arguments = _arguments(call.arguments)
     if name in _PATCHERS:
         texts = (call.arguments,) if arguments is None else _strings(_first(arguments, "input", "patch", "patchText"))
         return ToolUse(writes=_patched(texts) or _strings(_first(arguments or {}, *_PATH_KEYS)))
@@ -82,6 +82,15 @@ def tool_use(call: ToolCall) -> ToolUse:
         paths += _strings(arguments.get("include"))
     is_read = name in _READERS or (name in _EDITORS and arguments.get("command") == "view")
     return ToolUse(reads=paths) if is_read else ToolUse(writes=paths)
+
+
+def _arguments(text: str) -> dict[str, Any] | None:
+    """No odd value beside a command, such as 1e999, may hide it."""
+    try:
+        value = json.loads(text, strict=False, parse_int=float)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
 
 
 def _run(arguments: dict[str, Any], keys: tuple[str, ...]) -> ToolUse:

@@ -1,6 +1,6 @@
 """The cells and tool calls that wait for approval, and the cells that have it."""
 
-from rlmlog.core.events import ApprovalDecided, ApprovalRequested
+from rlmlog.core.events import ApprovalDecided, ApprovalRequested, Forked, Redacted
 from rlmlog.core.state import OpenApproval
 from rlmlog.projections.state import State
 
@@ -18,4 +18,12 @@ def decided(state: State, event: ApprovalDecided) -> None:
         tool.approval = 0
 
 
-FOLDS = {ApprovalRequested: requested, ApprovalDecided: decided}
+def voided(state: State, event: Redacted | Forked) -> None:
+    """A yes is for one run of that code: not for what an erasure has made of it, nor for a fork's run too."""
+    for agent in state.agents.values():
+        for tool in agent.open_tools.values():
+            if tool.approval not in state.approvals and (isinstance(event, Forked) or tool.turn in event.remains):
+                tool.approval = 0
+
+
+FOLDS = {ApprovalRequested: requested, ApprovalDecided: decided, Redacted: voided, Forked: voided}

@@ -81,7 +81,7 @@ class ToolActivity:
                 self._calls[event.agent].append(made)
         elif isinstance(event, ToolResult) and (call := self._latest.get((event.agent, event.tool_call))):
             call.outcome, call.result, call.characters = event.outcome, event.seq, len(event.text)
-            call.result_digest = None if event.erased else _digest(event.text)
+            call.result_digest = None if event.erased else _digest(f"{event.text}{event.body.data or ''}")
 
     def actions(self, agent: str, kind: Literal["commands", "reads", "writes"]) -> list[ToolAction]:
         return [

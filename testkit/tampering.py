@@ -14,6 +14,7 @@ from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.log.replay import replay
 from rlmlog.stores.jsonl.store import JsonlStore
 from rlmlog.stores.session_directory import AGENT_FILES, LOG
+from rlmlog.stores.threads import owns_the_loop
 from rlmlog.testkit.disk import Killed, SimulatedDisk
 from rlmlog.testkit.plans import Crash
 from rlmlog.testkit.process import SESSION, store_on
@@ -25,6 +26,7 @@ _PLANTED = "planted-to-be-erased"
 
 async def tamper(volume: Volume, dice: Random) -> None:
     """One kind of harm, to a session that was closed cleanly."""
+    owns_the_loop.set(True)  # Under virtual time, nothing can wait for a thread.
     await dice.choice((_damage_the_end, _take_the_log_away, _kill_a_command))(volume.copy(), dice)
 
 

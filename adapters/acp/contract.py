@@ -122,8 +122,8 @@ def configured(config: Config, runtime: Runtime) -> Config:
         # A gateway's own names look like rlmlog's, as in openai/gpt-6.2-sol, and must reach it whole.
         selector = provider.base_url is None and any(runtime.model.startswith(f"{name}/") for name in PROVIDERS.names())
         given["model"] = runtime.model if selector else f"openai/{runtime.model}"
-    if runtime.policy is not None and runtime.policy.allow_git is not None:
-        given["allow_git"] = runtime.policy.allow_git and config.given.get("allow_git", True)
+    if runtime.policy is not None and runtime.policy.allow_git is False:
+        given["allow_git"] = False
     if provider.max_retries is not None:
         given["max_retries"] = provider.max_retries
     settings.changed(Settings(), given)

@@ -11,6 +11,7 @@ from contextlib import aclosing
 import click
 
 from rlmlog.adapters.cli.common import json_option, store_command
+from rlmlog.adapters.cli.keyboard import Keyboard
 from rlmlog.adapters.cli.options import context_option, labels_option, settings_options
 from rlmlog.adapters.cli.progress import Progress, note, spend_words
 from rlmlog.adapters.cli.questions import StdinLines, TerminalApprover
@@ -75,7 +76,8 @@ async def chat(
         nonlocal conversation
         async with opening as run:
             conversation = _Conversation(run, as_json)
-            await conversation.hold()
+            with conversation.keyboard:
+                await conversation.hold()
             if earlier is None and run.state.first_prompt is None:  # Nothing was said.
                 await remove_files(store, run.session)
                 await run.journal.remove()
@@ -109,7 +111,9 @@ class _Conversation:
         self._not_asking = asyncio.Event()
         self._not_asking.set()
         self.exit_status = 0
-        run.approver = TerminalApprover(self._lines, self._asking)
+        self.keyboard = Keyboard(is_held=self._editor is not None)
+        # The lines of a pipe are messages, and none may be taken for a yes.
+        run.approver = TerminalApprover(self._lines if os.isatty(0) else None, self._asking)
         run.listeners.append(self._on_news)
 
     async def hold(self) -> None:
@@ -174,6 +178,7 @@ class _Conversation:
 
     async def _turn(self) -> None:
         run = self._run
+        self.keyboard.mark_pastes()
         # Without a terminal, progress is printed as lines, which have the cells too.
         with self._progress.showing(run.journal), self._reply:
             async with aclosing(run.events()) as happenings:
@@ -224,7 +229,7 @@ class _Conversation:
     def _asking(self) -> Iterator[None]:
         self._not_asking.clear()
         try:
-            with self._progress.hidden():
+            with self._progress.hidden(), self.keyboard.released():
                 yield
         finally:
             self._not_asking.set()

@@ -73,26 +73,26 @@ async def _readable() -> None:
 class TerminalApprover:
     """Asks one question at a time. `hide` takes whatever is being drawn off the screen."""
 
-    def __init__(self, lines: StdinLines, hide: Hide) -> None:
+    def __init__(self, lines: StdinLines | None, hide: Hide) -> None:
         self._lines, self._hide, self._turn = lines, hide, asyncio.Lock()
 
     async def __call__(self, request: ApprovalRequest) -> Decision:
         async with self._turn:
             with self._hide():
-                if can_ask := not _is_background_job():
-                    self._lines.drop_typeahead()  # What was typed before the question is no answer to it.
+                if lines := None if _is_background_job() else self._lines:
+                    lines.drop_typeahead()  # What was typed before the question is no answer to it.
                 note(request_words(request))
-                if can_ask and (decision := await self._answer()) is not None:
+                if lines and (decision := await self._answer(lines)) is not None:
                     return decision
                 where = f"{request.session} {request.seq}"
                 note(f"No answer can come from stdin. Waiting for: rlmlog approve {where}, or rlmlog deny {where}")
         never: asyncio.Future[Decision] = asyncio.get_running_loop().create_future()
         return await never
 
-    async def _answer(self) -> Decision | None:
+    async def _answer(self, lines: StdinLines) -> Decision | None:
         while True:
             note("Allow it? [y/n] After n, you can give the model a reason.")
-            if (line := await self._lines.read()) is None:
+            if (line := await lines.read()) is None:
                 return None
             word, _, reason = line.strip().partition(" ")
             if (word := word.lower().rstrip(",:")) in ("n", "no"):

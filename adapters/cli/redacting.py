@@ -91,7 +91,12 @@ async def _from_all(store: Store, texts: list[str], yes: bool, dry_run: bool, as
     events = sum(len(found.events) for found in report.sessions.values())
     if as_json:
         rows = [{"session": id, "events": one.events, "requests": one.requests} for id, one in report.sessions.items()]
-        facts = {"failed": report.failed, "sources": _names(report.in_sources), "beyond_reach": report.beyond_reach}
+        facts: dict[str, object] = {
+            "failed": report.failed,
+            "sources": _names(report.in_sources),
+            "beyond_reach": report.beyond_reach,
+        }
+        facts["sources_gone"] = report.sources_gone
         show_json({"sessions": rows, **facts, "dry_run": dry_run})
     elif report.sessions:
         listed = [f"{id}: {first_few(one.events) or 'no event'}" for id, one in report.sessions.items() if dry_run]
@@ -99,8 +104,10 @@ async def _from_all(store: Store, texts: list[str], yes: bool, dry_run: bool, as
         show("\n".join([*listed, f"{'Would erase' if dry_run else 'Erased'} {what}"]))
     if events and not dry_run:
         say(_SEPARATE)
+    if report.sources_gone:
+        say(f"Not searched: {counted(report.sources_gone, 'source file')} that were moved or deleted since the import.")
     _finish(report.in_sources * (not as_json), report.beyond_reach * bool(events), remains)
-    if not report.sessions:
+    if not report.sessions and not report.in_sources:
         raise InvalidInput("no session holds that text: check its spelling and its case")
 
 

@@ -13,6 +13,7 @@ from rlmlog.adapters.cli.terminal import show, show_json
 from rlmlog.adapters.presentation.amounts import lower_bound_note
 from rlmlog.adapters.presentation.plain_text import safe, table
 from rlmlog.core.ports.store import Store
+from rlmlog.core.rules.lifecycle import needs_turn
 from rlmlog.projections.state import State
 from rlmlog.runtime.agents.steering import catch_up
 from rlmlog.runtime.log.replay import Point, replay
@@ -67,6 +68,8 @@ def _picture(session: str, state: State, live: bool) -> str:
     lines = [tree_words(session, state)]
     if live:
         lines.append("It is live: a process holds it.")
+    elif _has_not_begun(state) and not state.goes_on:
+        lines.append(f"It has not begun. Unless a worker is to take it, start it with: rlmlog resume {session}")
     elif state.mode == "run" and state.agents_at_work and state.first_prompt and not state.goes_on:
         lines.append(f"It is not live, and its work is unfinished. Carry on with: rlmlog resume {session}")
     if state.approvals:
@@ -89,7 +92,7 @@ async def _follow(store: Store, session: str, as_json: bool) -> None:
 
 
 def _has_not_begun(state: State) -> bool:
-    return state.mode == "run" and state.status == "queued" and state.place is None
+    return state.mode == "run" and state.place is None and needs_turn(state.root)
 
 
 @contextlib.contextmanager

@@ -2,25 +2,36 @@
 
 import contextlib
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 from rlmlog.core.settings import Settings
+from rlmlog.projections.transcript import REDACTED
 from rlmlog.stores.git import Repository, repository_around
 
 _ON_A_BRANCH = b"ref: refs/heads/"
 
 
 def labelled(old: Settings, cwd: str | None, given: dict[str, str]) -> dict[str, Any]:
-    """The settings that hold a session's labels. The caller's beat rlmlog's, until another branch is checked out."""
+    """The settings that hold a session's labels. The caller's beat rlmlog's."""
     is_here = cwd is not None and os.path.isdir(cwd)  # A worker on another host may have no such directory.
     directory = Path(os.path.realpath(cwd or os.curdir))
     repository = repository_around(directory) if is_here else None
     branch = _printable(_branch(repository)) if repository else ""
     project = _printable(_project(repository) if repository else directory.name) if is_here else ""
     first = {"source": "rlmlog"} | ({"project": project} if project else {})
-    moved = {"branch": branch} if branch not in ("", old.git_branch) else {}
-    return {"labels": first | old.labels | moved | given, "git_branch": branch or old.git_branch}
+    labels, noted = first | old.labels, old.git_branch
+    if repository and not _is_noted(branch, noted):
+        if labels.get("branch", noted) == noted:  # Or else it is the caller's.
+            labels = {key: value for key, value in (labels | {"branch": branch}).items() if value}
+        noted = branch
+    return {"labels": labels | given, "git_branch": noted}
+
+
+def _is_noted(branch: str, noted: str) -> bool:
+    """Also if its name has been erased, which must not bring it back."""
+    return re.fullmatch(".+".join(map(re.escape, noted.split(REDACTED))), branch) is not None
 
 
 def _project(repository: Repository) -> str:

@@ -46,6 +46,8 @@ def configure(
     environ = dict(os.environ if environ is None else environ)
     settings.refuse_unknown(stated, OPTIONS)
     values = _normal(_from_environment(environ), os.curdir)
+    if "approve" in values and not settings.checked(AllSettings, {"approve": values["approve"]}).approve:
+        del values["approve"]  # That is the default, and a stray variable must not lift a session's approvals.
     if file is not None:
         values = laid_over(values, _normal(_from_file(file), os.path.dirname(file)))
     overridden = tuple(key for key in stated if key in values)

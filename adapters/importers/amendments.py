@@ -36,7 +36,7 @@ def drop_pruned_text(transcript: steps.Transcript, keys: Container[str], logged:
     for agent in transcript.agents if until else ():
         transcript.title, kept, is_old = "", [], False
         for step in reversed(agent.steps):
-            is_old = is_old or "" < step.at < until
+            is_old = is_old or "" < step.at <= until
             if not is_old or step.key in keys or step.key in logged.events:
                 kept.append(step)
             elif isinstance(step, steps.ReplyStep):

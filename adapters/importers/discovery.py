@@ -36,6 +36,8 @@ class Discovery(NamedTuple):
     """What is wrong with each file that looks like a transcript of a known format."""
     skipped: dict[str, str]
     """Why each other file that may hold spend was passed over."""
+    empty: list[str]
+    """The files that are named like transcripts, and hold nothing."""
 
 
 def discover(paths: Iterable[str]) -> Discovery:
@@ -65,7 +67,8 @@ def discover(paths: Iterable[str]) -> Discovery:
             one.left_out = [path for file in one.files for path in left_out[file.path]]
         sources += [one for one in grouped if any((file.id, file.parent) in asked for file in one.files)]
     read = {path for source in sources for path in source.beside} if search.skipped else set()
-    return Discovery(sources, search.problems, {path: why for path, why in search.skipped.items() if path not in read})
+    skipped = {path: why for path, why in search.skipped.items() if path not in read}
+    return Discovery(sources, search.problems, skipped, search.empty)
 
 
 def _distinct(by_size: list[SourceFile]) -> tuple[list[SourceFile], list[tuple[SourceFile, SourceFile]]]:
@@ -99,6 +102,7 @@ class _Search:
         self.found: list[SourceFile] = []
         self.problems: dict[str, str] = {}
         self.skipped: dict[str, str] = {}
+        self.empty: list[str] = []
         self._seen: set[str] = set()
         self._walked: set[str] = set()
         self._folders: list[str] = []
@@ -231,7 +235,9 @@ class _Search:
             raise InvalidInput(f"{path} cannot be read: {source_files.cause(ValueError(_LAYOUT), head)}")
         if named:
             raise InvalidInput(f"{path} is empty" if not head else f"{path} holds no messages of {titles()}")
-        if head.startswith(_PACKED):
+        if not head:
+            self.empty.append(path)
+        elif head.startswith(_PACKED):
             self.skipped[path] = f"{path} is compressed: give it its suffix, or unpack it"
         elif source_files.has_usage(sample) or (readable and self._line_sign.search(sample) and b'"message"' in sample):
             self.skipped[path] = f"{path} may be a transcript, but not of a program that rlmlog reads"

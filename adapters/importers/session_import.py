@@ -185,7 +185,10 @@ async def import_session(store: Store, source: Source, stamp: str, plan: ImportP
             )
             is_updated = journal.state.seq > before or found.findings
             outcome.result = "new" if known is None else "updated" if is_updated else "unchanged"
-            await (journal.sync() if outcome.ties else conclude(journal, source, stamp, outcome))
+            # The last line then vouches for all others, so that damage to one is not taken for a torn write.
+            await journal.sync()
+            if not outcome.ties:
+                await conclude(journal, source, stamp, outcome)
     except (RlmlogError, OSError, *source_files.UNREADABLE, *source_files.CANNOT_UNPACK) as error:
         outcome.result, outcome.error = (
             "failed",

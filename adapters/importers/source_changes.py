@@ -63,7 +63,9 @@ def audit(source: Source, agents: list[SourceAgent], logged: LoggedSteps, *, onl
     files, broken, absent = _read(source, recorded)
     findings, elsewhere, mask = [], [], logged.erasures.mask_parts
     for was in absent:
-        if os.path.exists(was.path):  # It was not among the files that this import was given.
+        if was.size and os.path.isfile(was.path) and not os.path.getsize(was.path):
+            findings.append(f"{was.path} was shortened: it is empty.")
+        elif os.path.exists(was.path):  # It was not among the files that this import was given.
             elsewhere.append(was)
         else:
             findings.append(f"{was.path} has vanished since it was imported.")

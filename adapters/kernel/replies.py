@@ -30,14 +30,14 @@ class ReplyType:
 
     def _json_in(self, text: str) -> str:
         """It may stand in a code fence, or between a sentence before it and one after."""
-        if _is_json(text):
+        if is_json(text):
             return text
         if fenced := _FENCE.search(text):
             return fenced[1]
-        return inner[0] if (inner := _BRACKETED.search(text)) and _is_json(inner[0]) else text
+        return inner[0] if (inner := _BRACKETED.search(text)) and is_json(inner[0]) else text
 
 
-def _is_json(text: str) -> bool:
+def is_json(text: str) -> bool:
     try:
         json.loads(text)
     except (ValueError, RecursionError):

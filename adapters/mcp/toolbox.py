@@ -198,7 +198,7 @@ def _value(result: CallToolResult, tool: Tool | None) -> Any:
     return data["result"] if wrapped and isinstance(data, dict) and list(data) == ["result"] else data
 
 
-class _Toolbox:
+class _Toolbox(Toolbox):
     def __init__(self, servers: Sequence[_Server]) -> None:
         self._servers = {server.name: server for server in servers}
         self.tools = tuple(

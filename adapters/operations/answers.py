@@ -5,6 +5,7 @@ import json
 from typing import Any, Self
 
 from rlmlog.core.errors import InvalidInput, RunFailed
+from rlmlog.core.events import StatusChanged
 from rlmlog.projections.state import State
 from rlmlog.runtime.agents.answer_check import AnswerCheck
 from rlmlog.runtime.agents.supervisor import outcome
@@ -26,7 +27,9 @@ class FinalAnswer(str):
         answer.session, answer.state, answer.value = journal.session, journal.state, text
         if seq and check:
             try:
-                answer.value = check.parse(text)
+                ending = await journal.fetch(seq)
+                is_a_str = isinstance(ending, StatusChanged) and ending.body.data != "json"
+                answer.value = check.parse(text, is_a_str)
             except ValueError as problem:  # It was given when no type, or another, was asked for.
                 raise RunFailed(journal.session, f"its answer does not fit returns: {problem}", "invalid") from None
         elif seq and (await journal.fetch(seq)).body.data == "json":
@@ -38,7 +41,7 @@ class FinalAnswer(str):
 def answer_check(returns: Any) -> AnswerCheck | None:
     if returns is None:
         return None
-    from rlmlog.adapters.kernel.replies import ReplyType
+    from rlmlog.adapters.kernel.replies import ReplyType, is_json
 
     try:
         expected = ReplyType(returns)
@@ -46,11 +49,15 @@ def answer_check(returns: Any) -> AnswerCheck | None:
         problem = str(error).partition("\n")[0]
         raise InvalidInput(f"returns must be a type that pydantic can read from JSON: {problem:.300}") from None
 
-    def parse(text: str) -> Any:
+    def parse(text: str, is_a_str: bool) -> Any:
+        """Where text is a valid answer, it is one as it stands: a word needs no quotes, and prose is not searched."""
+        if is_a_str or not is_json(text):
+            with contextlib.suppress(ValueError):
+                return expected.parse(json.dumps(text if is_a_str else text.strip()), False)
         try:
             return expected.parse(text, False)
         except ValueError:
-            with contextlib.suppress(ValueError):  # A word needs no quotes, and `final_answer` gives a str none.
+            with contextlib.suppress(ValueError):
                 return expected.parse(json.dumps(text.strip()), False)
             raise
 

@@ -79,19 +79,26 @@ class _Function:
         except InvalidInput as error:
             raise OutcomeUnknown(f"{name} ran, but its result cannot be passed on: {error}") from None
 
+    def as_received(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        converted = self._validated(arguments).model_dump(mode="json", by_alias=True, exclude_unset=True, fallback=repr)
+        return {name: converted.get(name, given) for name, given in arguments.items()}
+
     def _checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        checked = self._validated(arguments)
+        given = {one.name: getattr(checked, field) for field, one in self._parameters.items() if one.name in arguments}
+        return given | (checked.model_extra or {})
+
+    def _validated(self, arguments: dict[str, Any]) -> Any:
         from pydantic import ValidationError
 
         if fixed := self._bound & arguments.keys():
             raise InvalidInput(f"{self.tool.name} was not called: it takes no {min(fixed)}")
         try:
-            checked = self._model.model_validate_json(json.dumps(arguments))
+            return self._model.model_validate_json(json.dumps(arguments))
         except ValidationError as error:
             faults = error.errors(include_url=False)[:_PROBLEMS_SHOWN]
             problems = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in faults)
             raise InvalidInput(f"{self.tool.name} was not called: {problems}") from None
-        given = {one.name: getattr(checked, field) for field, one in self._parameters.items() if one.name in arguments}
-        return given | (checked.model_extra or {})
 
 
 class FunctionToolbox:
@@ -110,6 +117,9 @@ class FunctionToolbox:
 
     def add(self, servers: Toolbox) -> None:
         self._servers, self.tools = servers, self.tools + servers.tools
+
+    def as_received(self, server: str, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        return arguments if server else self._functions[name].as_received(arguments)
 
     async def call(self, server: str, name: str, arguments: dict[str, Any]) -> Any:
         if server and self._servers:

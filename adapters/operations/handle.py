@@ -11,8 +11,9 @@ from msgspec import Struct
 from rlmlog.adapters.operations import approving
 from rlmlog.adapters.operations.answers import FinalAnswer
 from rlmlog.adapters.operations.run_setup import RunSetup, supervising
+from rlmlog.adapters.operations.streamed_text import StreamedText
 from rlmlog.core.errors import InvalidInput, RunFailed, SessionClosed
-from rlmlog.core.events import ROOT, Event, Metered
+from rlmlog.core.events import ROOT, Event, Message, Metered
 from rlmlog.core.rules import lifecycle
 from rlmlog.core.rules.commands import CANCELLED, CancelCommand, Command, DecideCommand, SendCommand
 from rlmlog.projections.state import State
@@ -24,7 +25,7 @@ from rlmlog.stores.threads import until_done
 
 
 class TextDelta(Struct, frozen=True):
-    """A piece of an agent's reply as it streams. It is not durable or masked, and its call may yet fail."""
+    """A piece of an agent's reply as it streams. It is not durable, and its call may yet fail."""
 
     type: ClassVar[str] = "text_delta"
     agent: str
@@ -51,6 +52,7 @@ class RunHandle:
         """Who is asked, if the session needs approvals. Without one, requests wait for `decide`."""
         self._work: asyncio.Task[FinalAnswer] | None = None
         self._streaming: dict[int, list[TextDelta]] = {}
+        self._texts: dict[int, StreamedText] = {}
         self._is_closed = False
         supervisor.calls.on_text = self._on_text
         journal.listeners.append(self._on_durable)
@@ -191,17 +193,25 @@ class RunHandle:
             await self._supervisor.save_variables()
 
     def _on_staged(self, command: Command, events: list[Event]) -> None:
-        if isinstance(command, SendCommand):
+        if isinstance(command, SendCommand | DecideCommand):
             self._begin(events[0].seq - 1)
 
     def _on_text(self, agent: str, call: int, text: str) -> None:
-        self._streaming.setdefault(call, []).append(delta := TextDelta(agent, call, text))
-        self._tell(delta)
+        if call not in self._texts:
+            self._texts[call] = StreamedText(self.journal.secrets)
+        self._stream(TextDelta(agent, call, self._texts[call].take(text)))
+
+    def _stream(self, delta: TextDelta) -> None:
+        if delta.text:
+            self._streaming.setdefault(delta.call, []).append(delta)
+            self._tell(delta)
 
     def _on_durable(self, events: list[Event]) -> None:
-        for event in events if self._streaming else ():
-            if isinstance(event, Metered):
-                self._streaming.pop(event.call or 0, None)
+        for event in events if self._texts else ():
+            if isinstance(event, Metered) and event.call in self._texts:
+                text = self._texts.pop(event.call)
+                self._stream(TextDelta(event.agent, event.call, text.rest() * isinstance(event, Message)))
+                self._streaming.pop(event.call, None)
         self._tell(events)
 
     def _on_rest(self, work: asyncio.Task[FinalAnswer]) -> None:

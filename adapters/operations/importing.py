@@ -7,7 +7,7 @@ from functools import partial
 from msgspec import Struct
 
 from rlmlog.adapters.config.prices import PriceSource, read_prices
-from rlmlog.adapters.importers import shared_calls
+from rlmlog.adapters.importers import shared_calls, source_files
 from rlmlog.adapters.importers.discovery import Discovery, discover
 from rlmlog.adapters.importers.importer import IMPORTERS
 from rlmlog.adapters.importers.labels import OF_A_PLACE, SOURCE_CHANGED
@@ -30,6 +30,7 @@ from rlmlog.runtime.catalogue.days import as_time
 from rlmlog.runtime.catalogue.listing import sessions
 from rlmlog.runtime.catalogue.refreshing import ask
 from rlmlog.runtime.log.journal import Journal
+from rlmlog.runtime.log.summaries import Summary
 from rlmlog.runtime.pricing.table import staleness
 from rlmlog.runtime.session.arguments import one_or_several
 from rlmlog.stores.disk import check_path
@@ -81,7 +82,7 @@ async def import_found(
     store: Store, found: Discovery, options: ImportOptions, progress: Progress, done_with: dict[str, str]
 ) -> ImportReport:
     """`done_with` has the stamps of the sessions that need nothing more with these options. It gains the new ones."""
-    (sources, unreadable, skipped), table = found, options.prices
+    (sources, unreadable, skipped, empty), table = found, options.prices
     stored = await sessions(store)
     stamps = {summary.session: (summary.fingerprint or "").partition(" ")[0] for summary in stored}
     for name in IMPORTERS.names():
@@ -121,8 +122,12 @@ async def import_found(
             await _apply_prices(store, outcomes[session], table)
         if not (outcomes[session].error or outcomes[session].unfinished):
             done_with[session] = now[session]
+    emptied = await _note_emptied(store, empty, [one for one in stored if one.fingerprint and one.session not in now])
+    skipped |= {path: f"{path} is empty, though session {one} was imported from it" for one, path in emptied.items()}
     stored = await sessions(store) if jobs or table else stored
-    changed = [summary.session for summary in stored if SOURCE_CHANGED in summary.labels and summary.session in now]
+    changed = [summary.session for summary in stored if SOURCE_CHANGED in summary.labels and summary.session in now] + [
+        *emptied
+    ]
     started = {}
     for summary in stored:
         if (outcome := outcomes.get(summary.session)) and outcome.result != "failed":
@@ -130,6 +135,17 @@ async def import_found(
     unpriced, last_day = await ask(store, partial(_prices_needed, started), calls=True)
     listed = sorted(outcomes.values(), key=lambda one: (started.get(one.session, ""), one.session))
     return ImportReport(listed, unreadable, sorted(unpriced), skipped, None if table else staleness(last_day), changed)
+
+
+async def _note_emptied(store: Store, empty: list[str], absent: list[Summary]) -> dict[str, str]:
+    """Of the imported sessions that were not found: those whose file is now empty, which get a label that says so."""
+    # Codex and pi put a time before the id, which is a UUID there.
+    by_id = {name: path for path in empty for stem in [source_files.stem(path)] for name in (stem, stem[-36:])}
+    emptied = {one.session: by_id[one.session] for one in absent if one.session in by_id}
+    for one in absent:
+        if one.session in emptied and SOURCE_CHANGED not in one.labels:
+            await label_session(store, SessionImport(one.session, "", emptied[one.session]), {SOURCE_CHANGED: "true"})
+    return emptied
 
 
 async def _prices_needed(imported: Container[str], catalogue: Catalogue) -> tuple[set[str], str]:

@@ -7,19 +7,21 @@ from msgspec import Struct
 
 from rlmlog.adapters.operations.agent_files import remove_files
 from rlmlog.adapters.operations.removing import removals, remove_locked
+from rlmlog.adapters.operations.spend import usage
 from rlmlog.core.errors import InvalidInput, RlmlogError, StoreError
 from rlmlog.core.ports.catalogue import Catalogue
 from rlmlog.core.ports.store import Store
 from rlmlog.core.progress import Progress, no_progress
 from rlmlog.core.text import check_labels
-from rlmlog.core.usage import Usage, total
+from rlmlog.core.usage import NOTHING, Usage, total
 from rlmlog.runtime.audit.ledger import remember
 from rlmlog.runtime.audit.redaction import erase_all_text
 from rlmlog.runtime.catalogue.days import Day, Period, Zone, as_time, checked_day
 from rlmlog.runtime.catalogue.listing import sessions_where, summaries
 from rlmlog.runtime.catalogue.refreshing import ask
-from rlmlog.runtime.log.reading import head_at
+from rlmlog.runtime.log.replay import replay
 from rlmlog.runtime.log.summaries import Summary
+from rlmlog.runtime.log.tails import require_whole
 
 
 class Pruning(Struct):
@@ -29,10 +31,8 @@ class Pruning(Struct):
     """Why each of these is still there, though it is or may be old enough."""
     beyond_reach: str = ""
     """Where the store's server keeps old copies that rlmlog cannot remove."""
-
-    @property
-    def total(self) -> Usage:
-        return total(one.total for one in self.sessions)
+    total: Usage = NOTHING
+    """What they add to the store's spend, in which no call counts twice."""
 
 
 async def prune(
@@ -56,22 +56,26 @@ async def prune(
     if (day := checked_day(before, "before")) is None:
         raise InvalidInput("before must be a date, such as 2027-01-31")
     where = sessions_where(check_labels(labels), period := Period.of(since, until, tz))
-    where.add(f"last_active < {where.mark(limit := as_time(period.start_of(day)))} AND status <> 'damaged'")
+    where.add(f"last_active < {where.mark(limit := as_time(period.start_of(day)))} AND damage = ''")
     where.add("has_text = 1" if keep_spend else "TRUE")
 
     async def plan(catalogue: Catalogue) -> Pruning:
         old = await summaries(catalogue, f"WHERE {where} ORDER BY last_active, id", where.arguments)
-        damaged = await summaries(catalogue, "WHERE status = 'damaged' ORDER BY id", [])
-        return Pruning(old, {one.session: f"its age is unknown: {one.title}" for one in damaged})
+        damaged = await catalogue.query("SELECT id, damage FROM @.sessions WHERE damage <> '' ORDER BY id")
+        return Pruning(old, {session: f"its age is unknown, as it is damaged: {why}" for session, why in damaged})
 
     planned = await ask(store, plan, calls=True)
+    bills = {row.group["session"]: row.usage for row in (await usage(store)).rows} if planned.sessions else {}
+    planned.total = total(bills.get(one.session, NOTHING) for one in planned.sessions)
     if dry_run:
         return planned
     if planned.sessions and not confirm(planned):
         return Pruning([], planned.failed)
     done = Pruning([], planned.failed)
-    until_time = limit if keep_spend else ""
-    await remember(store, [r for one in planned.sessions for r in removals(one.session, one.fingerprint, until_time)])
+    records = []
+    for one in planned.sessions:
+        records += removals(one.session, one.fingerprint, min(limit, one.updated_at) if keep_spend else "")
+    await remember(store, records)
     async with store.erasing_in_bulk():
         for count, one in enumerate(planned.sessions, 1):
             try:
@@ -80,6 +84,7 @@ async def prune(
             except RlmlogError as error:
                 done.failed[one.session] = str(error).partition("\n")[0]
             progress(count, len(planned.sessions))
+    done.total = total(bills.get(one.session, NOTHING) for one in done.sessions)
     done.beyond_reach = await store.purge()  # Also with nothing to do, as the last run may have been killed.
     return done
 
@@ -95,10 +100,12 @@ async def _erase_text(store: Store, listed: Summary) -> None:
         await _require_unchanged(store, listed)
         await remove_files(store, listed.session)
 
+    require_whole(listed.session, await replay(store, listed.session, cache=False))  # A writer would cut it short.
     await erase_all_text(store, listed.session, prepare)
 
 
 async def _require_unchanged(store: Store, listed: Summary) -> None:
-    heads = [await head_at(store, listed.session, seq) for seq in (listed.events, listed.events + 1)]
-    if heads != [listed.head, None]:
+    """Every event is checked, as a session that proves damaged may be younger than it seems."""
+    require_whole(listed.session, state := await replay(store, listed.session, cache=False))
+    if state.head != listed.head:
         raise StoreError("it has changed since it was found to be old: run this again")

@@ -26,6 +26,8 @@ from rlmlog.runtime.audit.redaction import Redaction, check_texts, erase, in_bas
 from rlmlog.runtime.audit.shared_spend import relatives
 from rlmlog.runtime.catalogue.listing import LEDGER
 from rlmlog.runtime.log.reading import require_session
+from rlmlog.runtime.log.replay import replay
+from rlmlog.runtime.log.tails import require_whole
 from rlmlog.runtime.session.arguments import one_or_several
 from rlmlog.stores.threads import in_thread
 
@@ -42,6 +44,8 @@ class StoreRedaction(Struct):
     """Why the text stays, or may stay, in each of these."""
     in_sources: list[Path] = []
     """The files that sessions were imported from and that hold it. rlmlog never changes those."""
+    sources_gone: int = 0
+    """How many sources are no longer where they were imported from, and so were not searched."""
     beyond_reach: str = ""
     """Where the store's server keeps old copies that rlmlog cannot remove."""
 
@@ -91,6 +95,7 @@ async def redact_all(
         if await store.operator_channel.posts(session):  # A sender that was killed may have left the text there.
             await store.operator_channel.erase(session)
     report.in_sources = await in_thread(lambda: _holding(survey.sources, texts), abandon=True)
+    report.sources_gone = await in_thread(lambda: sum(not _files_of(one) for one in {*survey.sources}), abandon=True)
     due = sorted(survey.holders | survey.with_torn_bytes)
     if not dry_run and (report.in_sources or survey.holders & survey.imported):
         await remember_texts(store, texts)
@@ -171,17 +176,23 @@ async def _erase(
         search = partial(agent_files.purge_variables, store, session, sought, found.agents, dry_run)
         found.in_files = await in_thread(search)
 
+    # A writer would set the lost events aside, and the erasure would then delete them all.
+    if (tail := (state := await replay(store, session)).tail) and tail.size and (tail.altered or tail.missing > 1):
+        require_whole(session, state)
     return await erase(store, session, texts=texts, seqs=seqs, shapes=shapes, dry_run=dry_run, purge=purge)
 
 
+def _files_of(source: str) -> list[str]:
+    """It may have been compressed since. A database's latest changes are in a file beside it."""
+    plain = source_files.unpacked_name(source)
+    return [*filter(os.path.isfile, {source, *(plain + end for end in ("", "-wal", *source_files.COMPRESSED))})]
+
+
 def _holding(sources: Iterable[str], texts: Sequence[str]) -> list[Path]:
-    """A source that is gone or cannot be read is not named. A database's latest changes are in a file beside it."""
     found, spellings = [], Spellings(texts, levels=4)
-    for path in sorted({name for source in sources for name in (source, f"{source}-wal")}):
-        with suppress(OSError, *source_files.CANNOT_UNPACK):
-            if texts and os.path.isfile(path):
-                with source_files.opened(path) as file:
-                    found += [Path(path)] * spellings.are_in(file.read)
+    for path in sorted({path for source in {*sources} for path in _files_of(source)}) if texts else ():
+        with suppress(OSError, *source_files.CANNOT_UNPACK), source_files.opened(path) as file:
+            found += [Path(path)] * spellings.are_in(file.read)
     return found
 
 

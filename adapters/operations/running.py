@@ -27,6 +27,7 @@ from rlmlog.runtime.agents.steering import require_run
 from rlmlog.runtime.log.clock import SYSTEM_CLOCK
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.log.reading import require_session
+from rlmlog.runtime.session.opening import when_unlocked
 from rlmlog.stores import open_store
 
 StoreLike = Store | str | os.PathLike[str] | None
@@ -43,6 +44,8 @@ class Frontend(NamedTuple):
 
 
 _NO_FRONTEND = Frontend()
+_A_SENDERS_SECONDS = 0.5
+"""`send` holds the lock for a moment if no host does."""
 
 
 @contextlib.asynccontextmanager
@@ -159,7 +162,7 @@ async def _new(
             try:
                 await journal.commit(setup.record(journal, context), mail.rule(journal.state) if mail else ())
                 async with hosting(journal, setup, 0, once=once) as handle:
-                    handle.approver = handle.approver or frontend.approver
+                    handle.approver = frontend.approver if handle.approver is None else handle.approver
                     yield handle
             except BaseException as error:
                 # Nothing has happened yet, so the same command can be given again. A task is otherwise kept.
@@ -193,7 +196,7 @@ async def _carried_on(
     with frontend.showing(journal):
         await journal.commit(setup.record(journal))
         async with hosting(journal, setup, since, once=once) as handle:
-            handle.approver = handle.approver or frontend.approver
+            handle.approver = frontend.approver if handle.approver is None else handle.approver
             await journal.commit(mail.rule(journal.state) if mail else ())
             yield handle
 
@@ -214,7 +217,7 @@ def new_session_id() -> str:
 async def open_run(store: Store, session: str) -> Journal:
     """The journal of an existing session that rlmlog itself runs."""
     await require_session(store, session)
-    journal = await Journal.open(store, session)
+    journal = await when_unlocked(lambda: Journal.open(store, session), _A_SENDERS_SECONDS)
     if journal.state.mode != "run":
         await journal.close()
         require_run(session, journal.state)

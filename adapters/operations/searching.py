@@ -1,6 +1,7 @@
 """Searching every session. The logs themselves are scanned, so there is no second copy of their text to erase."""
 
 import re
+import warnings
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 
@@ -13,7 +14,8 @@ from rlmlog.core.format.lines import seq_of
 from rlmlog.core.format.scanner import decode_alone
 from rlmlog.core.ports.catalogue import Catalogue, Rows
 from rlmlog.core.ports.store import Found, Store
-from rlmlog.core.required_words import ESCAPE, required_words, telling_words
+from rlmlog.core.required_words import DISGUISES, required_words, telling_words
+from rlmlog.core.spellings import unescapings
 from rlmlog.core.text import check_labels, valid_unicode
 from rlmlog.runtime.catalogue.days import Day, Period, Zone
 from rlmlog.runtime.catalogue.listing import check_page, sessions_where
@@ -87,7 +89,7 @@ async def search(
         query = f"SELECT id, events FROM @.sessions WHERE {where} ORDER BY updated_at DESC, id DESC"
         lengths: dict[str, int] = dict(await catalogue.query(query, *where.arguments))
         hits = Hits()
-        damaged = await catalogue.query("SELECT id, title FROM @.sessions WHERE status = 'damaged' ORDER BY id")
+        damaged = await catalogue.query("SELECT id, damage FROM @.sessions WHERE damage <> '' ORDER BY id")
         hits.damaged = {one: why for one, why in damaged if session in (None, one)}
         details = _Details(catalogue)
         async with aclosing(lines_that_may_hold(store, [*lengths], matcher.words)) as found:
@@ -96,8 +98,8 @@ async def search(
                     hits.damaged.setdefault(one, str(lines))
                     continue
                 for line in filter(matcher.may_match, lines):
-                    # A damaged session has no length, and is searched as far as its lines can be read.
-                    if (seq := seq_of(line)) and 0 < lengths[one] < seq:
+                    # What follows the last whole commit never counted, unless it is damage that has cut it off.
+                    if one not in hits.damaged and (seq_of(line) or 0) > lengths[one]:
                         continue
                     if (event := decode_alone(line)) is None:
                         hits.damaged.setdefault(one, "a line that may match cannot be read: verify says more")
@@ -144,20 +146,33 @@ class _Matcher:
         self._kinds = {kind for scope in scopes or SCOPES for kind in SCOPES[scope]}
         source = text if regex else re.escape(text)
         try:
-            self._pattern = re.compile(source, re.MULTILINE | (0 if case_sensitive else re.IGNORECASE))
-            self.words, self._required = telling_words(source), required_words(source)
+            with warnings.catch_warnings(action="ignore"):  # Of syntax that a later Python may read otherwise.
+                self._pattern = re.compile(source, re.MULTILINE | (0 if case_sensitive else re.IGNORECASE))
+                self.words, self._required = telling_words(source), required_words(source)
         except (re.error, RecursionError, OverflowError) as error:
             raise InvalidInput(f"{text!r:.80} is no regular expression: {error}") from None
 
     def may_match(self, line: bytes) -> bool:
         if self._kinds <= {*SCOPES["calls"]} and b'"tool_calls":' not in line and not line.startswith(b'{"type":"mcp_'):
             return False
-        return all(any(holds(line, word) for word in words) for words in self._required) or holds(line, ESCAPE)
+        return all(any(holds(line, word) for word in words) for words in self._required) or any(
+            holds(line, sign) for sign in DISGUISES
+        )
+
+    def _search(self, text: str) -> re.Match[str] | None:
+        """Also in JSON or Python that the text quotes, and in lines that end as on Windows."""
+        for spelling in unescapings(text):
+            if match := self._pattern.search(spelling) or (
+                "\r\n" in spelling and self._pattern.search(spelling.replace("\r\n", "\n"))
+            ):
+                return match
+        return None
 
     def hits(self, session: str, event: Event) -> Iterator[Hit]:
         for views in passages(event):
             for kind, text, tool in views:
-                if text and kind in self._kinds and (match := self._pattern.search(text)):
+                if text and kind in self._kinds and (match := self._search(text)):
+                    text = match.string
                     first = max(match.start() - _BEFORE, text.rfind("\n", 0, match.start()) + 1)
                     line_end = text.find("\n", match.end()) % (len(text) + 1)
                     last = min(first + _SNIPPET, line_end)

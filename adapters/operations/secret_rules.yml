@@ -7,8 +7,17 @@ rules:
       (?xi)
       (?:passw(?:or)?d|passphrase|_pass|_pwd|secret|token|credentials?
         |(?:api|access|secret|private|auth|signing|encryption|master|license|account)[_.-]?key(?:_base)?)
-      ["']?(?:[\x20]?(?::=|=>|=|:)[\x20]?["'`]?|[\x20]{1,40}=[\x20]["']?)
+      (?:["']\]|:[\x20]str)?["']?(?:[\x20]?(?::=|=>|=|:)[\x20]?["'`]?|[\x20]{1,40}=[\x20]["']?|>|:\*\*[\x20]`?)
       ([a-z0-9+/_!@\#%^*~][a-z0-9+/_!@\#%^*~$?.=:|-]{7,})
+  - id: rlmlog.assignment.2
+    name: The value of a command's option that has a credential's name
+    pattern: |
+      (?xi)
+      \s--(?:passw(?:or)?d|passphrase|(?:client-)?secret|token|api-?key)[\x20]["']?
+      ([a-z0-9+/_!@\#%^*~][a-z0-9+/_!@\#%^*~$?.=:|-]{7,})
+  - id: rlmlog.url-password
+    name: A password in a URL that has an @ of its own
+    pattern: '://[\w.-]{1,64}:([^\s/@]{1,64}@[^\s/]{1,64})@[\w.-]{3}'
   - id: rlmlog.authorization-header
     name: The credential in an Authorization header
     pattern: |

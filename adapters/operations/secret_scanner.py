@@ -17,6 +17,13 @@ _SECRET_HALF = re.compile(r"-(?:secret|secret-access-key|security-token|passphra
 _OF_PASSWORDS = re.compile("assignment|authorization|curl-auth|credential-uri|password|passphrase")
 # Many rules want a space or a quote after a key, as in source code. In prose and URLs, these end one too.
 _ENDINGS = bytes.maketrans(b",)]}<>&*|:?!\x1b", b" " * 13)
+_COLOUR = re.compile(rb"\x1b\[[\d;]{0,20}[mK]")
+# The rest of a value that is in quotes or tags, or else of its word.
+_REST_OF_VALUE = {
+    **{quote: re.compile(rb"[^\n]{0,200}?(?=%c(?:[\s,;:.)}\]]|$))" % quote) for quote in b"\"'`"},
+    ord(">"): re.compile(rb"[^\n<]{0,200}(?=</)"),
+}
+_REST_OF_WORD = re.compile(rb"(?:[\xc3-\xdf][\w\x80-\xff!@#%^*~$+/=-]*)?")
 _PLACEHOLDER = re.compile(
     r"(?i:example|redacted|\[masked|placeholder|change_?-?me|x{6}|[-_]x{4}|(?<![a-z\d])(?:your|fake|dummy|sample|mock)[-_])"
     r"|\*{3}|\.{3}|…|^[$<{%]|\$[{(]|0{12}"
@@ -50,6 +57,7 @@ def matches(text: str) -> list[Match]:
     """Each is a part of the text as it stands, so that it can be erased. No two overlap."""
     # With NULs, Kingfisher might take the text for UTF-16, and its offsets would be those of another text.
     raw = f" {text}\n".encode(errors="replace").replace(b"\0", b" ")
+    raw = _COLOUR.sub(lambda code: b" " * len(code[0]), raw)
     found = _scanner().scan(raw)
     spaced = raw.translate(_ENDINGS).replace(b". ", b"  ").replace(b".\n", b" \n").replace(b'."', b' "')
     spaced_only = [one for one in _scanner().scan(spaced) if not _OF_PASSWORDS.search(one.rule_id)]
@@ -67,7 +75,13 @@ def _precedence(finding: Finding) -> tuple[bool, bool, bool, int, str]:
     """An issuer's rule says more than ours. A password goes before its whole URL, as it may also stand alone."""
     rule = finding.rule_id
     is_vague = rule.endswith(("assignment", "connection-string"))
-    return rule.startswith("rlmlog."), is_vague, finding.confidence != "high", -len(finding.secret), rule
+    return (
+        rule.startswith("rlmlog.") and rule != "rlmlog.url-password",
+        is_vague,
+        finding.confidence != "high" and rule != "rlmlog.url-password",
+        -len(finding.secret),
+        rule,
+    )
 
 
 def _judged(finding: Finding, raw: bytes) -> Iterator[tuple[int, int, Match]]:
@@ -85,6 +99,9 @@ def _judged(finding: Finding, raw: bytes) -> Iterator[tuple[int, int, Match]]:
     if (start := raw.find(secret.encode(), start, end)) < 0:  # It reaches over a mark that was read as a space.
         return
     end = start + len(secret.encode())
+    if rule == "assignment":
+        rest = _REST_OF_VALUE.get(raw[start - 1], _REST_OF_WORD).match(raw, end) or _REST_OF_WORD.match(raw, end)
+        secret = raw[start : (end := rest.end() if rest else end)].decode(errors="replace")
     if _BASE64.match(raw, end) or _BASE64.fullmatch(raw, max(start - 100, 0), start):  # An image holds anything.
         return
     masked = secret[:4] * (len(secret) >= 20 and not _OF_PASSWORDS.search(rule)) + _STARS

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _ID = re.compile("[0-9a-f]{10}")
 # An id can confirm a guess, so each guess at a secret that is short enough to be a password is made slow.
-_UNGUESSABLE_LENGTH, _SLOW_ROUNDS = 32, 200_000
+_UNGUESSABLE_LENGTH, _SLOW_ROUNDS = 32, 20_000
 # Other text holds a shorter secret by chance, and erasing it everywhere would do harm.
 _SHORTEST = 6
 
@@ -84,7 +84,8 @@ async def secret_texts(store: Store, ids: Sequence[str], progress: Progress = no
     if unknown := [id for id in ids if id not in texts]:
         unread = f", though {', '.join(damaged)} cannot be read" if damaged else ""
         raise InvalidInput(f"no session holds a secret with the id {unknown[0]}{unread}: rlmlog secrets lists them")
-    return [texts[id] for id in ids]
+    # Erasing the beginning of a longer secret would leave the rest of that, where no rule could find it.
+    return [text for text in finder.matches if any(texts[id] in text for id in ids)]
 
 
 async def _read(
@@ -144,9 +145,14 @@ class _Finder:
     def _note(self, text: str, session: str, event: Event) -> None:
         self._places.setdefault(text, set()).add(SecretPlace(session, event.seq, event.agent, event.at))
 
+    def _shown(self, masked: str) -> str:
+        """The name before one secret may hold another."""
+        name, _, stars = masked.rpartition("=")
+        return stars if any(text in name for text in self.matches if name) else masked
+
     def found(self) -> list[FoundSecret]:
         found = [
-            FoundSecret(_id_of(text), match.rule, match.masked, sorted(self._places[text], key=_order))
+            FoundSecret(_id_of(text), match.rule, self._shown(match.masked), sorted(self._places[text], key=_order))
             for text, match in self.matches.items()
         ]
         return sorted(found, key=lambda one: (_order(one.places[0]), one.id))

@@ -83,10 +83,10 @@ async def usage(
     async def report(catalogue: Catalogue) -> UsageReport:
         copies = await shared_events(store, catalogue)
         odd = await catalogue.query(
-            "SELECT id, status, title FROM @.sessions WHERE status = 'damaged' OR unsettled = 1"
+            "SELECT id, status, title, unsettled FROM @.sessions WHERE damage <> '' OR unsettled = 1"
         )
-        damaged = {session: why for session, status, why in sorted(odd) if status == "damaged"}
-        unsettled = [session for session, status, _ in odd if status != "damaged"]
+        damaged = {session: why for session, status, why, _ in sorted(odd) if status == "damaged"}
+        unsettled = [session for session, *_, is_unsettled in odd if is_unsettled]
         statement, arguments = _Query(catalogue, period, copies, unsettled).grouped(columns, wanted)
         found = await catalogue.query(statement, *arguments)
         rows = _in_order(_by_period(found, columns), columns, sort)
@@ -133,9 +133,8 @@ class _Query:
         ]
         sums = [f"CAST(sum({count}) AS bigint)" for count in _COUNTS]
         selected = [*groups, *order, *sums, join_lines("rest"), join_lines("missing"), "max(epoch)"]
-        statement = (
-            f"SELECT {', '.join(selected)} FROM ({self._spent()}) AS spent WHERE {where} GROUP BY {', '.join(places)}"
-        )
+        spent = self._spent(splits_sessions=bool(labels or {*columns} - {"session", "agent", "name", "model"}))
+        statement = f"SELECT {', '.join(selected)} FROM ({spent}) AS spent WHERE {where} GROUP BY {', '.join(places)}"
         return statement, where.arguments
 
     def _group(self, column: str) -> str:
@@ -153,7 +152,7 @@ class _Query:
     def _of_agent(self, column: str) -> str:
         return f"(SELECT {column} FROM @.agents WHERE session = spent.session AND agent = spent.agent)"
 
-    def _spent(self) -> str:
+    def _spent(self, *, splits_sessions: bool) -> str:
         """All spend of the period. A copy's comes call by call, as only a part of it counts."""
         start, end, mark = self._period.start, self._period.end, self._where.mark
         marks = {session: mark(session) for session in (*self._copies, *self._unsettled)}
@@ -170,6 +169,11 @@ class _Query:
         parts.append(f"""SELECT session, seq, agent, model, CASE WHEN epoch < {end} THEN epoch ELSE {end - 1} END,
                              0, 0, 0, 0, 0, NULL, missing
                          FROM @.gaps WHERE epoch >= {start} AND first_epoch < {end} AND {own}""")
+        if splits_sessions:  # What a gap leaves out may be of any day or branch on which its session made calls.
+            parts.append(f"""SELECT session, seq, gap.agent, gap.model, epoch, 0, 0, 0, 0, 0, NULL, mark
+                             FROM (SELECT DISTINCT session, agent, model, mark FROM @.gaps
+                                   WHERE mark IS NOT NULL AND {own}) AS gap
+                             JOIN @.spend USING (session) WHERE {within}""")
         return " UNION ALL ".join(parts)
 
 
@@ -200,7 +204,7 @@ def _sum(rows: Rows) -> Usage:
         cost = EXACT.add(cost, add_decimals(rest.split("\n")))
     if not reasons:
         return Usage(input, output, cache_read, cache_write, cost)
-    lacks = tuple(map(Missing._make, sorted(add_counts(reasons.split("\n")).items())))
+    lacks = tuple(Missing(reason, times or 1) for reason, times in sorted(add_counts(reasons.split("\n")).items()))
     return Usage(input, output, cache_read, cache_write, cost or None, False, lacks)  # Unknown is never shown as zero.
 
 

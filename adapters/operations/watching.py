@@ -127,7 +127,7 @@ class _Watch:
         self._told = {*errors, *unreadable.values(), *report.skipped.values()}
         is_left = waiting or errors or any(one.unfinished for one in report.sessions)
         self._looks_left = _LOOKS_A_RETRY if is_left else None
-        changed = (one for one in report.sessions if one.result != "unchanged")
+        changed = (one for one in report.sessions if one.result not in ("unchanged", "removed"))
         return replace(
             report,
             sessions=[one for one in changed if f"{one.session} {one.error}" not in told],

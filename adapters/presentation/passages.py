@@ -62,7 +62,11 @@ def _strings(data: Any) -> Iterator[str]:
     while pending:
         if isinstance(value := pending.pop(), str):
             yield value
-        elif isinstance(value, dict | list):
-            pending += reversed([*value.values()] if isinstance(value, dict) else value)
+        elif isinstance(value, bytes):
+            yield value.decode(errors="replace")
+        elif isinstance(value, dict):  # A key that is a plain name is no text, or "message" would match every note.
+            pending += reversed([*value.values(), *(key for key in value if not key.isidentifier())])
+        elif isinstance(value, list):
+            pending += reversed(value)
         elif type(value) in (int, float):
             yield str(value)

@@ -6,6 +6,7 @@ This file also runs as a script without site packages, so it imports only the st
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -16,10 +17,11 @@ _TAKES_A_VALUE = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--conf
 _OTHER_HISTORY = re.compile(
     "clone|fetch.*|pull|(ls-)?remote|bundle|reflog|tag|describe|name-rev|show-(ref|branch)|for-each-ref|fsck|verify-pack"
 )
-_EVERY_REF = re.compile(r"--(all|branches|tags|remotes|glob|reflog|walk-reflogs|alternate-refs|batch-all-objects)\b")
+_EVERY_REF = re.compile(r"--(all|branches|tags|remotes|glob|reflog|walk-reflogs|alternate-refs|stdin|batch)\b")
 # Their arguments are paths and messages, and their --all is another.
 _NO_REVISIONS = ("add", "commit", "status", "rm", "mv", "clean", "config", "stash", "init", "apply", "help", "ls-files")
 _SHORT_FOR_EVERY_REF = {"log": "-g", "show": "-g", "rev-list": "-g"}
+_TAKES_TEXT = re.compile(r"-[SGem]|--(grep|author|committer|format|pretty|message)")
 _LISTS_BRANCHES = re.compile(r"-[arlv]+$|--(list|verbose|(no-)?(contains|merged)|points-at|format|sort)")
 
 
@@ -53,9 +55,22 @@ def _refused(git: str, arguments: list[str]) -> str | None:
         tips = ("HEAD", f"refs/heads/{os.environ.get('RLM_GIT_GUARD_BRANCH')}", "refs/stash")
         return commit is not None and all(ask("merge-base", "--is-ancestor", commit, tip) is None for tip in tips)
 
+    if (alias := ask("config", f"alias.{command}")) and not alias.startswith(("!", command)):
+        return _refused(git, [*arguments[:place], *shlex.split(alias), *rest])
+    if command in ("merge", "rebase") and all(word.startswith("-") for word in rest) and is_elsewhere("@{upstream}"):
+        return None if {"--abort", "--continue"} & {*rest} else command
     if command == "branch" and (not rest or any(map(_LISTS_BRANCHES.match, rest))):
         return command
-    for word in rest[: rest.index("--")] if "--" in rest else rest:
+    words = rest[: rest.index("--")] if "--" in rest else rest
+    is_text = command == "grep" and "-e" not in words  # Its first plain word is the pattern.
+    for word in words:
+        if is_text and not word.startswith("-"):
+            is_text = False
+            continue
+        if _TAKES_TEXT.match(word):
+            is_text = is_text or (bool(_TAKES_TEXT.fullmatch(word)) and word not in ("-m", "--pretty"))
+            continue
+        word = word.removeprefix("-s") if command == "restore" else word
         if _EVERY_REF.match(word) or word == _SHORT_FOR_EVERY_REF.get(command) or word.startswith(":/"):
             return f"{command} {word}"
         named = "" if word.startswith("-") and "=" not in word else word.rpartition("=")[2].partition(":")[0]

@@ -48,6 +48,8 @@ class SessionRow(Struct, gc=False):
     """1 while those rows fall short of the log."""
     unsettled: int = 0
     has_text: int = 0
+    damage: str = ""
+    """Why it cannot be read, or why its last events cannot."""
 
 
 class LabelRow(Struct, gc=False):
@@ -59,7 +61,10 @@ class LabelRow(Struct, gc=False):
 
 
 class GapRow(Struct, gc=False):
-    """Spend that is unknown, and that may be of any time from `first_epoch` to `epoch`."""
+    """Spend that is unknown, and that may be of any time from `first_epoch` to `epoch`.
+
+    `mark` is `missing` with a count of 0, for the other days that it may be of.
+    """
 
     session: str
     seq: int
@@ -68,6 +73,7 @@ class GapRow(Struct, gc=False):
     first_epoch: int
     epoch: int
     missing: str
+    mark: str | None
 
 
 class AgentRow(Struct, gc=False):

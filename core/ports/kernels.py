@@ -108,5 +108,9 @@ class Toolbox(Protocol):
 
     tools: tuple[ExternalTool, ...]
 
+    def as_received(self, server: str, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The arguments as the tool would get them, which is what an approver must judge."""
+        return arguments
+
     async def call(self, server: str, name: str, arguments: dict[str, Any]) -> Any:
         """The tool's result as JSON-like data. A tool's own error is raised as `RlmlogError`."""

@@ -13,9 +13,12 @@ ATTEMPTS = 3
 
 
 class AnswerCheck:
-    """`parse` gives an answer's value, or raises `ValueError` with what the model should put right."""
+    """`parse` gives an answer's value, or raises `ValueError` with what the model should put right.
 
-    def __init__(self, schema: Any, parse: Callable[[str], Any]) -> None:
+    It is also told whether the text is a `str` that code gave, and so no JSON.
+    """
+
+    def __init__(self, schema: Any, parse: Callable[[str, bool], Any]) -> None:
         self.instruction, self.parse = prompts.typed_answer(schema), parse
         self._run = self._misses = 0
 
@@ -24,7 +27,7 @@ class AnswerCheck:
         if self._run != agent.run:
             self._run, self._misses = agent.run, 0
         try:
-            self.parse(text)
+            self.parse(text, False)
         except Exception as error:  # The caller's validators run inside a rule, which must not raise.
             self._misses += 1
             return str(error) if isinstance(error, ValueError) else error_text(error)

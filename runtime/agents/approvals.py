@@ -26,10 +26,8 @@ async def cell_may_run(journal: Journal, agent: Agent, tool_call: str) -> bool:
     return bool(tool.approval) and tool.approval not in state.approvals and not state.paused
 
 
-async def require_approval(journal: Journal, agent: Agent, tool: str, arguments: Any) -> int | None:
-    """For a call that a cell makes. Returns the seq of the request that was allowed, if one was needed."""
-    if not journal.state.settings.approve:
-        return None
+async def require_approval(journal: Journal, agent: Agent, tool: str, arguments: Any) -> int:
+    """For a call that a cell makes. Returns the seq of the request that was allowed."""
     (request,) = journal.stage([ApprovalRequested(agent=agent.id, body=Body(name=tool, data=arguments))])
     try:
         with off_the_clock.get()():

@@ -189,7 +189,10 @@ class HostCalls:
             raise InvalidInput(f"there is no MCP tool {server!r:.60}.{name!r:.60}")
         capabilities.require_live(self._state, agent)
         call = Body(name=f"{server}.{name}" if server else name, data=plain(arguments))
-        approval = await require_approval(journal, agent, call.name, call.data)
+        approval = None
+        if self._state.settings.approve:
+            received = plain(toolbox.as_received(server, name, arguments))
+            approval = await require_approval(journal, agent, call.name, received)
         capabilities.require_live(self._state, agent)
         (called,) = journal.stage([McpCalled(agent=agent.id, approval=approval, body=call)])
         outcome: ToolOutcome = "unknown"

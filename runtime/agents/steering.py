@@ -87,12 +87,14 @@ async def deliver(
     secrets: Collection[str] = (),
     clock: Clock = SYSTEM_CLOCK,
 ) -> Receipt:
-    """Returns once the command is durable. `secrets` are masked if no host is there to mask its own."""
+    """Returns once the command is durable. `secrets` are the sender's, which a host would not know to mask."""
     if type(wait) not in (int, float) or not wait >= 0:
         raise InvalidInput(f"wait must be a number of seconds from 0, not {wait!r:.40}")
     name, channel, now = clock.random_hex(16), store.operator_channel, asyncio.get_running_loop().time
     key = name if key is None else check_label(key, "key")
     require_run(session, state := await replay(store, session))
+    if isinstance(command, SendCommand) and isinstance(command.text, str):
+        command = SendCommand(Secrets(secrets, state.settings.cwd or "").masked(command.text), command.to)
     deadline, pause, has_posted, is_waiting = now() + wait, _FIRST_PAUSE, False, False
     is_held = False  # Though the store does not show it as live.
     try:

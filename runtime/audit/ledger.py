@@ -11,7 +11,7 @@ from hashlib import sha256
 import msgspec
 from msgspec import Struct
 
-from rlmlog.core.errors import SessionLocked
+from rlmlog.core.errors import DamagedLog, SessionLocked, SessionNotFound, StoreError
 from rlmlog.core.events import ROOT, Body, Custom
 from rlmlog.core.masking import Secrets
 from rlmlog.core.ports.store import Store
@@ -20,7 +20,9 @@ from rlmlog.projections.transcript import REDACTED
 from rlmlog.runtime.catalogue.listing import LEDGER
 from rlmlog.runtime.log.clock import SYSTEM_CLOCK
 from rlmlog.runtime.log.journal import Journal
-from rlmlog.runtime.log.reading import events, head_at
+from rlmlog.runtime.log.reading import events
+from rlmlog.runtime.log.replay import replay
+from rlmlog.runtime.log.tails import require_whole
 
 _SKETCH_BYTES = 12
 _TWO_BITS = bytes(b"abcd"[(byte ^ byte >> 2 ^ byte >> 4) & 3] for byte in range(256))
@@ -90,7 +92,7 @@ class WithErasures(Secrets):
 
     def _redacted(self, text: str) -> str:
         found = {*self._ledger.erased_in(text)}
-        return Spellings(found).replace(REDACTED, text) if found else text
+        return Spellings(found, cut=True).replace(REDACTED, text) if found else text
 
 
 def id_digest(session: str) -> str:
@@ -98,8 +100,19 @@ def id_digest(session: str) -> str:
 
 
 async def read_ledger(store: Store) -> Ledger:
+    """Raises if any of it is damaged, as an import would then bring back what it has lost."""
+    sound, damaged = await _logs(store)
+    for session, why in damaged.items():
+        raise StoreError(
+            f"the ledger of what was removed and erased is damaged ({why}), so an import could bring that back. "
+            f"Restore it from a backup, or run rlmlog rm {session} and then prune and redact again"
+        )
+    return await _read(store, sound)
+
+
+async def _read(store: Store, sessions: list[str]) -> Ledger:
     ledger = Ledger()
-    for session in await _logs(store):
+    for session in sessions:
         async with aclosing(events(store, session)) as recorded:
             async for event in recorded:
                 for record in msgspec.convert(event.body.data or [], list[Record]) if isinstance(event, Custom) else ():
@@ -111,13 +124,13 @@ async def read_ledger(store: Store) -> Ledger:
 
 
 async def remember_texts(store: Store, texts: Iterable[str]) -> None:
-    ledger = await read_ledger(store)
+    ledger = await _read(store, (await _logs(store))[0])
     await remember(store, [ErasedText.of(text) for text in dict.fromkeys(texts) if text not in ledger.erased_in(text)])
 
 
 async def remember(store: Store, records: Sequence[Record]) -> None:
     """Durable when it returns. It never waits for another writer: it starts another log instead."""
-    for session in [*await _logs(store), LEDGER + SYSTEM_CLOCK.random_hex(4)] if records else ():
+    for session in [*(await _logs(store))[0], LEDGER + SYSTEM_CLOCK.random_hex(4)] if records else ():
         with suppress(SessionLocked):
             async with await Journal.open(store, session) as journal:
                 event = Custom(agent=ROOT, kind="forgotten", body=Body(data=msgspec.to_builtins([*records])))
@@ -125,9 +138,19 @@ async def remember(store: Store, records: Sequence[Record]) -> None:
             return
 
 
-async def _logs(store: Store) -> list[str]:
-    listed = (line.partition(" ")[0] for line in (await store.stamps()).lines if line.startswith(LEDGER))
-    return [session for session in sorted(listed) if await head_at(store, session, 1)]
+async def _logs(store: Store) -> tuple[list[str], dict[str, str]]:
+    """Those that are sound, and what is wrong with the others."""
+    sound, damaged = [], {}
+    for session in sorted(line.partition(" ")[0] for line in (await store.stamps()).lines if line.startswith(LEDGER)):
+        try:
+            require_whole(session, await replay(store, session, cache=False))
+            sound.append(session)
+        except DamagedLog as damage:
+            if damage.seq > 1 or await store.last_summary(session):  # Or else its first write was cut off.
+                damaged[session] = damage.reason
+        except SessionNotFound:
+            continue
+    return sound, damaged
 
 
 def _bytes(text: str) -> bytes:

@@ -228,7 +228,7 @@ class _Eraser:
         self.found, self._wholes, self._shapes, self._salt = Redaction(), wholes, shapes, salt
         self.replacements: dict[int, bytes] = {}
         self.may_have_left_traces = False
-        self.texts, self._mask = texts, partial(Spellings(texts).replace, REDACTED)
+        self.texts, self._mask = texts, partial(Spellings(texts, cut=True).replace, REDACTED)
         self._encoded = [core for text in texts for core in in_base64(text)]
         self._numbers = {text for text in texts if re.fullmatch(r"-?[\d.]+", text)}
         self._state = State()

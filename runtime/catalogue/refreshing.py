@@ -145,13 +145,16 @@ class _Refresh:
         if known and is_unchanged and not (self._calls and known.behind):
             return None
         try:
+            lost_end = ""
             saved = known.summary if known and is_unchanged else self._saved.get(session)
             if (summary := SUMMARIES.unpack(saved)) is None:
                 state = await replay(self._store, session)
                 # What is wrong with a log's end also depends on its caches, so it is judged anew each time.
                 summary, stamp = await summarise(self._store, session, state), "" if state.tail else stamp
+                lost_end = str(state.tail) if state.tail and state.tail.is_loss else ""
             summary.session = session
             entry = summary_entry(summary, stamp, revision, known)
+            entry.sessions[0].damage = lost_end
             if self._calls and entry.sessions[0].behind:
                 try:
                     await self._index(entry)

@@ -9,6 +9,7 @@ from functools import lru_cache, reduce
 
 import msgspec
 
+from rlmlog.core import missing
 from rlmlog.core.errors import DamagedLog
 from rlmlog.core.events import (
     NO_BODY,
@@ -76,7 +77,7 @@ def summary_entry(summary: Summary, stamp: str, revision: int, known: SessionRow
     )
     entry = CatalogueEntry(known.revision if known else None, [row], from_start=summary.status == "damaged")
     if entry.from_start:
-        row.behind = 0
+        row.behind, row.damage = 0, row.title
     elif known:
         row.first_active, row.last_active, row.origin = known.first_active, known.last_active, known.origin
         row.indexed, row.indexed_head, row.has_text = known.indexed, known.indexed_head, known.has_text
@@ -86,12 +87,18 @@ def summary_entry(summary: Summary, stamp: str, revision: int, known: SessionRow
         for key, history in summary.label_history.items()
         for place, (since, value) in enumerate(history)
     ]
-    first, last = sorted((epoch_of(summary.started_at), epoch_of(summary.updated_at)))
-    entry.gaps = [
-        GapRow(session, doubt.seq, doubt.agent, doubt.model, first, last, _as_json({doubt.reason: doubt.times}))
-        for doubt in summary.doubts
-    ]
+    for doubt in summary.doubts:
+        lacking, mark = _as_json({doubt.reason: doubt.times}), _as_json({doubt.reason: 0})
+        is_now = doubt.reason == missing.IN_FLIGHT
+        entry.gaps.append(GapRow(session, doubt.seq, doubt.agent, doubt.model, 0, 0, lacking, None if is_now else mark))
+    _date_gaps(entry)
     return entry
+
+
+def _date_gaps(entry: CatalogueEntry) -> None:
+    row = entry.sessions[0]
+    for gap in entry.gaps:
+        gap.first_epoch, gap.epoch = epoch_of(row.first_active), epoch_of(row.last_active)
 
 
 class Indexer:
@@ -137,6 +144,7 @@ class Indexer:
 
     def finish(self) -> None:
         entry = self._entry
+        _date_gaps(entry)
         entry.tool_calls = list(self._tools.values())
         entry.calls = [_call_row(self._row.id, event, usage) for event, usage in self._calls.values()]
         changes, alike = sorted(label.since for label in entry.labels), defaultdict(list)

@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from rlmlog.core import missing
+from rlmlog.core.errors import DamagedLog
 from rlmlog.core.events import ROOT, Body, Gap, Rule
 from rlmlog.core.format.scanner import Tail
 from rlmlog.core.ports.store import Store
@@ -56,6 +57,12 @@ async def _has_moved_on(store: Store, session: str, seq: int, unread: Tail | Non
         async for _ in scanned:
             return True
     return again.tail != unread
+
+
+def require_whole(session: str, state: State) -> None:
+    """For what would otherwise destroy or pass over the events at an end that was edited or has been lost."""
+    if state.tail and state.tail.is_loss:
+        raise DamagedLog(session, state.seq + 1, str(state.tail))
 
 
 def promise_of(seq: int) -> bytes:

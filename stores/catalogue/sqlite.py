@@ -63,7 +63,7 @@ class SqliteCatalogue(Catalogue):
         disconnect_at_forks(self)
 
     def seed(self) -> str | None:
-        return self._path
+        return self._path if self._path and os.path.exists(self._path) else None
 
     async def stale(self, store: Store, *, calls: bool, create: bool) -> Staleness:
         if self._path and not os.path.exists(self._path):
@@ -116,7 +116,7 @@ class SqliteCatalogue(Catalogue):
             return lost
 
         rows = sum(3 + len(entry.calls) + len(entry.tool_calls) + len(entry.agents) for entry in entries)
-        if self._path is None and rows <= _LOOP_ROWS and not self._in_use.locked():
+        if self._path is None and (rows <= _LOOP_ROWS or owns_the_loop.get()) and not self._in_use.locked():
             return self._run(write_all, "IMMEDIATE")
         return await in_thread(lambda: self._run(write_all, "IMMEDIATE"))
 

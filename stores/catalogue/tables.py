@@ -38,6 +38,6 @@ INDEXES = {
     "by_origin": "sessions (origin)",
     "by_behind": "sessions (id) WHERE behind = 1",
     "by_no_stamp": "sessions (id) WHERE stamp = ''",
-    "by_doubt": "sessions (id) WHERE status = 'damaged' OR unsettled = 1",
+    "by_doubt": "sessions (id) WHERE damage <> '' OR unsettled = 1",
     "by_label": "labels (key, latest, session)",
 }

@@ -1,5 +1,6 @@
 """Picking out, on the server, the lines that hold a word in any case."""
 
+import functools
 import itertools
 from collections.abc import AsyncGenerator, Sequence
 
@@ -7,7 +8,7 @@ from rlmlog.core.ports.store import Found
 from rlmlog.stores.postgres.connection import Connections
 
 _SESSIONS, _LINES, _BYTES = 200, 500, 8 * 2**20
-_SPELLINGS = 16
+_SPELLINGS, _LAST_CASED = 16, 0x1E943
 # In this encoding ASCII stays as it is and no byte is invalid, whatever the database's own encoding and locale.
 _FOLDED = """lower(encode({}, 'escape') COLLATE "C")"""
 _MATCHES = f"""
@@ -39,11 +40,20 @@ async def lines_with(
         start, after = (start + rows[-1][0] - 1, rows[-1][1]) if is_full else (start + len(batch), 0)
 
 
+@functools.cache
+def _by_folded_form() -> dict[str, set[str]]:
+    found: dict[str, set[str]] = {}
+    for char in map(chr, range(_LAST_CASED + 1)):
+        if (folded := char.casefold()) != char:
+            found.setdefault(folded, {folded}).add(char)
+    return found
+
+
 def _spellings(word: str) -> list[str]:
     """The server folds only ASCII. So this gives each spelling of as much of the word's beginning as has few."""
     spellings = [""]
     for char in word:
-        cases = {char} if char.isascii() else {char, char.lower(), char.upper(), char.upper().lower()}
+        cases = {char} if char.isascii() else {char, *_by_folded_form().get(char.casefold(), ())}
         if len(spellings) * len(cases) > _SPELLINGS:
             break
         spellings = [start + case for start in spellings for case in cases]

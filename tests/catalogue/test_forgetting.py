@@ -8,6 +8,7 @@ import pytest
 
 import rlmlog
 from rlmlog import Session, ToolCall, Usage, errors
+from rlmlog.core.events import Body, Message
 from support import audited, postgres
 from support.commands import rlmlog as command
 from support.commands import rlmlog_json
@@ -154,3 +155,60 @@ async def test_prune_asks_first_and_spares_what_changed_meanwhile_or_cannot_be_r
     done = rlmlog_json(*options, "--yes", status=1)
     assert (done["sessions"], [*done["failed"]]) == (["review"], ["broken"])
     assert [path.name for path in Path(tmp_path).iterdir()] == ["broken"]
+
+
+async def test_a_session_whose_end_was_edited_is_searched_and_named_but_neither_erased_nor_pruned(tmp_path):
+    async with rlmlog.open_store(tmp_path) as store:
+        async with Session.open(store, "s", clock=audited.Clock("2026-01-01")) as session:
+            await session.journal.commit(
+                Message(agent="root", role="user", body=Body(text)) for text in ("one", SECRET)
+            )
+        audited.alter(log := tmp_path / "s/events.jsonl", '"one"', '"One"')
+        edited, hits = log.read_bytes(), await rlmlog.search(store, SECRET)
+        assert ([hit.seq for hit in hits], [*hits.damaged]) == ([3], ["s"])
+        with pytest.raises(errors.TextRemains, match="s is damaged"):
+            await rlmlog.redact_all(store, text=SECRET)
+        for keep_spend in (False, True):
+            assert "damaged" in (await rlmlog.prune(store, before="2027-01-01", keep_spend=keep_spend)).failed["s"]
+    assert log.read_bytes() == edited
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda log: log[:-5], lambda log: b"", lambda log: log.replace(b"removed", b"Removed")]
+)
+async def test_no_import_runs_on_a_damaged_ledger(tmp_path, spoil):
+    async with rlmlog.open_store(tmp_path / "store") as store:
+        await rlmlog.import_transcripts(store, sources := [transcript(tmp_path, name) for name in "ab"])
+        await rlmlog.remove(store, "a")
+        [log] = tmp_path.glob("store/_forgotten-*/events.jsonl")
+        log.write_bytes(spoil(log.read_bytes()))
+        await rlmlog.remove(store, "b")  # That must not mend it.
+        with pytest.raises(errors.StoreError, match=f"rlmlog rm {log.parent.name}"):
+            await rlmlog.import_transcripts(store, sources)
+
+
+async def test_pruning_all_text_keeps_what_is_said_later_and_a_gap_on_the_days_of_its_session(tmp_path):
+    store, claude = rlmlog.open_store("memory:"), Claude("s")
+    june = {"timestamp": "2026-06-10T10:00:00.000Z"}
+    lines = [claude.user(1, "old"), claude.reply(2), "not json", claude.user(3, "old") | june, claude.reply(4) | june]
+    await rlmlog.import_transcripts(store, source := write(tmp_path / "s.jsonl", *lines))
+    before = await rlmlog.usage(store, by="month", tz="UTC")
+    assert [row.usage.missing for row in before.rows] == [before.total.missing] * 2 != [()] * 2
+    await rlmlog.prune(store, before="2099-01-01", keep_spend=True)
+    assert (await rlmlog.usage(store, by="month", tz="UTC")).rows == before.rows
+    write(source, *lines, claude.user(5, "news") | {"timestamp": "2098-01-01T00:00:00Z"})
+    await rlmlog.import_transcripts(store, source)
+    assert [len(await rlmlog.search(store, word, within="messages")) for word in ("old", "news")] == [0, 1]
+
+
+async def test_a_source_that_was_compressed_is_named_and_one_that_was_emptied_is_reported(tmp_path):
+    store = rlmlog.open_store("memory:")
+    packed, moved, emptied = (transcript(tmp_path, name) for name in ("packed", "moved", "emptied"))
+    await rlmlog.import_transcripts(store, tmp_path)
+    Path(f"{packed}.gz").write_bytes(gzip.compress(packed.read_bytes()))
+    packed.unlink(), moved.unlink(), emptied.write_text("")
+    report = await rlmlog.import_transcripts(store, tmp_path)
+    assert (report.changed, [*report.skipped]) == (["emptied"], [str(emptied)])
+    assert [one.session for one in await rlmlog.sessions(store, labels={"source_changed": "true"})] == ["emptied"]
+    erased = await rlmlog.redact_all(store, text=SECRET)
+    assert (erased.in_sources, erased.sources_gone) == ([Path(f"{packed}.gz")], 1)

@@ -12,6 +12,7 @@ import pytest
 import rlmlog
 from rlmlog import Session, ToolCall, Usage, errors
 from rlmlog.core.events import Body, Configured, Message
+from rlmlog.core.spellings import unescapings
 from support import audited
 from support.commands import rlmlog as command
 from support.commands import rlmlog_json
@@ -127,7 +128,8 @@ async def test_a_match_does_not_depend_on_how_the_text_is_stored(store):
         )
         regex = dice.random() < 0.5
         query = f"({re.escape(one.swapcase())}|{re.escape(other)})+x?" if regex else one.swapcase()
-        holding = sum(bool(re.search(query if regex else re.escape(query), text, re.I)) for text in texts)
+        pattern = re.compile(query if regex else re.escape(query), re.I)
+        holding = sum(any(map(pattern.search, unescapings(text))) for text in texts)
         for scope in ("messages", "commands"):
             assert len(await rlmlog.search(store, query, regex=regex, within=scope)) == holding, ascii(query)
 
@@ -159,3 +161,15 @@ async def test_the_commands_show_text_as_text_and_say_what_cannot_be_read(tmp_pa
         ("2027-03-02", 1),
         (None, None),
     ]
+
+
+async def test_text_is_found_in_quoted_json_in_keys_in_bytes_and_in_any_case(store):
+    odd_call = ToolCall("c", "Bash", '{"timeout": 1e999, "command": "make clean"}')
+    async with Session.open(store, "s") as session:
+        await session.record("root", "assistant", "οδός 5 µs STRAẞE\r\nend", tool_calls=[odd_call])
+        await session.tool_result("root", "c", json.dumps({"who": "Zoë Müller", "home": "C:\\Users\\zoe"}))
+        await session.emit("root", "note", {"bob@example.com": b"plain bytes", "message": 1})
+    for text in ("ΟΔΌΣ", "5 \u03bcs", "straße", "zoë müller", "C:\\Users\\zoe", "bob@example", "plain bytes"):
+        assert len(await rlmlog.search(store, text)) == 1, text
+    assert await rlmlog.search(store, "make", within="commands") and await rlmlog.search(store, "ẞE$", regex=True)
+    assert await rlmlog.search(store, "message") == []

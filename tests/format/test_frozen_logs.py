@@ -107,7 +107,7 @@ def test_the_frozen_logs_and_the_format_page_have_every_event_type():
     page = (HERE.parents[1] / "docs/log-format.md").read_text()
     named = set(re.findall(r"`(?:body\.)?(\w+)`", page))
     fields = {field for kind in EVENT_TYPES.values() for field in kind.__struct_fields__}
-    assert (EVENT_TYPES.keys() | fields) - named == {"hash", "erased"}  # The page shows these two in place.
+    assert (EVENT_TYPES.keys() | fields) - named == {"hash"}  # The page shows it in place.
 
 
 @each_session

@@ -178,6 +178,8 @@ class ChatHistory:
         message.model = message.model or record.model
         if record.tokens:
             charge = google_usage({_COUNTS.get(name, name): count for name, count in record.tokens.items()})
+            if record.tokens.get("output") is None:
+                charge = charge._replace(usage=charge.usage.lacking(missing.NO_USAGE))
             if message.charge is None:
                 self._follow_context(key, charge.usage)
             if message.charge is None or charge.usage.total_tokens >= message.charge.usage.total_tokens:

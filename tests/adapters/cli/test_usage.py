@@ -42,9 +42,9 @@ def test_every_grouping_has_the_same_exact_total(store, by, key, inputs):
     }
 
 
-def test_a_range_holds_whole_utc_days_whatever_the_local_zone(store):
+def test_a_range_holds_whole_days_of_the_zone_that_is_asked_for(store):
     days = ("--since", "2027-03-02", "--until", "2027-03-02")
-    report = rlmlog_json("usage", "--store", store, *days, env={"TZ": "XXX-13"})
+    report = rlmlog_json("usage", "--store", store, *days, "--tz", "UTC", env={"TZ": "XXX-13"})
     assert report["rows"] == [{"session": "night", **spent(10, 1, "0.1").as_json()}]
 
 

@@ -11,7 +11,7 @@ import pytest
 import rlmlog
 from rlmlog import Session, ToolCall, Usage, errors
 from rlmlog.adapters.operations.secret_scanner import matches
-from rlmlog.adapters.operations.secrets import secret_texts
+from rlmlog.adapters.operations.secrets import _id_of, secret_texts
 from support import commands
 
 pytestmark = pytest.mark.anyio
@@ -41,6 +41,15 @@ ENCODED = base64.b64encode(f"token: {GITHUB}\n".encode()).decode()
         ("aws_secret_access_key = {}", made_up(40), "aws-secret-access-key"),
         ("mongodb+srv://app:{}@db.acme.io/prod", PASSWORD, "generic-credential-uri"),
         ('{{"password": "{}"}}', PASSWORD, "assignment"),
+        ('A_PASSWORD="{}" # and "more"', PASSWORD + ';&(, "x7', "assignment"),
+        ("A_PASSWORD={} and more", PASSWORD + "\u00fcx7", "assignment"),
+        ("os.environ['DB_PASSWORD'] = '{}'", PASSWORD, "assignment"),
+        ("password: str = '{}'", PASSWORD, "assignment"),
+        ("login --password {} now", PASSWORD, "assignment"),
+        ("<password>{}</password>", PASSWORD + "(x", "assignment"),
+        ("**Password:** `{}`", PASSWORD, "assignment"),
+        ("postgres://app:{}@db.acme.io/app", f"{PASSWORD}@{made_up(9)}", "url-password"),
+        ("\x1b[32m{}\x1b[0m", "sk-" + "proj-" + made_up(48), "sk-key"),
         ("Authorization: Bearer {}", made_up(40), "authorization-header"),
         ("$ cat id\n{}\n$", PEM, "private-key"),
         ("data: {}", ENCODED, "github-pat in base64"),
@@ -130,3 +139,16 @@ async def test_the_command_erases_a_secret_everywhere_without_showing_it(tmp_pat
     done = commands.rlmlog_json("redact", "--all", "--yes", "--secret", found["id"], "--store", tmp_path)
     assert [row["session"] for row in done["sessions"]] == ["a", "b"]
     assert not any(GITHUB in log.read_text() for log in tmp_path.glob("*/events.jsonl"))
+
+
+async def test_a_secret_goes_with_the_longer_ones_that_hold_it_and_with_its_cut_copies():
+    store = rlmlog.open_store("memory:")
+    async with Session.open(store, "s") as session:
+        await session.record("root", "user", f"DB_PASSWORD={PASSWORD}\nOLD_PASSWORD={PASSWORD}_w8Rn4vXc")
+        await session.record("root", "user", f"{GITHUB[:30]}\n...\nIn whole: {GITHUB} and {GITHUB[:12]}other")
+    shorter, github = (_id_of(text) for text in (PASSWORD, GITHUB))
+    await rlmlog.redact_all(store, secret=[shorter, github])
+    assert [turn.text for turn in await rlmlog.context(store, "s")] == [
+        "DB_PASSWORD=[redacted]\nOLD_PASSWORD=[redacted]",
+        f"[redacted]\n...\nIn whole: [redacted] and {GITHUB[:12]}other",
+    ]

@@ -35,7 +35,7 @@ async def test_each_cell_and_tool_call_waits_and_the_wait_is_off_the_cells_clock
         is_fine = "evil" not in (request.code or "") and request.arguments != {"amount": 900}
         return Decision(is_fine, "too risky", by="ann")
 
-    cells = ["open('evil', 'w')", "await refund(5); await refund(900)"]
+    cells = ["open('evil', 'w')", "await refund(5); await refund('900')"]
     with staged({"main": [*map(cell, cells), "done"]}, tmp_path) as stage:
         await stage.run(tools=[refund], approve=approve)
     assert asked == [*cells, ("refund", {"amount": 5}), ("refund", {"amount": 900})]
@@ -97,3 +97,20 @@ async def test_a_wait_survives_a_kill_and_is_decided_from_another_process(tmp_pa
     one, two, three = await stage.results()
     assert one.strip() == "one" and two.startswith("Not run") and three.endswith("not now")
     assert (await decisions(stage))[:2] == [("allowed", "ann"), ("denied", "bob")]
+
+
+async def test_a_yes_is_not_for_a_fork_or_for_erased_code_and_no_variable_lifts_approvals(tmp_path, monkeypatch):
+    with staged({"main": [cell("print('acme')"), "done"]}, tmp_path) as stage:
+        with pytest.raises(ZeroDivisionError):
+            await stage.run(approve=lambda _: 1 / 0)
+        async with open_store(stage.store) as store:
+            (request,) = await rlmlog.approvals(store, "s")
+            await rlmlog.decide(store, "s", request.seq, True)
+            assert [tool.approval for tool in (await rlmlog.fork(store, "s", "f")).root.open_tools.values()] == [0]
+            await rlmlog.redact(store, "s", text="acme")
+            monkeypatch.setenv("RLMLOG_APPROVE", "false")
+            async with rlmlog.start(store=store, session="s", resume=True, base_url=stage.model.base_url) as run:
+                asked = await anext(
+                    one async for one in run.events() if one.type in ("approval_requested", "cell_started")
+                )
+                assert (asked.type, (await run.approvals())[0].code) == ("approval_requested", "print('[redacted]')")

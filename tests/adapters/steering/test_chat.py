@@ -74,6 +74,13 @@ def test_a_conversation_in_a_terminal(tmp_path):
             terminal.say("run x * y")
             terminal.expect("heard 42")
 
+            terminal.say("run open('held', 'w')\x1b[200~\rwhile open('held').read() == '': pass\x1b[201~")
+            until((tmp_path / "held").exists)
+            terminal.type("\x1b[200~pasted\r/exit\rearly\x1b[201~\r")
+            (tmp_path / "held").write_text("go")
+            until(lambda: any(event.text == "heard pasted\n/exit\nearly" for event in logged(stage, "message")))
+            terminal.expect("heard pasted")
+
             terminal.say("stall")
             terminal.expect("The fir")  # The reply has not ended.
             terminal.type("\x03")
