@@ -13,6 +13,7 @@ from rlmlog.core.ports.kernels import (
     KernelError,
     KernelSpec,
     OutcomeUnknown,
+    Toolbox,
     Variables,
 )
 from rlmlog.testkit.process import Process
@@ -30,7 +31,7 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
 _METHODS = (*["spawn"] * 7, *["send"] * 5, "delete_subagent", *_ARGUMENTS)
 
 
-class SimulatedToolbox:
+class SimulatedToolbox(Toolbox):
     def __init__(self, process: Process) -> None:
         self._process = process
         self.tools: tuple[ExternalTool, ...] = (ExternalTool("files", "read", "Read a file.", {}),)

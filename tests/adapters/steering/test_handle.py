@@ -159,10 +159,15 @@ async def test_runs_are_labelled_and_no_label_reaches_a_model(tmp_path, git):
     with staged({}, tmp_path) as stage:
         own = {"source": "rlmlog", "project": "shop", "branch": "fix/refunds", "user": "user-31"}
         assert (await stage.run(cwd=tmp_path / "linked", labels={"user": "user-31"})).state.settings.labels == own
-        commands.rlmlog("resume", "s", "--label", "branch=my-own", "--store", stage.store)
-        assert (await stage.resume("More.")).state.settings.labels == own | {"branch": "my-own"}
         git("-C", "../linked", "switch", "-c", "next-step")
         assert (await stage.resume("More.")).state.settings.labels == own | {"branch": "next-step"}
+        commands.rlmlog("redact", "s", "--text", "next-step", "--store", stage.store)
+        assert (await stage.resume("More.")).state.settings.labels == own | {"branch": "[redacted]"}
+        git("-C", "../linked", "switch", "--detach")
+        assert "branch" not in (await stage.resume("More.")).state.settings.labels
+        commands.rlmlog("resume", "s", "--label", "branch=my-own", "--store", stage.store)
+        git("-C", "../linked", "switch", "fix/refunds")
+        assert (await stage.resume("More.")).state.settings.labels == own | {"branch": "my-own"}
     sent = "".join(map(wire_text, stage.model.requests))
     assert [value for value in ("shop", "fix/refunds", "user-31", "my-own", "next-step") if value in sent] == []
 
@@ -172,7 +177,11 @@ async def test_without_allow_git_cells_see_only_the_current_branch(tmp_path, git
     git("commit", "--allow-empty", "-m", "the solution")
     git("switch", "trunk")
     refused = ["log --all", "-C . show solved", "log trunk..solved", "branch -a", "reflog", "clone . /tmp/none"]
-    code = "\n".join(f"!git {words}" for words in [*refused, "log --format=%s HEAD", "status -sb"])
+    git("config", "alias.everything", "log --all")
+    git("branch", "--set-upstream-to", "solved")
+    refused += ["everything", "merge", "restore -ssolved .", "log --stdin", "grep word solved"]
+    allowed = ["log --format=%s HEAD", "status -sb", "grep solved", "log --grep solved", "log --author=solved"]
+    code = "\n".join(f"!git {words}" for words in [*refused, *allowed])
     with staged({"main": [cell(code), "done"]}, tmp_path) as stage:
         await stage.run(cwd=tmp_path / "shop", allow_git=False)
     (output,) = await stage.results()
