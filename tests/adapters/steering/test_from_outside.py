@@ -188,11 +188,10 @@ async def test_no_cell_can_use_the_channel(tmp_path, kind, sessions):
 
 
 def test_a_queued_session_is_followed_until_a_host_has_ended_it(tmp_path):
-    with staged({"main": "done"}, tmp_path) as stage:
-        url = postgres.shared_server().url(postgres.new_schema())
-        commands.rlmlog("submit", "main", "--session", "s", "--model", MODEL, "--store", url, cwd=tmp_path)
-        command = [*commands.COMMAND, "tree", "s", "--follow", "--store", url]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as follower:
-            assert any("It has not begun" in line for line in follower.stdout)
-            commands.rlmlog("cancel", "s", "--store", url)
-            assert "s: cancelled" in follower.stdout.read()
+    url = postgres.shared_server().url(postgres.new_schema())
+    commands.rlmlog("submit", "main", "--session", "s", "--model", MODEL, "--store", url, cwd=tmp_path)
+    command = [*commands.COMMAND, "tree", "s", "--follow", "--store", url]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as follower:
+        assert any("It has not begun" in line for line in follower.stdout)
+        commands.rlmlog("cancel", "s", "--store", url)
+        assert "s: cancelled" in follower.stdout.read()
