@@ -5,7 +5,7 @@ from re import _constants as codes  # type: ignore[attr-defined]
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
-DISGUISES = ["\\\\u", "\\\\x", '"binary":[']
+DISGUISES = ["\\\\u", "\\\\U", "\\\\x", '"binary":[']
 """A line with one of these may hold any text: as escapes in JSON or Python that it quotes, or in bytes as base64."""
 _LISTS = ['\\":[', '\\": [']
 """These start a list in a tool call's arguments. Its items may be joined, with spaces, into a command."""

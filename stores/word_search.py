@@ -15,12 +15,14 @@ def holds(line: bytes, word: str) -> bool:
 def lines_holding(data: bytes, words: Sequence[str], end: int | None = None) -> list[bytes]:
     """Of the lines in `data`, up to `end`."""
     spans, end = set(), len(data) if end is None else end
-    for word in map(str.encode, words):
-        found = stringzilla.utf8_uncased_search(data, word, 0, end)
+    for text in words:
+        # Escapes and JSON's own marks have one spelling, and an exact search is several times faster.
+        word, find = text.encode(), stringzilla.find if text[0] in '\\"{,' else stringzilla.utf8_uncased_search
+        found = find(data, word, 0, end)
         while found >= 0:
             stop = data.find(b"\n", found, end) % (end + 1)
             spans.add((data.rfind(b"\n", 0, found) + 1, stop))
-            found = stringzilla.utf8_uncased_search(data, word, stop, end) if stop < end else -1
+            found = find(data, word, stop, end) if stop < end else -1
     return [data[start:stop].rstrip() for start, stop in sorted(spans)]
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import gc
 import inspect
 import signal
 import sys
@@ -57,6 +58,7 @@ def store_command(
                 refreshing.progress.set(progress_line("Reading sessions"))
                 if only_asks:
                     owns_the_loop.set(True)
+                    gc.disable()  # Its rows have no cycles, and collecting among many would take a third of its time.
                     signal.signal(signal.SIGINT, signal.default_int_handler)
                 async with open_store(_default_store() if store is None else store) as opened:
                     if "session" in inspect.signature(body).parameters:

@@ -155,13 +155,16 @@ class _Matcher:
     def may_match(self, line: bytes) -> bool:
         if self._kinds <= {*SCOPES["calls"]} and b'"tool_calls":' not in line and not line.startswith(b'{"type":"mcp_'):
             return False
-        return all(any(holds(line, word) for word in words) for words in self._required) or any(
-            holds(line, sign) for sign in DISGUISES
-        )
+        return self._has_words(line) or any(holds(line, sign) for sign in DISGUISES)
+
+    def _has_words(self, text: bytes) -> bool:
+        return all(any(holds(text, word) for word in words) for words in self._required)
 
     def _search(self, text: str) -> re.Match[str] | None:
         """Also in JSON or Python that the text quotes, and in lines that end as on Windows."""
         for spelling in unescapings(text):
+            if not self._has_words(spelling.encode(errors="replace")):  # That is much quicker than the pattern.
+                continue
             if match := self._pattern.search(spelling) or (
                 "\r\n" in spelling and self._pattern.search(spelling.replace("\r\n", "\n"))
             ):

@@ -33,6 +33,8 @@ def tokens(usage: Usage) -> str:
 
 def lacks(usage: Usage) -> str:
     """A table's cell on why this is a lower bound."""
+    if usage.complete:
+        return ""
     counts: Counter[str] = Counter()
     for one in usage.reasons:
         counts[one.heading] += one.times

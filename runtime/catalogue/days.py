@@ -56,7 +56,7 @@ class Period(NamedTuple):
     def local(self, at: str) -> str:
         """An event's time to the minute, for people."""
         try:
-            return f"{datetime.fromisoformat(at).astimezone(self.zone):%Y-%m-%d %H:%M}"
+            return datetime.fromisoformat(at).astimezone(self.zone).isoformat(" ")[:16]
         except (ValueError, OverflowError):
             return at[:16]
 
