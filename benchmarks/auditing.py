@@ -88,13 +88,14 @@ def multiply(projects, target, times):
 
 
 @contextmanager
-def agentsview_server():
+def agentsview_server(log):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = ["agentsview", "serve", "--no-browser", "--no-update-check", "--port", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
+    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT) as server:
         try:
-            next(line for line in server.stdout if f":{port}" in line)
+            while f":{port}" not in log.read_text() and server.poll() is None:
+                time.sleep(0.1)
             time.sleep(10)  # It goes on working for a while after it has begun to listen.
             yield
         finally:
@@ -121,7 +122,7 @@ def beside_agentsview(projects, directory, rounds, search_target):
     ours = partial(from_nothing, store, RLMLOG, "import", projects, "--store", store)
     theirs = partial(from_nothing, home, "env", "AGENTSVIEW_NO_DAEMON=1", "agentsview", "sync")
     compare("first import, with the catalogue", ours, theirs, 4, rounds)
-    with agentsview_server():
+    with agentsview_server(directory / "agentsview.log"):
         theirs = partial(process_seconds, "agentsview", "usage", "daily", "--all", "--offline", "--no-sync", "--json")
         compare("usage by day", partial(rlmlog, store, "usage", "--by", "day", "--json"), theirs, 2)
         everywhere = ("--include-children", "--include-one-shot", "--include-automated")
