@@ -33,6 +33,7 @@ _COMMANDS = {
     "search": ("searching", "Find text in every session"),
     "catalogue": ("listing", "Bring the tables for your own SQL up to date"),
     "reprice": ("repricing", "Correct costs to your own prices, or to a newer table"),
+    "serve": ("serving", "Open a web app for the whole store"),
     "view": ("exporting", "Open a session as one self-contained web page"),
     "export": ("exporting", "Write a session as HTML, CSV, ATIF or OTLP"),
     "secrets": ("secrets", "Find likely credentials in any session, shown masked"),

@@ -10,6 +10,7 @@ from typing import get_args
 import click
 
 from rlmlog.adapters.cli.common import interruptible, report_oddities, session_argument, store_command
+from rlmlog.adapters.cli.desktop import open_on_desktop
 from rlmlog.adapters.cli.terminal import say, show
 from rlmlog.adapters.operations import exporting
 from rlmlog.core.ports.store import Store
@@ -51,18 +52,9 @@ async def view(store: Store, session: str, output: Path | None, no_open: bool) -
     result = await exporting.export(store, session, "html", output=page, up_to_damage=True)
     report_oddities(result.state)
     show(str(page))
-    if not no_open and not _open_on_desktop(page):
+    if not no_open and not open_on_desktop(str(page)):
         say("There is no desktop to open it on: copy the file to a machine with a browser.")
     if result.damage:
         raise result.damage
 
 
-def _open_on_desktop(page: Path) -> bool:
-    """Not `webbrowser`, which falls back to a text browser and waits for it."""
-    on_mac = sys.platform == "darwin"
-    opener = shutil.which("open" if on_mac else "xdg-open")
-    if not opener or not (on_mac or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
-        return False
-    nowhere = subprocess.DEVNULL
-    subprocess.Popen([opener, page], stdin=nowhere, stdout=nowhere, stderr=nowhere, start_new_session=True)
-    return True

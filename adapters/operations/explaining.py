@@ -16,60 +16,28 @@ from rlmlog.core.state import Agent
 from rlmlog.core.text import valid_unicode
 from rlmlog.core.usage import EXACT, FREE, UNKNOWN, Usage, total
 from rlmlog.projections.call_costs import CacheMiss, CallCost, CallCosts, ContextGrowth, CostSplit
+from rlmlog.projections.explanation import AgentActivity, Explanation
 from rlmlog.projections.state import State
 from rlmlog.projections.tool_activity import RepeatedCall, ResultSize, ToolAction, ToolActivity
 from rlmlog.runtime.log import tails
 from rlmlog.runtime.log.reading import Scan
-from rlmlog.runtime.log.replay import fold_checked, replay
-
-
-class AgentActivity(Struct, frozen=True):
-    id: str
-    name: str
-    parent: str | None
-    usage: Usage
-    """Its own, without its children's."""
-    calls: int
-    compactions: list[int]
-    commands: list[ToolAction]
-    reads: list[ToolAction]
-    writes: list[ToolAction]
-
-
-class Explanation(Struct, frozen=True):
-    """`calls` and `agents` are in the log's order, and the other lists have the largest first."""
-
-    session: str
-    total: Usage
-    """The sum of `calls`. It is also a lower bound where a call may be missing from them."""
-    split: CostSplit
-    calls: list[CallCost]
-    cache_misses: list[CacheMiss]
-    growth: list[ContextGrowth]
-    repeats: list[RepeatedCall]
-    results: list[ResultSize]
-    agents: list[AgentActivity]
-    forked_from: str | None
-    damage: str | None
-    """If set, only the events before that are explained."""
-    notes: list[str]
-    """What else was left out, or erased."""
-
-    @property
-    def dearest_calls(self) -> list[CallCost]:
-        return sorted(self.calls, key=lambda call: (call.usage.cost_usd or FREE, call.usage.total_tokens), reverse=True)
-
-    def as_json(self) -> Any:
-        return _as_json(self)
+from rlmlog.runtime.log.replay import fold_checked, replay, up_to
+from rlmlog.stores.threads import in_thread
 
 
 async def explain(store: Store, session: str) -> Explanation:
     """Reads the log once. Raises `DamagedLog` only if not even the first commit can be read."""
-    state, costs, tools, damage = State(), CallCosts(), ToolActivity(), None
+    return await explain_up_to(store, session, None, None)
+
+
+async def explain_up_to(store: Store, session: str, last: int | None, known: DamagedLog | None) -> Explanation:
+    """For a caller who has verified the events up to `last`, and may have found damage after them."""
+    state, costs, tools, damage = State(), CallCosts(), ToolActivity(), known and str(known)
     scan, erased = Scan(store, session), 0
     try:
         async with aclosing(scan.batches()) as batches:
             async for events, _ in batches:
+                events = up_to(events, last)
                 try:
                     await fold_checked(store, session, state, events)
                 except DamagedLog as broken:
@@ -80,16 +48,18 @@ async def explain(store: Store, session: str) -> Explanation:
                         costs.take(event)
                         tools.take(event)
                         erased += event.erased
+                if state.seq == last:
+                    break
     except DamagedLog as found:
         if not state.agents:
             raise
         damage = str(found)
     if not state.agents:
         await replay(store, session)  # It raises, and knows a missing session from an empty one.
-    if damage is None:
+    if damage is None and last is None:
         state.tail = await tails.judge(store, session, state.seq, scan.tail, await store.snapshot(session))
         tails.mark_totals(state)
-    return _explanation(session, state, costs, tools, damage, _notes(state, erased))
+    return await in_thread(lambda: _explanation(session, state, costs, tools, damage, _notes(state, erased)), abandon=True)
 
 
 def _notes(state: State, erased: int) -> list[str]:
@@ -140,11 +110,3 @@ def _explanation(
     )
 
 
-def _as_json(value: Any) -> Any:
-    if isinstance(value, Usage):
-        return value.as_json()
-    if isinstance(value, Struct):
-        return {name: _as_json(getattr(value, name)) for name in value.__struct_fields__}
-    if isinstance(value, Decimal):
-        return format(EXACT.normalize(value), "f")
-    return [*map(_as_json, value)] if isinstance(value, list) else value

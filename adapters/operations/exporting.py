@@ -12,7 +12,7 @@ from rlmlog.adapters.exporters.event_table import export_csv
 from rlmlog.adapters.exporters.output_file import write_whole
 from rlmlog.adapters.exporters.spans import export_otlp
 from rlmlog.adapters.exporters.trajectory import export_atif
-from rlmlog.adapters.exporters.viewer.page import export_html
+from rlmlog.adapters.operations.session_file import export_html
 from rlmlog.core.errors import DamagedLog, InvalidInput
 from rlmlog.core.ports.store import Store
 from rlmlog.projections.state import State
@@ -23,7 +23,6 @@ from rlmlog.stores.threads import in_thread
 
 ExportFormat = Literal["html", "csv", "atif", "otlp"]
 _EXPORTERS: dict[ExportFormat, Callable[[Timeline], bytes]] = {
-    "html": export_html,
     "csv": export_csv,
     "atif": export_atif,
     "otlp": export_otlp,
@@ -51,11 +50,18 @@ async def export(
     `with_text` adds replies, cells and their outputs to OTLP spans. With `up_to_damage`, a damaged session gives an
     HTML page of the events before the damage. No other format can say that it holds only a part.
     """
-    if not isinstance(format, str) or format not in _EXPORTERS:
+    if not isinstance(format, str) or format not in (*_EXPORTERS, 'html'):
         raise InvalidInput(f"format must be one of {', '.join(_EXPORTERS)}, not {format!r:.40}")
     if with_text and format != "otlp":
         raise InvalidInput("only the otlp format can be asked for its text: the others always hold it")
     path = None if output is None else Path(check_path(output, "output"))
+    if format == "html":
+        content, state, damage = await export_html(store, session)
+        if damage and not up_to_damage:
+            raise damage
+        if path is not None:
+            await in_thread(lambda: write_whole(path, content), abandon=path.is_fifo())
+        return Export(content, state, damage)
     timeline = await read_timeline(store, session)
     if timeline.damage and not (up_to_damage and format == "html"):
         raise timeline.damage

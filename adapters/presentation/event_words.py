@@ -66,7 +66,7 @@ def content(event: Event) -> str:
 def describe(event: Event, state: RuleState) -> str:
     """One line without the event's text. `state` names the agents, so it is folded at least up to the event."""
     spend = f" [{tokens(event.usage)}]" if isinstance(event, Metered) and event.usage else ""
-    return _happening(event, state) + spend + erasure_mark(event)
+    return happening(event, state) + spend + erasure_mark(event)
 
 
 def describe_with_cost(event: Event, state: RuleState, corrected: Usage | None) -> str:
@@ -76,7 +76,7 @@ def describe_with_cost(event: Event, state: RuleState, corrected: Usage | None) 
     if not isinstance(event, Metered) or (usage := corrected or event.usage) is None:
         return describe(event, state)
     spend = f" [{tokens(usage)}] {'cost unknown' if usage.cost_usd is None else dollars(usage)}"
-    return _happening(event, state) + spend + " (corrected)" * (corrected is not None) + erasure_mark(event)
+    return happening(event, state) + spend + " (corrected)" * (corrected is not None) + erasure_mark(event)
 
 
 def erasure_mark(event: Event) -> str:
@@ -86,7 +86,7 @@ def erasure_mark(event: Event) -> str:
     return " (redacted)" if event.body == kinds.NO_BODY else f" (redacted: {NOT_COVERED})"
 
 
-def _happening(event: Event, state: RuleState) -> str:
+def happening(event: Event, state: RuleState) -> str:
     match event:
         case kinds.SessionStarted():
             return f"session started ({event.mode}, format {event.format})"

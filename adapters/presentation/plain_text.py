@@ -6,6 +6,8 @@ from collections.abc import Collection, Sequence
 from itertools import repeat
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# Only the codes that set colours, clear to the line's end or hide the cursor. Any other could hide text, and is shown.
+_COLOUR_CODES = re.compile(r"\x1b\[(?:[0-9;:]*m|0?K|\?25[hl])")
 
 
 def safe(text: str) -> str:
@@ -14,9 +16,20 @@ def safe(text: str) -> str:
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
+def readable(text: str) -> str:
+    """As `safe`, without a terminal's colour codes."""
+    return safe(_COLOUR_CODES.sub("", text) if "\x1b" in text else text)
+
+
 def one_line(text: str, width: int) -> str:
     line = safe(" ".join(text[: 4 * width].split()))
     return line if len(line) <= width else line[: width - 1] + "…"
+
+
+def shortened(name: str, width: int) -> str:
+    """It loses its middle, as long names that start alike mostly differ at their ends."""
+    line = one_line(name, len(name) + 1)
+    return line if len(line) <= width else f"{line[: width // 2]}…{line[width // 2 + 1 - width :]}"
 
 
 MISSING = "missing"

@@ -115,6 +115,8 @@ class Store(Closing):
 
     in_memory = False
     """Whether its sessions end with this object. Their agents' files are then temporary too."""
+    location = ""
+    """What names it for `--store`, with no password. Pages show it in the commands that they suggest."""
     import_worker_location: str | None = None
     """If set, other processes may open the same store by giving this to `open_store`, to share a large import."""
 

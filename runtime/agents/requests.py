@@ -138,7 +138,8 @@ async def rebuild(
     async def fetch(wanted: int) -> Event:
         return (await reading.fetch(store, session, [wanted]))[wanted]
 
-    state = await replay(store, session, at=seq)
+    if not await reading.head_at(store, session, seq):
+        await replay(store, session, at=seq)  # It says whether the session is missing, or only the event.
     call = await fetch(getattr(await fetch(seq), "call", None) or seq)
     if not isinstance(call, ModelCalled):
         raise InvalidInput(
@@ -149,7 +150,7 @@ async def rebuild(
             f"the request of event {call.seq} was redacted: it held text that has since been erased, "
             "or a slice of a longer text that has lost some"
         )
-    state = state if call.seq == seq else await replay(store, session, at=call.seq)
+    state = await replay(store, session, at=call.seq)
     agent, recipe = state.agents[call.agent], msgspec.convert(call.body.data, Recipe)
     if recipe.rendering > RENDERING:
         raise NewerFormat(f"the request of event {call.seq} was made by a later rlmlog: upgrade rlmlog")

@@ -1,6 +1,7 @@
 """Checking a whole log: its chain, its rules and its accounts. No cache is trusted."""
 
 import re
+from collections.abc import Callable
 from contextlib import aclosing
 
 from msgspec import Struct
@@ -21,10 +22,10 @@ from rlmlog.core.format.lines import split
 from rlmlog.core.ports.store import Store
 from rlmlog.core.state import WORKING
 from rlmlog.core.usage import NOTHING, Tally, Usage, total
+from rlmlog.projections.fold import BrokenRule, fold
 from rlmlog.projections.state import State
 from rlmlog.runtime.log import tails
 from rlmlog.runtime.log.reading import Scan, not_found
-from rlmlog.runtime.log.replay import fold_checked
 
 
 class Verified(Struct, frozen=True):
@@ -45,29 +46,10 @@ async def verify(store: Store, session: str, *, head: str | None = None) -> Veri
     """
     if head is not None and not re.fullmatch("[0-9a-fA-F]{32,64}", head := str(head).strip()):
         raise InvalidInput("a head is a hash as verify prints it: 64 hex digits, or at least its first 32")
-    state, audit = State(), _Audit()
-    scan = Scan(store, session, bodies=False)
-    snapshot = await store.snapshot(session)
-    noted, noted_at = (head or "").lower().encode(), None
-    async with aclosing(scan.batches()) as scanned:
-        async for events, lines in scanned:
-            for event in events:
-                if problem := audit.check(state, event):
-                    raise DamagedLog(session, event.seq, problem, await store.locate(session, event.seq))
-                await fold_checked(store, session, state, [event])
-            if noted and noted_at is None:
-                hashes = zip(events, (split(line)[1] for line in lines), strict=True)
-                noted_at = next((event.seq for event, digest in hashes if digest.startswith(noted)), None)
-            state.head = split(lines[-1])[1].decode()
-    state.tail = tail = await tails.judge(store, session, state.seq, scan.tail, snapshot)
-    if tail and not tail.harmless:
-        hint = "" if tail.is_loss else ". If a crash cut it, the next writer records that and goes on"
-        raise DamagedLog(session, tail.after + 1, f"{tail}{hint}", await store.locate(session, tail.after + 1))
-    if not state.seq:
-        raise not_found(session)
-    if problem := audit.reconcile(state):
-        raise DamagedLog(session, state.seq, problem)
-    if noted and noted_at is None:
+    verifier = Verifier(store, session, noted=(head or "").lower().encode())
+    await verifier.advance()
+    state, audit, noted_at = verifier.state, verifier.audit, verifier.noted_at
+    if head and noted_at is None:
         raise HeadMissing(
             f"no event of session {session} has the hash {head}: the log was rewritten or shortened since that was "
             f"noted. It now ends at event {state.seq} with {state.head}"
@@ -75,6 +57,59 @@ async def verify(store: Store, session: str, *, head: str | None = None) -> Veri
     if noted_at and (since := sorted(seq for seq, at in audit.erased_at.items() if seq <= noted_at < at)):
         raise ErasedSince(session, noted_at, since)
     return Verified(state, len(audit.remains), noted_at, audit.remains)
+
+
+class Verifier:
+    """Checks a log, and later what has been added to it. After an erasure, start a new one."""
+
+    def __init__(self, store: Store, session: str, *, noted: bytes = b"") -> None:
+        self._store, self._session, self._noted = store, session, noted
+        self.state, self.audit = State(), _Audit()
+        self.noted_at: int | None = None
+
+    async def advance(self, each: Callable[[Event], None] | None = None, *, until: int | None = None) -> None:
+        """`each` gets every event that holds, just after it is folded. With `until`, the rest is left unread.
+
+        The checks whose cost follows the whole session's size are made only at the end of the first pass.
+        """
+        store, session, state = self._store, self._session, self.state
+        scan, is_first_pass = Scan(store, session, state.seq, bodies=False), not state.seq
+        snapshot = await store.snapshot(session) if is_first_pass else None
+        async with aclosing(scan.batches()) as scanned:
+            async for events, lines in scanned:
+                if until is not None:
+                    events = events[: until - state.seq]
+                if problem := self._take(events, lines, each):
+                    raise DamagedLog(session, state.seq + 1, problem, await store.locate(session, state.seq + 1))
+                if state.seq == until:
+                    return
+        state.tail = tail = await tails.judge(store, session, state.seq, scan.tail, snapshot)
+        if tail and not tail.harmless:
+            hint = "" if tail.is_loss else ". If a crash cut it, the next writer records that and goes on"
+            raise DamagedLog(session, tail.after + 1, f"{tail}{hint}", await store.locate(session, tail.after + 1))
+        if not state.seq:
+            raise not_found(session)
+        if is_first_pass and (problem := self.audit.reconcile(state)):
+            raise DamagedLog(session, state.seq, problem)
+
+    def _take(self, events: list[Event], lines: list[bytes], each: Callable[[Event], None] | None) -> str | None:
+        """What is wrong with the first event that does not hold."""
+        state, check, before, problem = self.state, self.audit.check, self.state.seq, None
+        try:
+            for event in events:
+                if problem := check(state, event):
+                    break
+                fold(state, (event,))
+                if each:
+                    each(event)
+        except BrokenRule as broken:
+            problem = str(broken)
+        if taken := lines[: state.seq - before]:
+            state.head = split(taken[-1])[1].decode()
+        if self._noted and self.noted_at is None:
+            noted = (seq for seq, line in enumerate(taken, before + 1) if split(line)[1].startswith(self._noted))
+            self.noted_at = next(noted, None)
+        return problem
 
 
 class _Audit:

@@ -8,5 +8,5 @@ __all__ = ["JsonlStore", "open_location"]
 
 def open_location(path: str) -> JsonlStore:
     store = JsonlStore(store_path(path))
-    store.import_worker_location = f"jsonl:{store.path}"
+    store.location = store.import_worker_location = f"jsonl:{store.path}"
     return store

@@ -8,11 +8,12 @@ except ImportError:
     raise MissingExtra("postgres") from None
 
 from rlmlog.stores.postgres.store import PostgresStore
+from rlmlog.stores.postgres.url import without_password
 
 __all__ = ["PostgresStore", "open_location"]
 
 
 def open_location(address: str) -> PostgresStore:
     store = PostgresStore(url := f"postgresql:{address}")
-    store.import_worker_location = url
+    store.location, store.import_worker_location = without_password(url), url
     return store

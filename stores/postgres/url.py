@@ -3,7 +3,7 @@
 import os
 import re
 from typing import Any, NamedTuple
-from urllib.parse import unquote
+from urllib.parse import quote, unquote, urlencode
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
@@ -53,6 +53,13 @@ def parse(url: str) -> Address:
         unquote(schemas[-1]) if schemas else None,
         {str(password) for password in passwords if password},
     )
+
+
+def without_password(url: str) -> str:
+    """It is built anew from the few parameters that name the store, so that no other can get into it."""
+    parameters, schema, _ = parse(url)
+    named = {key: parameters.get(key) for key in ("host", "port", "dbname", "user", "service")} | {"schema": schema}
+    return f"postgresql://?{urlencode({key: value for key, value in named.items() if value}, quote_via=quote)}"
 
 
 def check_schema(schema: str) -> str:

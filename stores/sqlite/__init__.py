@@ -8,5 +8,5 @@ __all__ = ["SqliteStore", "open_location"]
 
 def open_location(path: str) -> SqliteStore:
     store = SqliteStore(store_path(path))
-    store.import_worker_location = f"sqlite:{store.path}"
+    store.location = store.import_worker_location = f"sqlite:{store.path}"
     return store
