@@ -13,9 +13,13 @@ if TYPE_CHECKING:
     from rlmlog.adapters.operations.copying import copy_all as copy_all
     from rlmlog.adapters.operations.explaining import explain as explain
     from rlmlog.adapters.operations.exporting import export as export
+    from rlmlog.adapters.operations.following import follow_store as follow_store
     from rlmlog.adapters.operations.handle import RunHandle as RunHandle
     from rlmlog.adapters.operations.handle import TextDelta as TextDelta
     from rlmlog.adapters.operations.importing import import_transcripts as import_transcripts
+    from rlmlog.adapters.operations.listing import count_sessions as count_sessions
+    from rlmlog.adapters.operations.listing import label_values as label_values
+    from rlmlog.adapters.operations.listing import sessions as sessions
     from rlmlog.adapters.operations.pruning import prune as prune
     from rlmlog.adapters.operations.redacting import redact as redact
     from rlmlog.adapters.operations.redacting import redact_all as redact_all
@@ -47,7 +51,6 @@ if TYPE_CHECKING:
     from rlmlog.projections.state import State as State
     from rlmlog.runtime.audit.copying import fork as fork
     from rlmlog.runtime.audit.verification import verify as verify
-    from rlmlog.runtime.catalogue.listing import sessions as sessions
     from rlmlog.runtime.catalogue.refreshing import build_catalogue as build_catalogue
     from rlmlog.runtime.log.reading import events as events
     from rlmlog.runtime.log.replay import replay as replay
@@ -77,12 +80,15 @@ _HOMES = {
     "context": "runtime.session.contexts",
     "copy": "adapters.operations.copying",
     "copy_all": "adapters.operations.copying",
+    "count_sessions": "adapters.operations.listing",
     "decide": "adapters.operations.steering",
     "events": "runtime.log.reading",
     "explain": "adapters.operations.explaining",
     "export": "adapters.operations.exporting",
+    "follow_store": "adapters.operations.following",
     "fork": "runtime.audit.copying",
     "import_transcripts": "adapters.operations.importing",
+    "label_values": "adapters.operations.listing",
     "open_store": "stores",
     "prune": "adapters.operations.pruning",
     "redact": "adapters.operations.redacting",
@@ -95,7 +101,7 @@ _HOMES = {
     "run": "adapters.operations.running",
     "seal": "adapters.operations.sealing",
     "search": "adapters.operations.searching",
-    "sessions": "runtime.catalogue.listing",
+    "sessions": "adapters.operations.listing",
     "secrets": "adapters.operations.secrets",
     "send": "adapters.operations.steering",
     "start": "adapters.operations.running",

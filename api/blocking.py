@@ -21,12 +21,14 @@ __all__ = [
     "context",
     "copy",
     "copy_all",
+    "count_sessions",
     "decide",
     "events",
     "explain",
     "export",
     "fork",
     "import_transcripts",
+    "label_values",
     "open_store",
     "prune",
     "redact",
@@ -63,11 +65,13 @@ build_catalogue = blocking_call(rlmlog.build_catalogue)
 approvals = blocking_call(rlmlog.approvals)
 cancel = blocking_call(rlmlog.cancel)
 context = blocking_call(rlmlog.context)
+count_sessions = blocking_call(rlmlog.count_sessions)
 decide = blocking_call(rlmlog.decide)
 explain = blocking_call(rlmlog.explain)
 export = blocking_call(rlmlog.export)
 fork = blocking_call(rlmlog.fork)
 import_transcripts = blocking_call(rlmlog.import_transcripts)
+label_values = blocking_call(rlmlog.label_values)
 prune = blocking_call(rlmlog.prune)
 redact = blocking_call(rlmlog.redact)
 redact_all = blocking_call(rlmlog.redact_all)

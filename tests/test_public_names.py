@@ -15,9 +15,9 @@ from rlmlog import blocking, errors, plugins
 from rlmlog.stores import BUILT_IN
 
 CHECKOUT = Path(__file__).parents[1]
-FUNCTIONS = """approvals build_catalogue cancel context copy copy_all decide events explain export fork
-    import_transcripts open_store prune redact redact_all remove replay reprice request resume run seal search secrets
-    send sessions start submit usage verify verify_all watch_transcripts"""
+FUNCTIONS = """approvals build_catalogue cancel context copy copy_all count_sessions decide events explain export fork
+    import_transcripts label_values open_store prune redact redact_all remove replay reprice request resume run seal
+    search secrets send sessions start submit usage verify verify_all watch_transcripts"""
 CLASSES = "Event Projection RlmlogError Session State Store ToolCall Turn Usage Writer"
 CLASSES += " ApprovalRequest Decision RunHandle TextDelta"
 ERRORS = """BadSettings DamagedLog DepthLimit Displaced HeadMissing InvalidInput KernelError LimitReached MissingExtra
@@ -32,7 +32,7 @@ PLUGINS = """CellResult CompactionStep Content DataShape EndStep Footprint HostC
 @pytest.mark.parametrize(
     ("module", "names", "page"),
     [
-        (rlmlog, f"{FUNCTIONS} {CLASSES} blocking errors plugins", "api.md"),
+        (rlmlog, f"{FUNCTIONS} {CLASSES} follow_store blocking errors plugins", "api.md"),
         (blocking, f"{FUNCTIONS} RunHandle Session Store", "api.md"),
         (plugins, PLUGINS, "plugins.md"),
     ],

@@ -28,7 +28,7 @@ from rlmlog.core.usage import NOTHING, UNKNOWN, Usage, total
 from rlmlog.runtime.audit.ledger import Ledger, read_ledger
 from rlmlog.runtime.catalogue.days import as_time
 from rlmlog.runtime.catalogue.listing import sessions
-from rlmlog.runtime.catalogue.refreshing import ask
+from rlmlog.runtime.catalogue.refreshing import ask_afresh
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.log.summaries import Summary
 from rlmlog.runtime.pricing.table import staleness
@@ -132,7 +132,7 @@ async def import_found(
     for summary in stored:
         if (outcome := outcomes.get(summary.session)) and outcome.result != "failed":
             outcome.agents, outcome.total, started[summary.session] = summary.agents, summary.total, summary.started_at
-    unpriced, last_day = await ask(store, partial(_prices_needed, started), calls=True)
+    unpriced, last_day = await ask_afresh(store, partial(_prices_needed, started), calls=True)
     listed = sorted(outcomes.values(), key=lambda one: (started.get(one.session, ""), one.session))
     return ImportReport(listed, unreadable, sorted(unpriced), skipped, None if table else staleness(last_day), changed)
 

@@ -18,7 +18,7 @@ from rlmlog.runtime.audit.ledger import remember
 from rlmlog.runtime.audit.redaction import erase_all_text
 from rlmlog.runtime.catalogue.days import Day, Period, Zone, as_time, checked_day
 from rlmlog.runtime.catalogue.listing import sessions_where, summaries
-from rlmlog.runtime.catalogue.refreshing import ask
+from rlmlog.runtime.catalogue.refreshing import ask_afresh
 from rlmlog.runtime.log.replay import replay
 from rlmlog.runtime.log.summaries import Summary
 from rlmlog.runtime.log.tails import require_whole
@@ -55,16 +55,18 @@ async def prune(
     """
     if (day := checked_day(before, "before")) is None:
         raise InvalidInput("before must be a date, such as 2027-01-31")
-    where = sessions_where(check_labels(labels), period := Period.of(since, until, tz))
-    where.add(f"last_active < {where.mark(limit := as_time(period.start_of(day)))} AND damage = ''")
-    where.add("has_text = 1" if keep_spend else "TRUE")
+    wanted, period = check_labels(labels), Period.of(since, until, tz)
+    limit = as_time(period.start_of(day))
 
     async def plan(catalogue: Catalogue) -> Pruning:
+        where = sessions_where(catalogue, wanted, period)
+        where.add(f"last_active < {where.mark(limit)} AND damage = ''")
+        where.add("has_text = 1" if keep_spend else "TRUE")
         old = await summaries(catalogue, f"WHERE {where} ORDER BY last_active, id", where.arguments)
         damaged = await catalogue.query("SELECT id, damage FROM @.sessions WHERE damage <> '' ORDER BY id")
         return Pruning(old, {session: f"its age is unknown, as it is damaged: {why}" for session, why in damaged})
 
-    planned = await ask(store, plan, calls=True)
+    planned = await ask_afresh(store, plan, calls=True)
     bills = {row.group["session"]: row.usage for row in (await usage(store)).rows} if planned.sessions else {}
     planned.total = total(bills.get(one.session, NOTHING) for one in planned.sessions)
     if dry_run:

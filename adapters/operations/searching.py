@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from contextlib import aclosing
 
 from msgspec import Struct
@@ -16,10 +16,10 @@ from rlmlog.core.ports.catalogue import Catalogue, Rows
 from rlmlog.core.ports.store import Found, Store
 from rlmlog.core.required_words import DISGUISES, required_words, telling_words
 from rlmlog.core.spellings import unescapings
-from rlmlog.core.text import check_labels, valid_unicode
+from rlmlog.core.text import valid_unicode
 from rlmlog.runtime.catalogue.days import Day, Period, Zone
-from rlmlog.runtime.catalogue.listing import check_page, sessions_where
-from rlmlog.runtime.catalogue.refreshing import ask
+from rlmlog.runtime.catalogue.follower import ask
+from rlmlog.runtime.catalogue.listing import Wanted, check_page, check_wanted, ever_labelled, sessions_where
 from rlmlog.stores.word_search import holds, lines_holding
 
 SCOPES: dict[str, tuple[Kind, ...]] = {
@@ -68,24 +68,29 @@ async def search(
     within: str | Iterable[str] = (),
     tool: str | None = None,
     session: str | None = None,
-    labels: Mapping[str, str] | None = None,
+    labels: Wanted | None = None,
     since: Day = None,
     until: Day = None,
     tz: Zone = None,
     limit: int | None = None,
+    offset: int = 0,
 ) -> Hits:
     """`within` names `SCOPES`. `labels` and the days are those of the event, and `tool` is a name in any case."""
     matcher, wanted, period = (
         _Matcher(text, regex, case_sensitive, within),
-        check_labels(labels),
+        check_wanted(labels),
         Period.of(since, until, tz),
     )
-    check_page(limit)
-    where, (start, end) = sessions_where(wanted, period, latest=False), period.times
-    if session is not None:
-        where.add(f"id = {where.mark(session)}")
+    check_page(limit, offset)
+    start, end = period.times
 
     async def find(catalogue: Catalogue) -> Hits:
+        where = sessions_where(catalogue, {}, period)
+        for key, value in wanted.items():
+            if value is not None:
+                where.add(f"id IN ({ever_labelled(where, key, value)})")
+        if session is not None:
+            where.add(f"id = {where.mark(session)}")
         query = f"SELECT id, events FROM @.sessions WHERE {where} ORDER BY updated_at DESC, id DESC"
         lengths: dict[str, int] = dict(await catalogue.query(query, *where.arguments))
         hits = Hits()
@@ -111,11 +116,13 @@ async def search(
                             hit, wanted
                         ):
                             hits.append(hit)
-                        if len(hits) == limit:
+                        if len(hits) - offset == limit:
                             return hits
         return hits
 
-    return await ask(store, find, calls=True)
+    hits = await ask(store, find, calls=True)
+    del hits[:offset]
+    return hits
 
 
 async def lines_that_may_hold(
@@ -199,8 +206,9 @@ class _Details:
             self._tools = hit.session, dict(await self._catalogue.query(query, hit.session))
         return self._tools[1].get(hit.seq)
 
-    async def has(self, hit: Hit, labels: Mapping[str, str]) -> bool:
+    async def has(self, hit: Hit, labels: Wanted) -> bool:
         if labels and self._labels[0] != hit.session:
             query = "SELECT since, key, value FROM @.labels WHERE session = $1 ORDER BY since"
             self._labels = hit.session, await self._catalogue.query(query, hit.session)
-        return labels.items() <= {key: value for since, key, value in self._labels[1] if since <= hit.seq}.items()
+        had = {key: value for since, key, value in self._labels[1] if since <= hit.seq}
+        return all(had.get(key) == value for key, value in labels.items())

@@ -12,12 +12,12 @@ from rlmlog.core.errors import InvalidInput
 from rlmlog.core.missing import Missing
 from rlmlog.core.ports.catalogue import Catalogue, Rows
 from rlmlog.core.ports.store import Store
-from rlmlog.core.text import check_label, check_labels
+from rlmlog.core.text import check_label
 from rlmlog.core.usage import EXACT, UNKNOWN, Usage, total
 from rlmlog.runtime.audit.shared_spend import Shared, shared_events
 from rlmlog.runtime.catalogue.days import Day, Period, Zone, as_time
-from rlmlog.runtime.catalogue.listing import LEDGER, Where, check_page
-from rlmlog.runtime.catalogue.refreshing import ask
+from rlmlog.runtime.catalogue.follower import ask
+from rlmlog.runtime.catalogue.listing import LEDGER, Wanted, Where, check_page, check_wanted, ever_labelled
 from rlmlog.runtime.catalogue.rows import add_counts, add_decimals
 from rlmlog.runtime.pricing.table import staleness
 
@@ -67,7 +67,7 @@ async def usage(
     since: Day = None,
     until: Day = None,
     tz: Zone = None,
-    labels: Mapping[str, str] | None = None,
+    labels: Wanted | None = None,
     sort: Order = "group",
     limit: int | None = None,
 ) -> UsageReport:
@@ -75,7 +75,7 @@ async def usage(
 
     Both days are included. A session that cannot be read always counts as unknown, as it may match.
     """
-    columns, wanted, period = _columns(by), check_labels(labels), Period.of(since, until, tz)
+    columns, wanted, period = _columns(by), check_wanted(labels), Period.of(since, until, tz)
     check_page(limit)
     if sort not in get_args(Order):
         raise InvalidInput(f"sort must be one of {', '.join(get_args(Order))}, not {sort!r:.40}")
@@ -101,6 +101,17 @@ async def usage(
     return await ask(store, report, calls=True)
 
 
+async def spenders(
+    store: Store, catalogue: Catalogue, where: Where, labels: Wanted, period: Period, model: str | None
+) -> str:
+    """A query for the sessions under which `usage` counts anything with these labels, days and model."""
+    unsettled = await catalogue.query(
+        "SELECT id FROM @.sessions WHERE (damage <> '' OR unsettled = 1) AND unsettled = 1"
+    )
+    copies = await shared_events(store, catalogue)
+    return _Query(catalogue, period, copies, [one for (one,) in unsettled], where).spenders(labels, model)
+
+
 def _columns(by: str | Sequence[str]) -> tuple[str, ...]:
     columns: list[str] = []
     for group in by if isinstance(by, list | tuple) and by else [by]:
@@ -115,16 +126,20 @@ def _columns(by: str | Sequence[str]) -> tuple[str, ...]:
 class _Query:
     """A row of its result has the groups, what they are ordered by, and then the figures that `_sum` reads."""
 
-    def __init__(self, catalogue: Catalogue, period: Period, copies: dict[str, Shared], unsettled: list[str]) -> None:
-        self._catalogue, self._period, self._where = catalogue, period, Where()
+    def __init__(
+        self,
+        catalogue: Catalogue,
+        period: Period,
+        copies: dict[str, Shared],
+        unsettled: list[str],
+        where: Where | None = None,
+    ) -> None:
+        self._catalogue, self._period, self._where = catalogue, period, where or Where()
         self._copies, self._unsettled = copies, unsettled
 
-    def grouped(self, columns: tuple[str, ...], labels: Mapping[str, str]) -> tuple[str, list[object]]:
+    def grouped(self, columns: tuple[str, ...], labels: Wanted) -> tuple[str, list[object]]:
         where, join_lines = self._where, self._catalogue.join_lines.format
-        for key, value in labels.items():
-            key_mark, value_mark = where.mark(key), where.mark(value)
-            where.add(f"session IN (SELECT session FROM @.labels WHERE key = {key_mark} AND value = {value_mark})")
-            where.add(f"{self._label(key_mark)} = {value_mark}")
+        where.add(self._having(labels))
         groups = [self._group(column) for column in columns]
         places = [str(place) for place, column in enumerate(columns, 1)]
         order = [
@@ -136,6 +151,23 @@ class _Query:
         spent = self._spent(splits_sessions=bool(labels or {*columns} - {"session", "agent", "name", "model"}))
         statement = f"SELECT {', '.join(selected)} FROM ({spent}) AS spent WHERE {where} GROUP BY {', '.join(places)}"
         return statement, where.arguments
+
+    def spenders(self, labels: Wanted, model: str | None) -> str:
+        chosen = self._having(labels) + (
+            "" if model is None else f" AND coalesce(model, '') = {self._where.mark(model)}"
+        )
+        return f"SELECT session FROM ({self._spent(splits_sessions=True)}) AS spent WHERE {chosen}"
+
+    def _having(self, labels: Wanted) -> str:
+        conditions = ["TRUE"]
+        for key, value in labels.items():
+            label = self._label(self._where.mark(key))
+            if value is None:
+                conditions.append(f"{label} IS NULL")
+            else:
+                conditions.append(f"session IN ({ever_labelled(self._where, key, value)})")
+                conditions.append(f"{label} = {self._where.mark(value)}")
+        return " AND ".join(conditions)
 
     def _group(self, column: str) -> str:
         if column in _PERIODS:

@@ -2,7 +2,8 @@
 
 Any number of processes may bring it up to date at once, and none holds a lock while it reads a log. A write counts only
 if the session's `revision` and the catalogue's `generation` are still those that its author saw before reading. Each
-erasure starts a new generation, so text that was read before it cannot be written after it.
+erasure starts a new generation, so text that was read before it cannot be written after it. The table `state`
+has that `generation`, and `changes`, which rises with each write.
 """
 
 from abc import ABC, abstractmethod
@@ -50,6 +51,14 @@ class SessionRow(Struct, gc=False):
     has_text: int = 0
     damage: str = ""
     """Why it cannot be read, or why its last events cannot."""
+    complete: int = 0
+    folded: str = ""
+    """Its id and title without case."""
+    labelled: str = ""
+    """Its latest labels, and in `models` those of its calls, a line each. A listing then needs no join."""
+    models: str = ""
+    written: int = 0
+    """The catalogue's `changes` once this was written. The catalogue sets it."""
 
 
 class LabelRow(Struct, gc=False):
@@ -156,6 +165,8 @@ class Catalogue(ABC):
     location: str
     join_lines: str
     """The SQL aggregate that joins the values of column `{}` with line ends."""
+    position: str
+    """The SQL function that says where one text has another, or 0."""
 
     @abstractmethod
     async def stale(self, store: "Store", *, calls: bool, create: bool) -> Staleness:

@@ -1,6 +1,7 @@
 """Choosing sessions: by their labels, days and status, and by the start of an id."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Literal, get_args
 
 from rlmlog.core.errors import InvalidInput, SessionNotFound
@@ -9,11 +10,15 @@ from rlmlog.core.ports.catalogue import Catalogue, CatalogueUnavailable
 from rlmlog.core.ports.store import Store
 from rlmlog.core.text import check_labels, is_session_id
 from rlmlog.runtime.catalogue.days import Day, Period, Zone
-from rlmlog.runtime.catalogue.refreshing import ask, forget_all
+from rlmlog.runtime.catalogue.follower import ask, live_sessions
+from rlmlog.runtime.catalogue.refreshing import ask_afresh, forget_all
+from rlmlog.runtime.catalogue.rows import folded, label_line, model_line
 from rlmlog.runtime.log.reading import head_at, not_found
 from rlmlog.runtime.log.summaries import SUMMARIES, Summary
 
 Order = Literal["updated", "started", "cost", "tokens", "events", "agents"]
+Wanted = Mapping[str, str | None]
+"""Labels to choose by. A value of None asks for no such label."""
 STATUSES = (*get_args(Status), "paused", "damaged")
 LEDGER = "_forgotten-"
 """Starts the id of each log in which a store remembers removals and erasures. Listings leave those out."""
@@ -38,17 +43,29 @@ class Where:
         return " AND ".join(self._conditions)
 
 
-def sessions_where(labels: Mapping[str, str], period: Period, *, latest: bool = True) -> Where:
-    """Those that were active in the period and have the labels, or without `latest`, that ever had them."""
+def check_wanted(labels: Wanted | None) -> dict[str, str | None]:
+    """Labels to choose by."""
+    if not isinstance(labels, Mapping):
+        return {**check_labels(labels)}
+    check_labels({key: "any" if value is None else value for key, value in labels.items()})
+    return {**labels}
+
+
+def sessions_where(catalogue: Catalogue, labels: Wanted, period: Period) -> Where:
+    """Those that were active in the period, and whose latest labels these are."""
     where = Where()
     where.add(f"substr(id, 1, {len(LEDGER)}) <> '{LEDGER}'")
     for key, value in labels.items():
-        pair = f"key = {where.mark(key)} AND value = {where.mark(value)}"
-        where.add(f"id IN (SELECT session FROM @.labels WHERE {pair}{' AND latest = 1' * latest})")
+        where.add(f"{catalogue.position}(labelled, {where.mark(label_line(key, value))}) {'>' if value else '='} 0")
     if period.is_bounded:
         start, end = map(where.mark, period.times)
         where.add(f"last_active >= {start} AND first_active < {end} AND events > 0")
     return where
+
+
+def ever_labelled(where: Where, key: str, value: str) -> str:
+    """A query for the sessions that have had this label."""
+    return f"SELECT session FROM @.labels WHERE key = {where.mark(key)} AND value = {where.mark(value)}"
 
 
 def check_page(limit: int | None, offset: int = 0) -> None:
@@ -58,36 +75,95 @@ def check_page(limit: int | None, offset: int = 0) -> None:
         raise InvalidInput(f"offset must be a whole number from 0, not {offset!r:.40}")
 
 
+@dataclass(frozen=True)
+class Choice:
+    """Which sessions to list or count."""
+
+    labels: Wanted
+    period: Period
+    status: str | None = None
+    model: str | None = None
+    complete: bool | None = None
+    live: bool | None = None
+    title: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.status is not None and self.status not in STATUSES:
+            raise InvalidInput(f"status must be one of {', '.join(STATUSES)}, not {self.status!r:.40}")
+        for name, kind in (("model", str), ("title", str), ("complete", bool), ("live", bool)):
+            if not isinstance(given := getattr(self, name), kind | None):
+                raise InvalidInput(f"{name} must be a {kind.__name__} or None, not {given!r:.40}")
+
+    @property
+    def needs_calls(self) -> bool:
+        return self.period.is_bounded or self.model is not None
+
+    async def where(self, store: Store, catalogue: Catalogue) -> Where:
+        where = sessions_where(catalogue, self.labels, self.period)
+        if self.status is not None:
+            where.add(f"status = {where.mark(self.status)}")
+        if self.complete is not None:
+            where.add(f"complete = {int(self.complete)}")
+        if self.model is not None:
+            where.add(f"{catalogue.position}(models, {where.mark(model_line(self.model))}) > 0")
+        if self.title:
+            where.add(f"{catalogue.position}(folded, {where.mark(folded(self.title))}) > 0")
+        if self.live is not None:
+            held = ", ".join(map(where.mark, sorted(await live_sessions(store, catalogue)))) or "''"
+            where.add(f"id {'IN' if self.live else 'NOT IN'} ({held})")
+        return where
+
+    async def count(self, store: Store) -> int:
+        async def counted(catalogue: Catalogue) -> int:
+            where = await self.where(store, catalogue)
+            [(count,)] = await catalogue.query(f"SELECT count(*) FROM @.sessions WHERE {where}", *where.arguments)
+            return int(count)
+
+        return await ask(store, counted, calls=self.needs_calls)
+
+    async def page(
+        self,
+        store: Store,
+        sort: Order = "updated",
+        reverse: bool = False,
+        limit: int | None = None,
+        offset: int = 0,
+        *,
+        afresh: bool = False,
+    ) -> list[Summary]:
+        check_page(limit, offset)
+        if sort not in get_args(Order):
+            raise InvalidInput(f"sort must be one of {', '.join(get_args(Order))}, not {sort!r:.40}")
+        way = "ASC" if reverse else "DESC"
+        order = f"ORDER BY {_COLUMNS.get(sort, sort)} {way}, id {way}"
+
+        async def chosen(catalogue: Catalogue) -> list[Summary]:
+            where = await self.where(store, catalogue)
+            choice = f"WHERE {where} {order} LIMIT {min(limit or 2**62, 2**62)} OFFSET {min(offset, 2**61)}"
+            if limit:  # Sorting is much quicker without the summaries.
+                choice = f"WHERE id IN (SELECT id FROM @.sessions {choice}) {order}"
+            return await summaries(catalogue, choice, where.arguments)
+
+        listed = await (ask_afresh if afresh else ask)(store, chosen, calls=self.needs_calls)
+        if live := await store.live([one.session for one in listed]):
+            for one in listed:
+                one.live = one.session in live
+        return listed
+
+
 async def sessions(
     store: Store,
     *,
-    labels: Mapping[str, str] | None = None,
+    labels: Wanted | None = None,
     since: Day = None,
     until: Day = None,
     tz: Zone = None,
     status: str | None = None,
-    sort: Order = "updated",
-    reverse: bool = False,
     limit: int | None = None,
-    offset: int = 0,
 ) -> list[Summary]:
-    """The sessions that have all these labels and were active on those days, the newest or largest first."""
-    check_page(limit, offset)
-    where = sessions_where(check_labels(labels), period := Period.of(since, until, tz))
-    if sort not in get_args(Order):
-        raise InvalidInput(f"sort must be one of {', '.join(get_args(Order))}, not {sort!r:.40}")
-    if status is not None:
-        if status not in STATUSES:
-            raise InvalidInput(f"status must be one of {', '.join(STATUSES)}, not {status!r:.40}")
-        where.add(f"status = {where.mark(status)}")
-    way = "ASC" if reverse else "DESC"
-    choice = f"""WHERE {where} ORDER BY {_COLUMNS.get(sort, sort)} {way}, id {way}
-                 LIMIT {min(limit or 2**62, 2**62)} OFFSET {min(offset, 2**61)}"""
-    listed = await ask(store, lambda catalogue: summaries(catalogue, choice, where.arguments), calls=period.is_bounded)
-    if live := await store.live([one.session for one in listed]):
-        for one in listed:
-            one.live = one.session in live
-    return listed
+    """For operations that act on the answer, so it never lags. Users call the one in `operations.listing`."""
+    choice = Choice(check_wanted(labels), Period.of(since, until, tz), status)
+    return await choice.page(store, limit=limit, afresh=True)
 
 
 async def summaries(catalogue: Catalogue, choice: str, arguments: Sequence[object]) -> list[Summary]:

@@ -40,7 +40,7 @@ _NO_EVENTS = "it has no events: a fork, copy or rm was stopped half-way, or its 
 _in_memory: WeakKeyDictionary[Store, Catalogue] = WeakKeyDictionary()
 
 
-async def ask(store: Store, question: Callable[[Catalogue], Awaitable[T]], *, calls: bool = False) -> T:
+async def ask_afresh(store: Store, question: Callable[[Catalogue], Awaitable[T]], *, calls: bool = False) -> T:
     """The answer from an up-to-date catalogue. Without `calls`, it may read only sessions, labels and gaps."""
     if (shared := check_store(store).catalogue()) is not None:
         with contextlib.suppress(CatalogueUnavailable):
@@ -171,7 +171,7 @@ class _Refresh:
                 return None
             entry = summary_entry(Summary(session, "damaged", reason), "", revision, known)
         row = entry.sessions[0]
-        return None if known and replace(row, revision=known.revision) == known else entry
+        return None if known and replace(row, revision=known.revision, written=known.written) == known else entry
 
     async def _index(self, entry: CatalogueEntry) -> None:
         row, waiting = entry.sessions[0], []

@@ -74,6 +74,13 @@ def summary_entry(summary: Summary, stamp: str, revision: int, known: SessionRow
         stamp,
         revision,
         unsettled=int(summary.is_unsettled),
+        complete=int(total.complete),
+        folded=folded(f"{session}\n{summary.title}"),
+        labelled="".join(
+            label_line(key, history[-1][1])
+            for key, history in summary.label_history.items()
+            if history and history[-1][1] is not None
+        ),
     )
     entry = CatalogueEntry(known.revision if known else None, [row], from_start=summary.status == "damaged")
     if entry.from_start:
@@ -81,7 +88,7 @@ def summary_entry(summary: Summary, stamp: str, revision: int, known: SessionRow
     elif known:
         row.first_active, row.last_active, row.origin = known.first_active, known.last_active, known.origin
         row.indexed, row.indexed_head, row.has_text = known.indexed, known.indexed_head, known.has_text
-        row.behind = int(known.indexed_head != summary.head)
+        row.behind, row.models = int(known.indexed_head != summary.head), known.models
     entry.labels = [
         LabelRow(session, key, since if place else 0, value, int(place == len(history) - 1))
         for key, history in summary.label_history.items()
@@ -93,6 +100,23 @@ def summary_entry(summary: Summary, stamp: str, revision: int, known: SessionRow
         entry.gaps.append(GapRow(session, doubt.seq, doubt.agent, doubt.model, 0, 0, lacking, None if is_now else mark))
     _date_gaps(entry)
     return entry
+
+
+def folded(text: str) -> str:
+    return _storable(text).casefold()
+
+
+def label_line(key: str, value: str | None) -> str:
+    """Without a value, how that key's line starts."""
+    return f"\n{_quoted(key)}{'' if value is None else _quoted(value)}"
+
+
+def model_line(model: str | None) -> str:
+    return f"\n{_quoted(model or '')}"
+
+
+def _quoted(text: str) -> str:
+    return msgspec.json.encode(valid_unicode(text)).decode()
 
 
 def _date_gaps(entry: CatalogueEntry) -> None:
@@ -112,7 +136,7 @@ class Indexer:
         self._tools: dict[tuple[int, int], ToolCallRow] = {}
         if not self._after:
             entry.from_start, entry.agents = True, [AgentRow(self._row.id, ROOT, 1, ROOT, None)]
-            self._row.first_active, self._row.last_active, self._row.has_text = "", "", 0
+            self._row.first_active, self._row.last_active, self._row.has_text, self._row.models = "", "", 0, ""
 
     def take(self, events: list[Event], lines: list[bytes]) -> None:
         row, times = self._row, []
@@ -151,6 +175,8 @@ class Indexer:
         for call in entry.calls:
             alike[call.agent, call.model, call.epoch, bisect_right(changes, call.seq)].append(call)
         entry.spend, self._row.behind = [*map(_sum_of, alike.values())], 0
+        for line in map(model_line, dict.fromkeys(quarter.model for quarter in entry.spend)):
+            self._row.models += "" if line in self._row.models else line
 
     def _called(self, event: Message, line: bytes) -> None:
         try:

@@ -8,7 +8,6 @@ import contextlib
 import itertools
 import os
 import sqlite3
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -22,6 +21,7 @@ from rlmlog.core.errors import StoreError
 from rlmlog.core.ports.catalogue import Catalogue, CatalogueEntry, CatalogueUnavailable, Rows, Staleness
 from rlmlog.core.ports.store import Store
 from rlmlog.stores import git
+from rlmlog.stores.catalogue.shared_lock import SharedLock
 from rlmlog.stores.catalogue.tables import INDEXES, TABLES, VERSION
 from rlmlog.stores.process_forks import disconnect_at_forks
 from rlmlog.stores.threads import in_thread, owns_the_loop
@@ -38,15 +38,22 @@ _UNUSABLE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR
 _STAMPS = "SELECT group_concat(id || ' ' || stamp, char(10)) FROM sessions"
 _ALWAYS_DUE = "SELECT id, stamp FROM sessions WHERE stamp = ''"
 _BEHIND = " UNION ALL SELECT id, stamp FROM sessions WHERE behind = 1"
+_INDEXES = INDEXES | {
+    # All that a listing chooses or sorts by, so that it reads no other rows than those of its page.
+    "by_update": """sessions (updated_at, id, status, complete, events, agents, tokens, cost_usd, started_at,
+                              first_active, last_active, models, labelled, folded)""",
+    "by_label": "labels (key, value, latest)",
+    "by_time": "spend (epoch)",
+}
 _DEFINITIONS = (
-    "CREATE TABLE state (generation INTEGER, overall TEXT)",
-    "INSERT INTO state VALUES (random(), '')",
+    "CREATE TABLE state (generation INTEGER, changes INTEGER, overall TEXT)",
+    "INSERT INTO state VALUES (random(), 0, '')",
     *(
         f"CREATE TABLE {table.name} ({table.columns(_TYPES)}, PRIMARY KEY ({', '.join(table.key)}))"
         + " WITHOUT ROWID" * (table.name != "sessions")
         for table in TABLES
     ),
-    *(f"CREATE INDEX {name} ON {definition}" for name, definition in INDEXES.items()),
+    *(f"CREATE INDEX {name} ON {definition}" for name, definition in _INDEXES.items()),
     f"PRAGMA user_version = {VERSION}",
 )
 
@@ -55,11 +62,12 @@ class SqliteCatalogue(Catalogue):
     """Without a `path` it is in memory, and starts as a copy of the file `seed` if that can be read."""
 
     join_lines = "group_concat({}, char(10))"
+    position = "instr"
 
     def __init__(self, path: str | None, seed: str | None = None) -> None:
         self._path, self._seed, self.location = path, seed, path or "memory"
         self._memory: sqlite3.Connection | None = None
-        self._in_use = threading.Lock()
+        self._in_use = SharedLock()
         disconnect_at_forks(self)
 
     def seed(self) -> str | None:
@@ -98,14 +106,17 @@ class SqliteCatalogue(Catalogue):
 
     async def write(self, generation: int, entries: Sequence[CatalogueEntry]) -> list[str]:
         def write_all(connection: sqlite3.Connection) -> list[str]:
-            is_current = connection.execute("SELECT generation FROM state").fetchall() == [(generation,)]
+            [(current, changes)] = connection.execute("SELECT generation, changes FROM state")
+            changes = max(changes + 1, time.time_ns() // 1000)  # No count repeats, even in a file that was restored.
             lost, won = [], []
             for entry in entries:
-                session = entry.sessions[0].id
+                session, entry.sessions[0].written = entry.sessions[0].id, changes
                 (revision,) = connection.execute(
                     "SELECT (SELECT revision FROM sessions WHERE id = ?)", (session,)
                 ).fetchone()
-                won.append(entry) if is_current and revision == entry.was else lost.append(session)
+                won.append(entry) if current == generation and revision == entry.was else lost.append(session)
+            if won:
+                connection.execute("UPDATE state SET changes = ?", (changes,))
             for table in TABLES:
                 old = (entry for entry in won if entry.was is not None and (table.is_replaced or entry.from_start))
                 delete = f"DELETE FROM {table.name} WHERE {table.key[0]} = ?"
@@ -134,7 +145,7 @@ class SqliteCatalogue(Catalogue):
 
     @contextlib.contextmanager
     def disconnected(self) -> Iterator[None]:
-        with self._in_use:
+        with self._in_use.alone():
             yield
 
     async def _erase(self, work: Callable[[sqlite3.Connection], object], begin: str | None) -> None:
@@ -155,8 +166,9 @@ class SqliteCatalogue(Catalogue):
         return await in_thread(lambda: self._run(work, "DEFERRED"), abandon=True)
 
     def _run(self, work: Callable[[sqlite3.Connection], T], begin: str | None, deadline: float | None = None) -> T:
+        turn = self._in_use.shared if self._path and begin == "DEFERRED" else self._in_use.alone
         try:
-            with self._in_use, self._connected(0 if deadline else _WAIT_SECONDS) as connection, connection:
+            with turn(), self._connected(0 if deadline else _WAIT_SECONDS) as connection, connection:
                 if begin:
                     connection.execute(f"BEGIN {begin}")
                 if connection.execute("PRAGMA user_version").fetchall() != [(VERSION,)]:
@@ -194,6 +206,7 @@ class SqliteCatalogue(Catalogue):
                 if source.execute("PRAGMA user_version").fetchall() == [(VERSION,)]:
                     source.backup(copy)
                     if copy.execute("PRAGMA quick_check(1)").fetchall() == [("ok",)]:
+                        copy.execute("UPDATE state SET generation = random()")  # From here on it is another one.
                         return copy
             copy.close()
         return _with_tables(sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False))

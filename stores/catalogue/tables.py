@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 
 from rlmlog.core.ports.catalogue import AgentRow, CallRow, GapRow, LabelRow, QuarterRow, SessionRow, ToolCallRow
 
-VERSION = 1
+VERSION = 2
 """Raise it with any change to the tables, to what fills them or to a summary. The catalogue is then built again."""
 
 
@@ -33,11 +33,12 @@ TABLES = (
     CatalogueTable("tool_calls", ToolCallRow, ("session", "seq", "position"), False),
 )
 INDEXES = {
-    "by_update": "sessions (updated_at, id)",
+    "by_start": "sessions (started_at, id)",
+    "by_write": "sessions (written, id)",
     "by_stamp": "sessions (id, stamp)",
     "by_origin": "sessions (origin)",
     "by_behind": "sessions (id) WHERE behind = 1",
     "by_no_stamp": "sessions (id) WHERE stamp = ''",
     "by_doubt": "sessions (id) WHERE damage <> '' OR unsettled = 1",
-    "by_label": "labels (key, latest, session)",
 }
+"""Each database adds its own for listings, labels and days: PostgreSQL's cannot hold a long text."""

@@ -15,11 +15,17 @@ PREFIX = "rlmlog_catalogue_"
 _TYPES = {str: 'text COLLATE "C"', int: "bigint", float: "double precision", bytes: "bytea"}
 _RANDOM = "(random() * 2 ^ 52)::bigint"
 _WITH_TEXT = {
-    "sessions": ("title", "summary"),
+    "sessions": ("title", "summary", "folded", "labelled"),
     "labels": ("key", "value"),
     "agents": ("name",),
     "tool_calls": ("name",),
 }
+_INDEXES = INDEXES | {
+    "by_update": "sessions (updated_at, id)",
+    "by_label": "labels USING hash (value)",
+    "by_time": "spend (epoch)",
+}
+_COMPUTED = {"summary": "decode(encode(summary, 'escape'), 'base64')", "written": "(SELECT changes FROM @.state)"}
 _MARK = f"{PREFIX}version_{VERSION}"
 _ALL = {_MARK, f"{PREFIX}state", *(PREFIX + table.name for table in TABLES)}
 
@@ -27,7 +33,7 @@ _ALL = {_MARK, f"{PREFIX}state", *(PREFIX + table.name for table in TABLES)}
 def _store_rows(table: CatalogueTable) -> str:
     """The statements that write one table's rows of the entries in `won`."""
     fields = table.row.__struct_fields__
-    values = ", ".join("decode(encode(summary, 'escape'), 'base64')" if name == "summary" else name for name in fields)
+    values = ", ".join(_COMPUTED.get(name, name) for name in fields)
     changes = ", ".join(f"{name} = excluded.{name}" for name in fields if name not in table.key)
     return f"""
         DELETE FROM @.{table.name} WHERE {table.key[0]} = ANY({"won" if table.is_replaced else "restarted"});
@@ -48,10 +54,10 @@ def _definitions() -> str:
         for column in columns
     )
     return f"""
-        CREATE TABLE @.state (generation bigint);
-        INSERT INTO @.state VALUES ({_RANDOM});
+        CREATE TABLE @.state (generation bigint, changes bigint);
+        INSERT INTO @.state VALUES ({_RANDOM}, 0);
         {" ".join(tables)} {" ".join(unsampled)}
-        {" ".join(f"CREATE INDEX {PREFIX}{name} ON @.{definition};" for name, definition in INDEXES.items())}
+        {" ".join(f"CREATE INDEX {PREFIX}{name} ON @.{definition};" for name, definition in _INDEXES.items())}
         CREATE OR REPLACE FUNCTION @.write_{VERSION}(
             seen bigint, ids text[], revisions bigint[], restarted text[],
             {", ".join(f"new_{table.name} bytea" for table in TABLES)}, OUT won text[]
@@ -60,6 +66,7 @@ def _definitions() -> str:
             won := ARRAY(SELECT given.id FROM unnest(ids, revisions) AS given (id, was) WHERE FOUND
                          AND was IS NOT DISTINCT FROM (SELECT revision FROM @.sessions WHERE id = given.id));
             restarted := ARRAY(SELECT unnest(restarted) INTERSECT SELECT unnest(won));
+            UPDATE @.state SET changes = changes + 1 WHERE cardinality(won) > 0;
             {"".join(map(_store_rows, TABLES))}
         END $$;
         CREATE OR REPLACE FUNCTION @.forget(ids text[]) RETURNS void LANGUAGE plpgsql AS $$ BEGIN
@@ -73,6 +80,7 @@ class PostgresCatalogue(Catalogue):
     """`stamps` is the query for each session's id and stamp."""
 
     join_lines = "string_agg({}, chr(10))"
+    position = "strpos"
 
     def __init__(self, database: Connections, stamps: str, has_layout: Callable[[], Awaitable[bool]]) -> None:
         self._has_layout = has_layout

@@ -49,7 +49,7 @@ async def counted_by_hand(store):
 async def answers(store):
     report = await rlmlog.usage(store, by=["session", "day", "label:user"], tz=ZONE)
     query = "SELECT * FROM @.tool_calls ORDER BY session, seq, position"
-    tools = await refreshing.ask(store, lambda catalogue: catalogue.query(query), calls=True)
+    tools = await refreshing.ask_afresh(store, lambda catalogue: catalogue.query(query), calls=True)
     return {(*row.group.values(),): row.usage for row in report.rows}, await rlmlog.sessions(store), tools
 
 
