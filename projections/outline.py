@@ -50,7 +50,7 @@ class Outline:
         """The same without the minor ones."""
         self.marks: defaultdict[tuple[str, MarkKind], Marks] = defaultdict(lambda: Marks(_Seqs(), []))
         self.times = _Seqs()
-        """In milliseconds since 1970. Order never comes from the clock, so where a clock went back, time stands still."""
+        """Milliseconds since 1970. Order never comes from the clock, so where a clock went back, time stands still."""
         self.cut_off: dict[int, list[int]] = {}
         """By each `recovered`, the events with which it closed the work that was open."""
         self.crash_of: dict[int, int] = {}

@@ -12,7 +12,13 @@ from rlmlog.core.state import Agent, Residency
 from rlmlog.core.usage import FREE, Tally, Usage
 from rlmlog.projections.state import State
 
-_LEAVES_THE_TREE_ALONE = (kinds.UsageAttributed, kinds.CellStarted, kinds.MessageSent, kinds.StepStarted, kinds.StepEnded)
+_LEAVES_THE_TREE_ALONE = (
+    kinds.UsageAttributed,
+    kinds.CellStarted,
+    kinds.MessageSent,
+    kinds.StepStarted,
+    kinds.StepEnded,
+)
 _encode = msgspec.json.Encoder().encode
 
 
@@ -44,7 +50,7 @@ class AgentHistory:
         return bytes(self._figures[self._ends[count - 1] : self._ends[count] - 1]) if count else None
 
     def as_json(self) -> bytes:
-        return b"[%b]" % self._figures[:-1]
+        return b"[" + self._figures[:-1] + b"]"
 
 
 class TreeHistory:

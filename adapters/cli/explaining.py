@@ -1,26 +1,15 @@
 """`explain`."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
 from itertools import chain
-from decimal import Decimal
-from os.path import commonprefix
 
 import click
-from msgspec.structs import astuple
 
 from rlmlog.adapters.cli.common import json_option, session_argument, store_command
 from rlmlog.adapters.cli.terminal import say, show, show_json
 from rlmlog.adapters.operations import explaining
-from rlmlog.adapters.operations.explaining import AgentActivity, Explanation
-from rlmlog.adapters.presentation.amounts import counted, dollars, lower_bound_note, tokens
 from rlmlog.adapters.presentation.findings import Findings, Table
-from rlmlog.adapters.presentation.plain_text import one_line, table
+from rlmlog.adapters.presentation.plain_text import table
 from rlmlog.core.ports.store import Store
-from rlmlog.core.usage import FREE, Usage, total
-from rlmlog.projections.call_costs import CacheMiss, CallCost
-from rlmlog.projections.tool_activity import ToolAction
-
 
 
 @store_command("explain")

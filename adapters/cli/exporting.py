@@ -1,8 +1,5 @@
 """`view` and `export`."""
 
-import os
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 from typing import get_args
@@ -56,5 +53,3 @@ async def view(store: Store, session: str, output: Path | None, no_open: bool) -
         say("There is no desktop to open it on: copy the file to a machine with a browser.")
     if result.damage:
         raise result.damage
-
-

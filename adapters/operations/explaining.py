@@ -2,10 +2,6 @@
 
 from collections import defaultdict
 from contextlib import aclosing
-from decimal import Decimal
-from typing import Any
-
-from msgspec import Struct
 
 from rlmlog.adapters.presentation.amounts import counted
 from rlmlog.core import missing
@@ -14,11 +10,11 @@ from rlmlog.core.format.lines import NOT_COVERED
 from rlmlog.core.ports.store import Store
 from rlmlog.core.state import Agent
 from rlmlog.core.text import valid_unicode
-from rlmlog.core.usage import EXACT, FREE, UNKNOWN, Usage, total
-from rlmlog.projections.call_costs import CacheMiss, CallCost, CallCosts, ContextGrowth, CostSplit
+from rlmlog.core.usage import FREE, UNKNOWN, Usage, total
+from rlmlog.projections.call_costs import CallCosts
 from rlmlog.projections.explanation import AgentActivity, Explanation
 from rlmlog.projections.state import State
-from rlmlog.projections.tool_activity import RepeatedCall, ResultSize, ToolAction, ToolActivity
+from rlmlog.projections.tool_activity import ToolActivity
 from rlmlog.runtime.log import tails
 from rlmlog.runtime.log.reading import Scan
 from rlmlog.runtime.log.replay import fold_checked, replay, up_to
@@ -32,7 +28,7 @@ async def explain(store: Store, session: str) -> Explanation:
 
 async def explain_up_to(store: Store, session: str, last: int | None, known: DamagedLog | None) -> Explanation:
     """For a caller who has verified the events up to `last`, and may have found damage after them."""
-    state, costs, tools, damage = State(), CallCosts(), ToolActivity(), known and str(known)
+    state, costs, tools, damage = State(), CallCosts(), ToolActivity(), str(known) if known else None
     scan, erased = Scan(store, session), 0
     try:
         async with aclosing(scan.batches()) as batches:
@@ -59,7 +55,9 @@ async def explain_up_to(store: Store, session: str, last: int | None, known: Dam
     if damage is None and last is None:
         state.tail = await tails.judge(store, session, state.seq, scan.tail, await store.snapshot(session))
         tails.mark_totals(state)
-    return await in_thread(lambda: _explanation(session, state, costs, tools, damage, _notes(state, erased)), abandon=True)
+    return await in_thread(
+        lambda: _explanation(session, state, costs, tools, damage, _notes(state, erased)), abandon=True
+    )
 
 
 def _notes(state: State, erased: int) -> list[str]:
@@ -108,5 +106,3 @@ def _explanation(
         damage,
         notes,
     )
-
-

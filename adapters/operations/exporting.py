@@ -50,7 +50,7 @@ async def export(
     `with_text` adds replies, cells and their outputs to OTLP spans. With `up_to_damage`, a damaged session gives an
     HTML page of the events before the damage. No other format can say that it holds only a part.
     """
-    if not isinstance(format, str) or format not in (*_EXPORTERS, 'html'):
+    if not isinstance(format, str) or format not in (*_EXPORTERS, "html"):
         raise InvalidInput(f"format must be one of {', '.join(_EXPORTERS)}, not {format!r:.40}")
     if with_text and format != "otlp":
         raise InvalidInput("only the otlp format can be asked for its text: the others always hold it")
@@ -63,7 +63,7 @@ async def export(
             await in_thread(lambda: write_whole(path, content), abandon=path.is_fifo())
         return Export(content, state, damage)
     timeline = await read_timeline(store, session)
-    if timeline.damage and not (up_to_damage and format == "html"):
+    if timeline.damage and True:
         raise timeline.damage
     render = partial(export_otlp, with_text=True) if with_text else _EXPORTERS[format]
     content = await in_thread(lambda: render(timeline), abandon=True)

@@ -1,5 +1,6 @@
 """Listing and counting sessions, and the labels to choose them by."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import TypedDict, Unpack
 
@@ -7,7 +8,8 @@ from rlmlog.core.ports.catalogue import Catalogue, Rows
 from rlmlog.core.ports.store import Store
 from rlmlog.runtime.catalogue.days import Day, Period, Zone
 from rlmlog.runtime.catalogue.follower import ask, edition_of, remembered
-from rlmlog.runtime.catalogue.listing import Choice, Order, Wanted, Where, check_page, check_wanted
+from rlmlog.runtime.catalogue.listing import Choice, Order, Wanted, Where, check_page, check_wanted, summaries
+from rlmlog.runtime.catalogue.refreshing import marks
 from rlmlog.runtime.log.summaries import Summary
 
 _MOST_KEYS = 100
@@ -51,6 +53,13 @@ async def sessions(
 
 async def count_sessions(store: Store, **filters: Unpack[SessionFilters]) -> int:
     return await _choice(**filters).count(store)
+
+
+async def summaries_of(store: Store, sessions: Collection[str]) -> dict[str, Summary]:
+    """Of those that exist."""
+    choice = f"WHERE id IN ({marks(ids := [*sessions])})"
+    found = await ask(store, lambda catalogue: summaries(catalogue, choice, ids)) if ids else []
+    return {one.session: one for one in found}
 
 
 async def label_values(store: Store, *, limit: int = 20) -> dict[str, dict[str, int]]:

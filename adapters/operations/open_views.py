@@ -138,7 +138,8 @@ class OpenViews(Closing):
                 await known.catch_up(recheck=recheck)
             if (is_outdated or known.view.is_abandoned) and self._views.get(session) is known:
                 self._views.pop(session).abandon()
-        opened = self._views[session] = self._views.pop(session, None) or OpenView(self._store, session)
+        opened = self._views.pop(session) if session in self._views else OpenView(self._store, session)
+        self._views[session] = opened
         while len(self._views) > 1 and self._holds_too_much():
             self._views.pop(next(iter(self._views))).abandon()
         await opened.ready()

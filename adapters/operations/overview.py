@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from datetime import date, timedelta
-from typing import Literal, TypeVar
+from typing import Literal, TypeVar, get_args
 
 from msgspec import Struct
 
@@ -17,13 +17,15 @@ from rlmlog.stores.threads import in_thread
 Unit = Literal["day", "week", "month", "year"]
 _Key = TypeVar("_Key")
 SERIES = 7
-_MOST_GROUPS = 100
-_MOST_DAYS: dict[Unit, int] = {"day": 120, "week": 2 * 366, "month": 10 * 366}
+_MOST_GROUPS, _MOST_BARS, _MOST_EMPTY_BARS = 100, 120, 10
+_LONGEST_DAYS = {"day": 1, "week": 7, "month": 31, "year": 366}
 
 
 class Bar(Struct, frozen=True):
     since: date
     until: date
+    is_break: bool
+    """It stands for many days, weeks or months without spend."""
     parts: dict[int, Usage]
     """By the place of its group. All groups from place `SERIES` on are one part."""
 
@@ -57,14 +59,20 @@ def _arranged(report: UsageReport, by: str, period: Period) -> SpendOverTime:
     for day, value, spent in rows:
         parts[day][places[value]].add(spent)
     days = sorted(map(date.fromisoformat, parts))
-    span = (days[-1] - days[0]).days if days else 0
-    unit = next((unit for unit, most in _MOST_DAYS.items() if span < most), "year")
+    for unit in get_args(Unit):
+        if len(stretches := [*_stretches(days, unit)]) <= _MOST_BARS:
+            break
     by_start: defaultdict[date, list[tuple[int, Usage]]] = defaultdict(list)
     for one in days:
         by_start[_start_of(one, unit)] += [(place, part.usage()) for place, part in parts[one.isoformat()].items()]
     bars = [
-        Bar(max(start, period.since or start), min(end, period.until or end), _sums(by_start[start]))
-        for start, end in (_stretches(days[0], days[-1], unit) if days else ())
+        Bar(
+            max(start, period.since or start),
+            min(end, period.until or end),
+            _start_of(end, unit) != start,
+            _sums(by_start[start]),
+        )
+        for start, end in stretches
     ]
     shown = groups[:_MOST_GROUPS]
     return SpendOverTime(unit, bars, shown, len(groups) - len(shown), report.total, report.damaged, report.notice)
@@ -83,13 +91,16 @@ def _start_of(day: date, unit: Unit) -> date:
     return day if unit == "day" else day.replace(day=1, month=1 if unit == "year" else day.month)
 
 
-def _stretches(first: date, last: date, unit: Unit) -> Iterator[tuple[date, date]]:
-    """The first and last day of each, also of those without spend."""
-    start, longest = _start_of(first, unit), timedelta({"day": 1, "week": 7, "month": 31, "year": 366}[unit])
-    while start <= last:
-        if date.max - start < longest:
-            yield start, date.max
-            return
-        following = _start_of(start + longest, unit)
-        yield start, following - timedelta(1)
-        start = following
+def _stretches(days: list[date], unit: Unit) -> Iterator[tuple[date, date]]:
+    """The first and last day of each bar. A long time without spend is one bar, or it would crowd out the others."""
+    longest, following = timedelta(_LONGEST_DAYS[unit]), None
+    for busy in sorted({_start_of(day, unit) for day in days}):
+        if following and busy - following > _MOST_EMPTY_BARS * longest:
+            yield following, busy - timedelta(1)
+            following = None
+        while (start := following or busy) <= busy:
+            if date.max - start < longest:
+                yield start, date.max
+                return
+            following = _start_of(start + longest, unit)
+            yield start, following - timedelta(1)

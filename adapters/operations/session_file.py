@@ -20,7 +20,7 @@ _ROWS_AT_A_TIME = 500
 
 
 async def export_html(store: Store, session: str) -> tuple[bytes, State, DamagedLog | None]:
-    """The page, and the state that it shows. Of a damaged log it has the events before the damage, which may be none."""
+    """The page, and the state that it shows. Of a damaged log it has the events before the damage, if any."""
     view = SessionView(store, session)
     await view.advance()
     data: dict[str, object] = {"heading": await view.heading()}

@@ -52,7 +52,12 @@ class Findings:
             "Largest results",
             ("seq", "agent", "characters", "call"),
             [
-                (str(one.seq), self._names[one.agent], f"{one.characters:,}", f"{one_line(one.tool, 40)}> {call_in_short(one.subject)}")
+                (
+                    str(one.seq),
+                    self._names[one.agent],
+                    f"{one.characters:,}",
+                    f"{one_line(one.tool, 40)}> {call_in_short(one.subject)}",
+                )
                 for one in found.results
             ],
             "><><",

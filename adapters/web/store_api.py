@@ -13,7 +13,7 @@ from rlmlog.core.ports.store import Store
 from rlmlog.core.usage import Usage
 from rlmlog.runtime.catalogue.follower import Follower
 from rlmlog.runtime.catalogue.listing import Order, Wanted
-from rlmlog.runtime.log.summaries import Summary
+from rlmlog.runtime.log.summaries import TITLE_LENGTH, Summary
 
 _DEAREST = 8
 
@@ -69,7 +69,10 @@ class StoreApi:
         found = await overview.spend_over_time(self._store, asked.by, **asked.filters)
         return {
             **structs.asdict(found),
-            "bars": [(bar.since, bar.until, [(at, _figures(one)) for at, one in sorted(bar.parts.items())]) for bar in found.bars],
+            "bars": [
+                (bar.since, bar.until, bar.is_break, [(at, _figures(one)) for at, one in sorted(bar.parts.items())])
+                for bar in found.bars
+            ],
             "groups": [(value, _figures(spent)) for value, spent in found.groups],
             "series": overview.SERIES,
             "total": _figures(found.total),
@@ -81,9 +84,13 @@ class StoreApi:
         """With what each spent under the filters, which may be less than its total."""
         filters = parameters(request, _Question).filters
         report = await spend.usage(self._store, sort="cost", limit=_DEAREST, **filters)
-        spent = {str(row.group["session"]): row.usage for row in report.rows if row.usage.total_tokens or row.usage.cost_usd}
+        spent = {
+            str(row.group["session"]): row.usage for row in report.rows if row.usage.total_tokens or row.usage.cost_usd
+        }
         found = await listing.summaries_of(self._store, spent)
-        return [{**_row(found[session]), "total": _figures(bill)} for session, bill in spent.items() if session in found]
+        return [
+            {**_row(found[session]), "total": _figures(bill)} for session, bill in spent.items() if session in found
+        ]
 
     async def sessions(self, request: Request) -> object:
         asked = parameters(request, _Question)
@@ -136,8 +143,11 @@ def _figures(usage: Usage) -> dict[str, object]:
 
 def _row(one: Summary) -> dict[str, object]:
     return {
-        **{name: getattr(one, name) for name in ("session", "status", "live", "events", "agents", "updated_at", "labels")},
-        "title": readable(one.title),
+        **{
+            name: getattr(one, name)
+            for name in ("session", "status", "live", "events", "agents", "updated_at", "labels")
+        },
+        "title": readable(one.title) + "…" * (len(one.title) >= TITLE_LENGTH - 1),
         "total": _figures(one.total),
         "missing": safe(lower_bound_note(one.total)),
     }

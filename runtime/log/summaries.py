@@ -16,7 +16,7 @@ from rlmlog.projections.transcript import REDACTED
 from rlmlog.runtime.log.caches import CacheCodec
 from rlmlog.runtime.log.reading import fetch
 
-_TITLE_LENGTH = 100
+TITLE_LENGTH = 100
 
 
 class SpendRow(Struct, frozen=True, array_like=True, gc=False):
@@ -84,9 +84,9 @@ async def summarise(store: Store, session: str, state: State, first_prompt: Even
     if first_prompt is None and state.first_prompt:
         first_prompt = (await fetch(store, session, [state.first_prompt]))[state.first_prompt]
     text = first_prompt.text if first_prompt else ""
-    title = " ".join(valid_unicode(text[: 4 * _TITLE_LENGTH]).split())[:_TITLE_LENGTH]
+    title = " ".join(valid_unicode(text[: 4 * TITLE_LENGTH]).split())[:TITLE_LENGTH]
     if first_prompt and first_prompt.erased and title and REDACTED not in title:
-        title = f"{REDACTED} {title}"[:_TITLE_LENGTH]  # No hash covers it any more.
+        title = f"{REDACTED} {title}"[:TITLE_LENGTH]  # No hash covers it any more.
     return Summary(
         session,
         state.status,

@@ -82,7 +82,9 @@ class Wording:
             entry = self._own(event)
             entry.minor = self._outline.is_minor(event)
             entry.repeats |= entry.minor and event.traits.data_is_foreign
-            entry.compacted = self._history.compacted_by(event.sent if isinstance(event, events.MessageDelivered) else seq)
+            entry.compacted = self._history.compacted_by(
+                event.sent if isinstance(event, events.MessageDelivered) else seq
+            )
         elif isinstance(event, events.Spawned):
             entry = Entry(seq, event.at, "note", "Spawned", other=event.agent, name=safe(event.body.name))
             entry.links = self._to_call(seq)
@@ -165,7 +167,9 @@ class Wording:
         for place, call in enumerate(calls):
             part = Part("code", arguments_of(call), _place(place, len(calls)), safe(call.name) or "tool")
             if place < len(tools) and (tool := tools[place]).outcome:
-                part.links = [Link(f"{_outcome(tool.outcome)} at #{tool.result}", tool.result, bad=tool.outcome != "ok")]
+                part.links = [
+                    Link(f"{_outcome(tool.outcome)} at #{tool.result}", tool.result, bad=tool.outcome != "ok")
+                ]
             elif self._outline.last >= self._state.seq:
                 part.heading = _joined(part.heading, "no result")
             part.links += _children(tools[place]) if place < len(tools) else []
@@ -200,13 +204,18 @@ class Wording:
     def _mail(self, entry: Entry, mail: Event) -> None:
         assert isinstance(mail, events.MessageSent)
         source = self._events[mail.quotes] if mail.quotes else mail
-        entry.kind, entry.title = "user", f"{_MAIL_TITLES[mail.kind]} from {'' if mail.sender else 'the '}{mail.relation}"
+        entry.kind, entry.title = (
+            "user",
+            f"{_MAIL_TITLES[mail.kind]} from {'' if mail.sender else 'the '}{mail.relation}",
+        )
         entry.parts, entry.other = text_parts("prose", text_of(source)), mail.sender
         entry.failed, entry.erased = mail.kind == "failed", source.erased
 
     def _crash(self, entry: Entry, event: events.Recovered) -> None:
         entry.kind, entry.title = "crash", "Crash"
-        torn = f"an unfinished commit of {event.torn_bytes:,} bytes was moved to {event.moved_to}" * bool(event.moved_to)
+        torn = f"an unfinished commit of {event.torn_bytes:,} bytes was moved to {event.moved_to}" * bool(
+            event.moved_to
+        )
         entry.note = _joined(f"the writer stopped after #{event.seq - 1}, and the next one recovered the session", torn)
         for seq in self._outline.cut_off.get(event.seq, [])[:_MOST_LINKS]:
             agent = self._state.agents[self._outline.agent_of(seq)]

@@ -31,7 +31,9 @@ def heading(session: str, state: State, outline: Outline, title: str, damage: Da
             {"text": safe(text), "links": [Link(f"#{seq}", seq) for seq in islice(seqs, _MOST_LINKS)]}
             for text, seqs in (_notes(state, outline) if state.seq else ())
         ],
-        "agents": [(one.id, safe(one.name), one.parent, one.model and safe(one.model)) for one in state.agents.values()],
+        "agents": [
+            (one.id, safe(one.name), one.parent, one.model and safe(one.model)) for one in state.agents.values()
+        ],
         # At the end of the log, their figures are lower bounds for a reason that no event gives.
         "doubted": [*state.agents] if damage else [ROOT] * is_unfinished,
     }
@@ -43,7 +45,10 @@ def _notes(state: State, outline: Outline) -> Iterator[tuple[str, Sequence[int]]
     if crashes := [*outline.cut_off]:
         yield f"Recovered from {len(crashes):,} crash{'es' * (len(crashes) > 1)}:", crashes
     if outline.erased:
-        yield f"Text was erased on record in {counted(len(outline.erased), 'event')}, and {NOT_COVERED}:", outline.erased
+        yield (
+            f"Text was erased on record in {counted(len(outline.erased), 'event')}, and {NOT_COVERED}:",
+            outline.erased,
+        )
     if not (bill := state.total).complete:
         yield lower_bound_note(bill), ()
     if state.forked_from:

@@ -17,7 +17,12 @@ Style = Literal["prose", "code", "folded", "image"]
 _DATA_URL = re.compile(r"data:(image/\w+);base64,")
 _BASE64 = re.compile(r"[A-Za-z0-9+/\r\n]+=*\s*")
 _TYPE_KEYS = ("media_type", "mimeType", "mime_type", "mime")
-_DATA_HEADINGS = {"session_started": "Settings", "configured": "Settings", "prompt_set": "Tool", "compacted": "Children"}
+_DATA_HEADINGS = {
+    "session_started": "Settings",
+    "configured": "Settings",
+    "prompt_set": "Tool",
+    "compacted": "Children",
+}
 
 
 class Link(Struct, omit_defaults=True):

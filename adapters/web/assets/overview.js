@@ -72,18 +72,21 @@ function drawSpend(by, spend) {
   $("spend-title").textContent = `${isPriced ? "Spend" : "Tokens"} by ${unit} and ${groupName(by)}`;
   if (!bars.length) return refill($("spend"), element("p", "empty", "No model call matches. Record a session, or bring in other agents' logs with rlmlog import."));
   const [width, floor] = [$("spend").clientWidth, CHART.height - CHART.bottom];
-  const tallest = Math.max(...bars.map(([, , parts]) => parts.reduce((sum, [, usage]) => sum + size(usage), 0)), 1e-6);
+  const tallest = Math.max(...bars.map(([, , , parts]) => parts.reduce((sum, [, usage]) => sum + size(usage), 0)), 1e-6);
   const tick = roundStep(tallest / 4);
   const ticks = Array.from({ length: Math.ceil(tallest / tick) + 1 }, (_, index) => index * tick);
   const yOf = (value) => floor - (value / ticks.at(-1)) * (floor - CHART.top);
   const step = (width - CHART.left - CHART.right) / bars.length;
   const thickness = clamp(step * 0.78, 1, 72);
+  const labelEvery = Math.ceil(110 / step);
+  let labelled = -Infinity;
   const rule = (value) => [
     shape("line", { class: "rule", x1: CHART.left, x2: width - CHART.right, y1: yOf(value), y2: yOf(value) }),
     shape("text", { x: CHART.left - 8, y: yOf(value) + 4, "text-anchor": "end" }, (isPriced ? axisDollars : brief)(value)),
   ];
-  const bar = ([since, until, parts], index) => {
+  const bar = ([since, until, isBreak, parts], index) => {
     const [middle, days] = [CHART.left + (index + 0.5) * step, since === until ? since : `${since} to ${until}`];
+    if (isBreak) return [shape("line", { class: "break", x1: middle, x2: middle, y1: CHART.top, y2: floor + 4 }, shape("title", "", `No calls from ${days}`))];
     let stacked = 0;
     const piece = ([place, usage]) => {
       const value = place < spend.series ? groups[place][0] : undefined;
@@ -98,8 +101,11 @@ function drawSpend(by, spend) {
     const column = shape("rect", { class: "column", x: middle - step / 2, width: step, y: CHART.top, height: floor - CHART.top });
     const whole = shape("a", { class: "whole", href: sessionsOfGroup(by, undefined, { since, until }), "aria-label": words, tabindex: -1 }, column);
     const label = { year: since.slice(0, 4), month: since.slice(0, 7) }[unit] ?? since;
-    const isLabelled = index % Math.ceil(90 / step) === 0 && middle < width - 34;
-    return [parts.length && shape("g", "", whole, parts.map(piece)), isLabelled && shape("text", { x: middle, y: CHART.height - 5, "text-anchor": "middle" }, label)];
+    const beforeBreak = bars.slice(index, index + labelEvery).some((next) => next[2]);
+    const isLabelled = !index || bars[index - 1][2] || (index - labelled >= labelEvery && !beforeBreak);
+    const text = isLabelled && index - labelled >= labelEvery && shape("text", { x: Math.min(middle, width - 34), y: CHART.height - 5, "text-anchor": "middle" }, label);
+    if (text) labelled = index;
+    return [parts.length && shape("g", "", whole, parts.map(piece)), text];
   };
   const chart = shape("svg", { class: "chart", width, height: CHART.height, role: "group", "aria-label": $("spend-title").textContent }, ticks.map(rule), bars.map(bar));
   [...chart.querySelectorAll(".whole")].at(-1).setAttribute("tabindex", 0);

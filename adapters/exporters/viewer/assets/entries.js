@@ -1,7 +1,8 @@
 // One entry of a transcript as elements. What the reader has opened is kept apart, so that it outlasts them.
 
-const FIRST_CHARACTERS = 2000;
-const FIRST_LINES = 14;
+const FIRST_CHARACTERS = 3000;
+// What is said gets more room than what tools were given and gave back.
+const FIRST_LINES = { prose: 40, code: 8, folded: 20 };
 const MORE_CHARACTERS = 100_000;
 // By entry and field: whether it is unfolded, and the stretch of its text that is shown.
 const opened = new Map();
@@ -14,7 +15,7 @@ const textField = (part) => 2 + 2 * part;
 
 function openedOf(agent, entry, field) {
   const key = `${field} ${entryKey(agent, entry)}`;
-  if (!opened.has(key)) opened.set(key, { isOpen: false, start: 0, end: 0 });
+  if (!opened.has(key)) opened.set(key, { isOpen: false, start: 0, end: 0, lines: FIRST_LINES[entry.parts?.[field / 2 - 1]?.style] });
   return opened.get(key);
 }
 
@@ -34,24 +35,25 @@ function withWholeTexts(agent, entry) {
 }
 
 // Where a first look at a text ends.
-const reach = (text, from) => from + text.slice(from, from + FIRST_CHARACTERS).split("\n", FIRST_LINES).join("\n").length;
+const reach = (text, from, lines) => from + text.slice(from, from + Math.min(FIRST_CHARACTERS, 120 * lines)).split("\n", lines).join("\n").length;
 
 // Opens a field far enough to show these characters.
 function openAt(state, text, from, to) {
-  const end = state.end || reach(text, 0);
-  const line = Math.max(text.lastIndexOf("\n", from) + 1, from - 200);
+  const end = state.end || reach(text, 0, state.lines);
+  const lead = text.slice(Math.max(from - 300, 0), from).split("\n").slice(-3).join("\n");
+  const line = from - lead.length;
   state.isOpen = true;
-  if (from >= state.start && to <= end) return;
+  if (!state.lines || (from >= state.start && to <= end)) return;
   if (from < state.start && state.start - from < MORE_CHARACTERS) state.start = line;
   else {
-    if (from < state.start || from - end > 5 * FIRST_CHARACTERS) state.start = line;
-    state.end = Math.max(reach(text, line), to);
+    if (from < state.start || from - end > (state.end ? 5 * FIRST_CHARACTERS : 200)) state.start = line;
+    state.end = Math.max(reach(text, line, state.lines), to);
   }
 }
 
 // A long text shows a stretch, and grows on request. `redraw` is called once `state` has changed.
 function clipped(tag, { text, more = 0 }, state, field, redraw) {
-  let end = Math.min(state.end || reach(text, 0), text.length);
+  let end = Math.min(state.end || reach(text, 0, state.lines), text.length);
   if (!more && text.length - end < 200) end = text.length;
   const grow = (hidden, where, matches, step) => {
     const label = `Show ${plural(Math.min(hidden, MORE_CHARACTERS), `${where} character`)}`;

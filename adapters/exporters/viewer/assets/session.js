@@ -130,6 +130,15 @@ async function poll() {
   setTimeout(poll, POLL_MS);
 }
 
+function makeRoom(wanted) {
+  const hadFocus = $("overview").contains(document.activeElement);
+  const isRoomy = document.querySelector("main").classList.toggle("roomy", wanted);
+  $("room").textContent = isRoomy ? "Show agents" : "Hide agents";
+  if (isRoomy && hadFocus) readingPane().focus();
+  revealAgent();
+  slide();
+}
+
 function repaint() {
   readColours();
   if (head?.events) drawTree();
@@ -143,15 +152,16 @@ const KEYS = {
   "+": () => zoom(2),
   "=": () => zoom(2),
   "-": () => zoom(0.5),
-  a: () => $("tree").focus(),
+  a: () => (makeRoom(false), $("tree").focus()),
   b: () => go({ all: +!view.all }, { replaces: true }),
   c: () => setScale(!axis.byClock),
   e: () => (go({ tab: "explain" }), readingPane().focus()),
-  g: () => ($("seq").focus(), $("seq").select()),
+  g: () => (makeRoom(false), $("seq").focus(), $("seq").select()),
+  m: () => makeRoom(),
   n: () => stepThroughHits(1),
   N: () => stepThroughHits(-1),
   r: () => (go({ tab: "" }), readingPane().focus()),
-  s: () => $("slider").focus(),
+  s: () => (makeRoom(false), $("slider").focus()),
   t: () => (switchTheme(), repaint()),
 };
 
@@ -171,6 +181,7 @@ function listen() {
   });
   $("all").addEventListener("change", KEYS.b);
   $("live").addEventListener("click", () => go({ at: 0, event: 0, call: 0, tab: "" }).then(openEnd));
+  $("room").addEventListener("click", KEYS.m);
   $("to-end").addEventListener("click", openEnd);
   for (const tab of document.querySelectorAll("[data-tab]")) tab.addEventListener("click", () => go({ tab: tab.dataset.tab }));
   addEventListener("popstate", () => {
