@@ -148,4 +148,5 @@ def main():
             beside_agentsview(directory / "more", directory, 1, 2)
 
 
-main()
+if __name__ == "__main__":
+    main()

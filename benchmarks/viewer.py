@@ -1,4 +1,12 @@
-"""How quickly a large session's page is written, loads and answers. Needs playwright, and chromium on the PATH."""
+"""How quickly the web app and the exported page answer in Chromium, which must be on the PATH.
+
+    python benchmarks/viewer.py session            a session of 1,000,000 events, served
+    python benchmarks/viewer.py store              100,000 sessions, served
+    python benchmarks/viewer.py file               50,000 events and 500 agents, exported
+    python benchmarks/viewer.py search --projects DIR     beside agentsview, on Claude Code's logs
+
+A step lasts from the action until no answer is awaited and the next frame is drawn.
+"""
 
 import argparse
 import asyncio
@@ -6,87 +14,177 @@ import json
 import shutil
 import statistics
 import subprocess
-import sys
-import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
+import auditing
+import psutil
+from measure import MODEL, RLMLOG, STORES, process_seconds, report, scratch, texts, verdict
 from playwright.sync_api import sync_playwright
 
-from rlmlog import Session, Usage, open_store
-from rlmlog.core.events import ToolCall
+from rlmlog import Session, ToolCall, Usage, open_store
 
-EVENTS_PER_ROUND = 3
-TEAM = 25
-# Each action is timed up to the end of the next frame that is drawn.
-TIMED = """async (action) => {
-  const $ = (id) => document.getElementById(id);
-  const press = (id, key) => $(id).dispatchEvent(new KeyboardEvent("keydown", { key, bubbles: true }));
-  const actions = {
-    "move the slider": (n) => {
-      $("slider").value = ($("slider").max * (n + 1)) / 31;
-      $("slider").dispatchEvent(new Event("input"));
-    },
-    "choose an agent": () => press("tree", "ArrowDown"),
-    "scroll the tree": () => ($("tree").scrollTop += 300),
-    "search and open a result": (n) => {
-      $("search").value = `finding ${n}`;
-      press("search", "Enter");
-    },
+EVENTS_PER_ROUND, TEAM, ROUNDS = 3, 64, 12
+COUNTING = """
+  window.awaited = 0;
+  const plainFetch = fetch;
+  window.fetch = async (address, options) => {
+    const counts = !/known=|api.status/.test(address) && !(window.ignored && address.includes(window.ignored));
+    awaited += counts;
+    try {
+      const reply = await plainFetch(address, options);
+      await reply.clone().arrayBuffer();
+      return reply;
+    } finally {
+      setTimeout(() => (awaited -= counts));
+    }
   };
-  const taken = [];
-  for (let n = 0; n < 30; n++) {
+  window.$ = (selector) => document.querySelector(selector);
+  window.press = (selector, key) => $(selector).dispatchEvent(new KeyboardEvent("keydown", { key, bubbles: true }));
+  window.set = (selector, value, type) => (($(selector).value = value), $(selector).dispatchEvent(new Event(type)));
+  window.somewhere = (n) => Math.ceil($("#slider").max * (((n + 1) * 0.618) % 1));
+  window.timed = async (action, n) => {
     const began = performance.now();
-    actions[action](n);
-    await new Promise((drawn) => requestAnimationFrame(() => setTimeout(drawn)));
-    taken.push(performance.now() - began);
-  }
-  return taken;
-}"""
+    action(n);
+    do await new Promise((drawn) => requestAnimationFrame(() => setTimeout(drawn)));
+    while (awaited);
+    return performance.now() - began;
+  };
+"""
+SESSION_STEPS = {
+    "move the slider": "set('#slider', somewhere(n), 'input')",
+    "go to an event": "set('#seq', somewhere(n), 'change')",
+    "scroll the transcript": "$('#transcript').scrollTop += 800",
+    "choose an agent": "press('#tree', 'ArrowDown')",
+    "scroll the tree": "$('#tree').scrollTop += n % 2 ? -300 : 400",
+    "zoom the timeline": "press('#tree', n % 4 < 2 ? '+' : '-')",
+    "sort by cost": "$(`[data-sort='${n % 2 ? '' : 'total'}']`).click()",
+    "step to the next match": "ignored = '/matches'; $('#search').value = 'finding 7:'; press('#search', 'Enter')",
+}
+# No two rounds ask the same, so nothing that was kept of one helps the next.
+STORE_STEPS = {
+    "overview of a period": "location.hash = `#/?since=2026-01-${10 + n}`",
+    "overview of a project": "location.hash = `#/?label=project=p${n}`",
+    "overview by a label of 2,000 values": "location.hash = `#/?by=label:user&since=2026-01-${10 + n}`",
+    "a bar's sessions": "location.hash = `#/sessions?spent=1&label=project=p${n}&since=2026-01-20&until=2026-01-20`",
+    "a page of sessions": "location.hash = `#/sessions?offset=${50 + 5000 * n}`",
+    "sessions by cost": "location.hash = `#/sessions?sort=cost&offset=${50 * n}`",
+    "sessions of a user": "location.hash = `#/sessions?label=user=u${n}`",
+    "sessions by id": "location.hash = `#/sessions?q=a${n}f`",
+    "search, with hits": "location.hash = `#/search?q=${'a small question'.slice(0, 4 + n)}`",
+    "search, with none": "location.hash = `#/search?q=absent${n}`",
+}
 
 
-async def record(store: str, events: int, agents: int) -> None:
-    async def work(session: Session, parent: str, number: int) -> str:
-        child = await session.spawn(parent, f"Review module {number}.", name=f"module-{number}")
+async def record(location, events, agents):
+    """Teams of children make tool calls at once."""
+    words = texts(600)
+
+    async def work(session, number):
+        child = await session.spawn("root", f"Review module {number}.", name=f"module-{number}")
         for step in range(events // agents // EVENTS_PER_ROUND):
             call = ToolCall(f"c{step}", "ipython", json.dumps({"code": f"print(inspect({number}, {step}))"}))
-            usage = Usage(input=2000 + 90 * step, output=120)
-            await session.record(child.id, "assistant", "The next function. " * 10, usage=usage, tool_calls=[call])
-            await session.tool_result(child.id, call.id, f"finding {step}: the argument is not checked\n" * 20)
+            usage = Usage(input=2000 + 9 * step, output=120)
+            await session.record(child.id, "assistant", words[step % 64], usage=usage, tool_calls=[call])
+            await session.tool_result(child.id, call.id, f"finding {step}: {words[number % 64]}")
         await session.finish(child.id, "Reviewed.")
-        return child.id
 
-    async with open_store(store) as opened, Session.open(opened, "large", model="openai/gpt-5") as session:
+    async with open_store(location) as store, Session.open(store, "large", model=MODEL) as session:
         await session.record("root", "assistant", "Delegating.", usage=Usage(input=900, output=40))
         for first in range(0, agents, TEAM):
-            lead = await work(session, "root", first)
-            await asyncio.gather(*(work(session, lead, n) for n in range(first + 1, min(first + TEAM, agents))))
+            await asyncio.gather(*(work(session, number) for number in range(first, min(first + TEAM, agents))))
 
 
-def measure(directory: Path, events: int, agents: int) -> None:
-    store, file = str(directory / "store"), directory / "large.html"
-    asyncio.run(record(store, events, agents))
-    began = time.perf_counter()
-    command = [sys.executable, "-m", "rlmlog.adapters.cli", "view", "--store", store, "--no-open", "-o", str(file)]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    print(f"rlmlog view: {time.perf_counter() - began:.2f} s, {file.stat().st_size / 1e6:.1f} MB")
+@contextmanager
+def browser_page():
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        page.set_viewport_size({"width": 1440, "height": 900})
-        began = time.perf_counter()
-        page.goto(file.as_uri())
-        page.wait_for_selector(".entry")
-        print(f"load: {time.perf_counter() - began:.2f} s")
-        print(f"events: {page.input_value('#seq')}; {page.inner_text('#census')}")
-        for action in ("move the slider", "choose an agent", "scroll the tree", "search and open a result"):
-            taken = page.evaluate(TIMED, action)
-            print(f"{action}: median {statistics.median(taken):.0f} ms, worst {max(taken):.0f} ms")
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport={"width": 1400, "height": 900})
+        page.add_init_script(COUNTING)
+        page.set_default_timeout(300_000)
+        yield page
+
+
+@contextmanager
+def serving(location):
+    command = [RLMLOG, "serve", "--no-open", "--store", location]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
+        try:
+            yield server.stdout.readline().strip()
+            report("the server's memory", f"{psutil.Process(server.pid).memory_info().rss / 1e6:.0f} MB")
+        finally:
+            server.terminate()
+
+
+def screen(page, what, address, *selectors, target=1):
+    began = time.perf_counter()
+    address and page.goto(address)
+    page.wait_for_function("(all) => all.every((one) => document.querySelector(one))", arg=selectors)
+    taken = time.perf_counter() - began
+    report(what, f"{taken:.2f} s", f"target {target}: {verdict(taken < target)}" if target else "")
+
+
+def steps(page, actions):
+    for what, action in actions.items():
+        taken = [page.evaluate(f"(n) => timed((n) => {{ {action} }}, n)", n) for n in range(ROUNDS)]
+        middle = statistics.median(taken)
+        report(what, f"{middle:.0f} ms", f"worst {max(taken):.0f} ms; target 100: {verdict(middle < 100)}")
+
+
+def session(location, options):
+    with browser_page() as page:
+        with serving(location) as address:
+            screen(page, "the first screen", f"{address}session/large", ".entry", ".row .total")
+        with serving(location) as address:
+            deep = f"{address}session/large#event={options.events * 9 // 10}"
+            screen(page, "the first screen, at an event near the end", deep, ".entry.current", ".row .total")
+            screen(page, "then, until it is verified", None, "#verdict.verified", target=None)
+            steps(page, SESSION_STEPS)
+            page.click("text=Costs and changes")
+            screen(page, "costs and changes, the first time", None, "#findings table", target=None)
+
+
+def store(location, options):
+    with browser_page() as page, serving(location) as address:
+        screen(page, "the first screen", address, ".tile", "#spend .chart", "#dearest tr")
+        steps(page, STORE_STEPS)
+
+
+def file(location, options):
+    written = Path(location.partition(":")[2]).parent / "large.html"
+    taken = process_seconds(RLMLOG, "view", "--store", location, "--no-open", "-o", written)
+    report("rlmlog view", f"{taken:.2f} s", f"{written.stat().st_size / 1e6:.0f} MB")
+    with browser_page() as page:
+        screen(page, "the first screen", written.as_uri(), ".entry", ".row .total")
+        steps(page, SESSION_STEPS)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", choices=("session", "store", "file"))
+    parser.add_argument("--events", type=int)
+    parser.add_argument("--agents", type=int)
+    parser.add_argument("--sessions", type=int, default=100_000)
+    parser.add_argument("--store", help="one that an earlier run filled, in place of new ones")
+    options = parser.parse_args()
+    events, agents = (50_000, 500) if options.what == "file" else (10**6, TEAM)
+    options.events, options.agents = options.events or events, options.agents or agents
+    measure = {"session": session, "store": store, "file": file}[options.what]
+    if options.store:
+        return measure(options.store, options)
+    for kind in STORES[: 1 if options.what == "file" else None]:
+        with scratch() as directory:
+            print(kind, flush=True)
+            location = f"{kind}:{directory}/store"
+            if options.what == "store":
+                asyncio.run(auditing.fill(location, options.sessions))
+                auditing.rlmlog(location, "catalogue")
+            else:
+                asyncio.run(record(location, options.events, options.agents))
+            measure(location, options)
+    return None
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--events", type=int, default=50_000, help="about this many")
-    parser.add_argument("--agents", type=int, default=500)
-    arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        measure(Path(scratch), arguments.events, arguments.agents)
+    main()

@@ -17,7 +17,7 @@ from rlmlog.stores.threads import in_thread
 Unit = Literal["day", "week", "month", "year"]
 _Key = TypeVar("_Key")
 SERIES = 7
-_MOST_GROUPS, _MOST_BARS, _MOST_EMPTY_BARS = 100, 120, 10
+_MOST_GROUPS, _MOST_BARS, _MOST_EMPTY_BARS, _MOST_BREAKS = 100, 120, 10, 4
 _LONGEST_DAYS = {"day": 1, "week": 7, "month": 31, "year": 366}
 
 
@@ -60,7 +60,11 @@ def _arranged(report: UsageReport, by: str, period: Period) -> SpendOverTime:
         parts[day][places[value]].add(spent)
     days = sorted(map(date.fromisoformat, parts))
     for unit in get_args(Unit):
-        if len(stretches := [*_stretches(days, unit)]) <= _MOST_BARS:
+        stretches = [*_stretches(days, unit)]
+        if (
+            len(stretches) <= _MOST_BARS
+            and sum(_start_of(end, unit) != start for start, end in stretches) <= _MOST_BREAKS
+        ):
             break
     by_start: defaultdict[date, list[tuple[int, Usage]]] = defaultdict(list)
     for one in days:
