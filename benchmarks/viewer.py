@@ -162,7 +162,7 @@ def file(location, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=("session", "store", "file"))
+    parser.add_argument("what", nargs="?", default="session", choices=("session", "store", "file"))
     parser.add_argument("--events", type=int)
     parser.add_argument("--agents", type=int)
     parser.add_argument("--sessions", type=int, default=100_000)

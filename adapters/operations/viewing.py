@@ -11,7 +11,7 @@ import shlex
 import time
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import aclosing, suppress
+from contextlib import aclosing, contextmanager, suppress
 
 from msgspec import Raw
 
@@ -51,6 +51,8 @@ class SessionView:
         self.damage: DamagedLog | None = None
         self._start()
         self._ahead: State | None = None
+        self._readers, self._pass_may_go_on = 0, asyncio.Event()
+        self._pass_may_go_on.set()
         self.is_read = False
         self.is_abandoned = False
         """No more of the log will be read, so nothing may wait for that."""
@@ -87,10 +89,22 @@ class SessionView:
             history.take(event)
             state.goes_on = False
 
-        await self._verifier.advance(take, until=until)
+        await self._verifier.advance(take, until=until, turn=self._pass_may_go_on)
+
+    @contextmanager
+    def _ahead_of_the_pass(self) -> Iterator[None]:
+        """For reading that someone waits for."""
+        self._readers += 1
+        self._pass_may_go_on.clear()
+        try:
+            yield
+        finally:
+            self._readers -= 1
+            if not self._readers:
+                self._pass_may_go_on.set()
 
     async def look_ahead(self) -> None:
-        with suppress(DamagedLog):  # The pass will get there.
+        with self._ahead_of_the_pass(), suppress(DamagedLog):  # The pass will get there.
             if await self.store.snapshot(self.session):
                 state = await replay(self.store, self.session)
                 self._ahead = None if self.is_read or self.damage else state
@@ -140,7 +154,8 @@ class SessionView:
         """
         if self._ahead is None:
             await self._reach(seq)
-        outline = self.outline if seq <= self.outline.last or self._ahead is None else await self._nearby(seq)
+        with self._ahead_of_the_pass():
+            outline = self.outline if seq <= self.outline.last or self._ahead is None else await self._nearby(seq)
         agent = agent or outline.agent_of(self._checked(seq))
         if agent not in self.state.agents:
             raise UnknownAgent(f"session {self.session} has no agent {agent!r:.80}")
@@ -180,7 +195,8 @@ class SessionView:
         events: dict[int, Event] = {}
         wanted = {seq for _, seq in rows}
         while wanted:
-            events |= (found := await reading.fetch(self.store, self.session, wanted))
+            with self._ahead_of_the_pass():
+                events |= (found := await reading.fetch(self.store, self.session, wanted))
             wanted = {seq for event in found.values() for seq in needs(outline, event)} - events.keys()
         wording = Wording(self.state, outline, self.history, events)
         return [wording.entry(agent, seq) for agent, seq in rows]

@@ -1,9 +1,10 @@
 """What `explain` finds, as tables of text."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
 from os.path import commonprefix
+from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import astuple
@@ -13,16 +14,16 @@ from rlmlog.adapters.presentation.plain_text import one_line, shortened
 from rlmlog.core.usage import FREE, Usage, total
 from rlmlog.projections.call_costs import CacheMiss, CallCost
 from rlmlog.projections.explanation import AgentActivity, Explanation
-from rlmlog.projections.tool_activity import ToolAction
+from rlmlog.projections.tool_activity import RepeatedCall, ResultSize, ToolAction
 
+T = TypeVar("T")
 _WIDTH, _CALL_WIDTH = 100, 90
-_Rows = Sequence[Sequence[str]]
 
 
 class Table(Struct, frozen=True):
     title: str
     header: Sequence[str]
-    rows: _Rows
+    rows: Sequence[Sequence[str]]
     align: str
     """A < or a > for each column."""
     left_out: int = 0
@@ -42,40 +43,21 @@ class Findings:
         found = self._found
         if found.calls:
             yield from (self._split(), self._agents(), self._dearest(), *self._misses())
+        names = self._names
         yield self._list(
-            "Largest steps in context",
-            ("seq", "agent", "tokens", "since"),
-            [(str(one.seq), self._names[one.agent], f"+{one.tokens:,}", str(one.previous)) for one in found.growth],
-            "><>>",
+            ("Largest steps in context", ("seq", "agent", "tokens", "since"), "><>>"),
+            found.growth,
+            lambda one: (str(one.seq), names[one.agent], f"+{one.tokens:,}", str(one.previous)),
         )
         yield self._list(
-            "Largest results",
-            ("seq", "agent", "characters", "call"),
-            [
-                (
-                    str(one.seq),
-                    self._names[one.agent],
-                    f"{one.characters:,}",
-                    f"{one_line(one.tool, 40)}> {call_in_short(one.subject)}",
-                )
-                for one in found.results
-            ],
-            "><><",
+            ("Largest results", ("seq", "agent", "characters", "call"), "><><"),
+            found.results,
+            lambda one: (str(one.seq), names[one.agent], f"{one.characters:,}", _call(one)),
         )
         yield self._list(
-            "Repeated tool calls",
-            ("seq", "agent", "times", "same result", "call"),
-            [
-                (
-                    str(one.seq),
-                    self._names[one.agent],
-                    f"{len(one.seqs):,}",
-                    f"{one.same_results:,}",
-                    f"{one_line(one.tool, 40)}> {call_in_short(one.subject)}",
-                )
-                for one in found.repeats
-            ],
-            "><>><",
+            ("Repeated tool calls", ("seq", "agent", "times", "same result", "call"), "><>><"),
+            found.repeats,
+            lambda one: (str(one.seq), names[one.agent], f"{len(one.seqs):,}", f"{one.same_results:,}", _call(one)),
         )
 
     def heading(self) -> str:
@@ -153,34 +135,38 @@ class Findings:
             for cause, some in groups
         ]
         yield Table("Cache misses", ("likely cause", "calls", "paid again", "over a hit", "share"), sums, "<>>>>")
-        rows = [
-            (
+        yield self._list(
+            ("Dearest cache misses", ("seq", "agent", "paid again", "over a hit", "likely cause"), "><>><"),
+            misses,
+            lambda miss: (
                 str(miss.seq),
                 self._names[miss.agent],
                 f"{miss.tokens:,}",
                 dollars(_extra([miss])),
                 miss.cause + f" for {_duration(miss.idle_seconds)}" * (miss.cause == "idle"),
-            )
-            for miss in misses
-        ]
-        yield self._list(
-            "Dearest cache misses", ("seq", "agent", "paid again", "over a hit", "likely cause"), rows, "><>><"
+            ),
         )
 
     def actions(self, agent: AgentActivity) -> Iterator[Table]:
         name = self._names[agent.id]
         # What was changed is what an auditor came for, so that list is never shortened.
-        yield Table(*_files(f"Files written by {name}", agent.writes))
-        yield self._list(*_files(f"Files read by {name}", agent.reads))
+        yield _files(f"Files written by {name}", agent.writes)
+        read = _files(f"Files read by {name}", agent.reads)
+        yield self._list((read.title, read.header, read.align), read.rows, tuple)
         failed = [one for one in agent.commands if one.failed]
         others = [one for one in agent.commands if not one.failed]
         for title, commands in ((f"Commands of {name}", others), (f"Failed commands of {name}", failed)):
-            rows = [(str(one.seq), one.outcome, one_line(one.text, _WIDTH)) for one in commands]
-            yield self._list(title, ("seq", "outcome", "command"), rows, "><<")
+            yield self._list(
+                (title, ("seq", "outcome", "command"), "><<"),
+                commands,
+                lambda one: (str(one.seq), one.outcome, one_line(one.text, _WIDTH)),
+            )
 
-    def _list(self, title: str, header: Sequence[str], rows: _Rows, align: str) -> Table:
-        shown = rows[: self._limit]
-        return Table(title, header, shown, align, len(rows) - len(shown))
+    def _list(
+        self, look: tuple[str, Sequence[str], str], items: Sequence[T], row: Callable[[T], Sequence[str]]
+    ) -> Table:
+        (title, header, align), shown = look, items[: self._limit]
+        return Table(title, header, [*map(row, shown)], align, len(items) - len(shown))
 
     def _spend(self, usage: Usage) -> tuple[str, str]:
         whole = self._found.total.cost_usd
@@ -190,7 +176,7 @@ class Findings:
         return self._spend(Usage(cost_usd=cost, complete=complete))
 
 
-def _files(title: str, actions: list[ToolAction]) -> tuple[str, Sequence[str], _Rows, str]:
+def _files(title: str, actions: list[ToolAction]) -> Table:
     """A row for each path, the most used first, without the folder that they share."""
     by_path: defaultdict[str, list[ToolAction]] = defaultdict(list)
     for action in actions:
@@ -203,7 +189,11 @@ def _files(title: str, actions: list[ToolAction]) -> tuple[str, Sequence[str], _
         counts = (f"{count:,}" if count else "-" for count in (done, failed, len(uses) - done - failed))
         rows.append((str(uses[0].seq), *counts, path.removeprefix(folder)))
     where = folder and f", in {one_line(folder, len(folder))}"
-    return title + where, ("seq", "ok", "failed", "unknown", "path"), rows, ">>>><"
+    return Table(title + where, ("seq", "ok", "failed", "unknown", "path"), rows, ">>>><")
+
+
+def _call(one: RepeatedCall | ResultSize) -> str:
+    return f"{one_line(one.tool, 40)}> {call_in_short(one.subject)}"
 
 
 def call_in_short(subject: str) -> str:

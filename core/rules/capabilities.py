@@ -42,7 +42,7 @@ def usable_models(state: RuleState, agent: Agent, *, for_child: bool) -> list[st
 
 
 def choose_model(state: RuleState, agent: Agent, asked: object, *, for_child: bool) -> str | None:
-    """The agent's own model, or an exact match in the catalogue. There is no fallback."""
+    """The agent's own model, or exactly one of those that it may use. There is no fallback."""
     settings = state.settings
     if asked is not None and not isinstance(asked, str):
         raise NotAllowed(f"model must be a str, not {type(asked).__name__}")
