@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import get_args
 
@@ -12,6 +13,7 @@ import click
 from rlmlog.adapters.cli.common import interruptible, report_oddities, session_argument, store_command
 from rlmlog.adapters.cli.terminal import say, show
 from rlmlog.adapters.operations import exporting
+from rlmlog.adapters.presentation.plain_text import safe
 from rlmlog.core.ports.store import Store
 
 _FILE = click.Path(dir_okay=False, readable=False, path_type=Path)
@@ -28,17 +30,23 @@ async def export(
     store: Store, session: str, form: exporting.ExportFormat, output: Path | None, with_text: bool
 ) -> None:
     """Verify a session and write it as HTML, CSV, ATIF or OTLP JSON."""
-    file = None if str(output) == "-" else output
-    result = await exporting.export(store, session, form, output=file, with_text=with_text, up_to_damage=True)
+    result = await exporting.render(store, session, form, with_text=with_text, up_to_damage=True)
     report_oddities(result.state)
-    if file is None:
+    if output is not None and str(output) != "-":
+        await exporting.save(result.pieces, output)
+    else:
         with interruptible():
-            if sys.stdout.isatty():
-                show(result.content.decode().removesuffix("\n"))
-            else:
-                click.echo(result.content, nl=False)
+            _print(result.pieces)
     if result.damage:
         raise result.damage
+
+
+def _print(pieces: Iterable[bytes]) -> None:
+    at_terminal, piece = sys.stdout.isatty(), b""
+    for piece in pieces:
+        click.echo(safe(piece.decode()) if at_terminal else piece, nl=False)
+    if at_terminal and not piece.endswith(b"\n"):
+        click.echo()
 
 
 @store_command("view")

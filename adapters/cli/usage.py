@@ -62,7 +62,7 @@ async def usage(
         )
     elif csv:
         cells = ((*row.group.values(), *usage_cells(row.usage)) for row in report.rows)
-        click.echo(as_csv((*report.columns, *USAGE_COLUMNS), cells), nl=False)
+        click.echo(b"".join(as_csv((*report.columns, *USAGE_COLUMNS), cells)), nl=False)
     elif report.rows:
         _show_table(report)
     elif report.sessions:

@@ -1,1 +1,1 @@
-"""A session's timeline as CSV, ATIF, OTLP or a web page."""
+"""A session as CSV, ATIF, OTLP or a web page."""

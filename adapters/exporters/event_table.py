@@ -1,11 +1,14 @@
 """A session as CSV: one row an event. The usage columns sum to the bill."""
 
+from collections.abc import Iterator
+
 from rlmlog.adapters.exporters.spreadsheet import USAGE_COLUMNS, as_csv, usage_cells
 from rlmlog.adapters.presentation.event_words import content, describe, erasure_mark
 from rlmlog.core import missing
 from rlmlog.core.events import Event, Gap, MessageSent
 from rlmlog.core.usage import UNKNOWN
-from rlmlog.projections.timeline import Timeline
+from rlmlog.projections.transcript import text_of
+from rlmlog.runtime.audit.indexed_log import IndexedLog
 
 _HEADER = (
     *("seq", "at", "type", "agent", "name", "parent", "description", "model"),
@@ -16,12 +19,12 @@ _HEADER = (
 _LONGEST_CELL = 16_000
 
 
-def export_csv(timeline: Timeline) -> bytes:
-    return as_csv(_HEADER, (_row(timeline, event) for event in timeline.events))
+def export_csv(log: IndexedLog) -> Iterator[bytes]:
+    return as_csv(_HEADER, (_row(log, log.event(seq)) for seq in range(1, log.state.seq + 1)))
 
 
-def _row(timeline: Timeline, event: Event) -> list[object]:
-    agent, source = timeline.state.agents[event.agent], timeline.source(event)
+def _row(log: IndexedLog, event: Event) -> list[object]:
+    agent, source = log.state.agents[event.agent], log.source(event)
     is_open_gap = isinstance(event, Gap) and event.seq in agent.gaps and event.reason != missing.IN_USAGE
     return [
         event.seq,
@@ -30,12 +33,12 @@ def _row(timeline: Timeline, event: Event) -> list[object]:
         agent.id,
         agent.name,
         agent.parent,
-        describe(event, timeline.state) + ("" if event.erased else erasure_mark(source)),
+        describe(event, log.state) + ("" if event.erased else erasure_mark(source)),
         getattr(event, "model", None),
-        *usage_cells(UNKNOWN if is_open_gap or event.seq in timeline.state.calls else timeline.usage(event)),
-        timeline.inherited(event),
+        *usage_cells(UNKNOWN if is_open_gap or event.seq in log.state.calls else log.usage(event)),
+        log.inherited(event),
         event.erased or source.erased,
-        _fitted(timeline.text(event) if isinstance(event, MessageSent) else content(event)),
+        _fitted(text_of(source) if isinstance(event, MessageSent) else content(event)),
         event.hash,
     ]
 

@@ -1,9 +1,8 @@
 """CSV in which a spreadsheet finds no formula."""
 
 import csv
-import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from rlmlog.core.text import valid_unicode
 from rlmlog.core.usage import Usage
@@ -17,13 +16,18 @@ def usage_cells(usage: Usage | None) -> list[object]:
     return list(map((usage.as_json() if usage else {}).get, USAGE_COLUMNS))
 
 
-def as_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
-    """An unknown value is an empty cell."""
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(header)
-    writer.writerows(map(_cell, row) for row in rows)
-    return text.getvalue().encode()
+class _Encoder:
+    """In place of a file. A CSV writer returns what its file's `write` does."""
+
+    write = staticmethod(str.encode)
+
+
+def as_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[bytes]:
+    """A row at a time. An unknown value is an empty cell."""
+    encode = csv.writer(_Encoder).writerow
+    yield encode(header)
+    for row in rows:
+        yield encode(map(_cell, row))
 
 
 def _cell(value: object) -> object:

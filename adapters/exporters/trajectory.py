@@ -1,91 +1,126 @@
 """A session as one ATIF trajectory, with each child embedded in its parent. Every model call is an agent step."""
 
+from collections import defaultdict
+from collections.abc import Iterator
+from heapq import merge
 from importlib.metadata import version
+from operator import attrgetter
 from typing import Any
 
-from msgspec import Raw
-
-from rlmlog.adapters.exporters.json_text import as_json
+from rlmlog.adapters.exporters.json_text import elements, members
 from rlmlog.adapters.presentation.event_words import thinking_of
 from rlmlog.core import events
 from rlmlog.core.tool_arguments import parse_arguments
 from rlmlog.core.usage import Usage
 from rlmlog.projections.state import Node
-from rlmlog.projections.timeline import Timeline, ToolRun
 from rlmlog.projections.transcript import as_turn, text_of
+from rlmlog.runtime.audit.indexed_log import IndexedLog
 
 _Json = dict[str, Any]
 _SOURCES = {"assistant": "agent", "user": "user", "system": "system", "tool": "system"}
+# These are common and have no step, so they are not even read.
+_WITHOUT_STEPS = (events.ToolResult, events.UsageAttributed, events.ModelCalled, events.CellStarted)
 
 
-def export_atif(timeline: Timeline) -> bytes:
-    root = _trajectory(timeline, timeline.state.tree, version("rlmlog"))
-    root["notes"] = "Each final_metrics includes the subagents. Step metrics do not."
-    root["extra"] |= _given(head=timeline.state.head, events=timeline.state.seq, forked_from=timeline.state.forked_from)
-    return as_json(root) + b"\n"
+def export_atif(log: IndexedLog) -> Iterator[bytes]:
+    release, state = version("rlmlog"), log.state
+    # A stack, so that the deepest tree stays within the recursion limit. It has the text between the agents too.
+    pending: list[Node | bytes] = [state.tree]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, bytes):
+            yield node
+            continue
+        yield from _trajectory(log, node, release)
+        if node.children:
+            yield b',"subagent_trajectories":['
+            pending.append(b"]")
+            for child in reversed(node.children):
+                pending += b"}" if child is node.children[-1] else b"},", child
+    yield b",%b}\n" % members(notes="Each final_metrics includes the subagents. Step metrics do not.")
 
 
-def _trajectory(timeline: Timeline, node: Node, release: str) -> _Json:
-    # Encoded one by one, so that the deepest tree stays within the recursion limit.
-    children = [Raw(as_json(_trajectory(timeline, child, release))) for child in node.children]
-    steps = _steps(timeline, node)
-    totals = _metrics(node.total)
-    return _given(
+def _trajectory(log: IndexedLog, node: Node, release: str) -> Iterator[bytes]:
+    """It is left open, for its children."""
+    yield b'{%b,"steps":[' % members(
         schema_version="ATIF-v1.8",
-        session_id=timeline.session,
-        trajectory_id=_trajectory_id(timeline, node),
+        session_id=log.session,
+        trajectory_id=_trajectory_id(log, node),
         agent=_given(name=node.name, version=f"rlmlog {release}", model_name=node.model),
-        steps=steps,
+    )
+    count = 0
+    for step in elements({"step_id": number, **step} for number, step in enumerate(_steps(log, node), 1)):
+        count += 1
+        yield step
+    totals, state = _metrics(node.total), log.state
+    whole = {} if node.depth else _given(head=state.head, events=state.seq, forked_from=state.forked_from)
+    yield b"]," + members(
         final_metrics={
             "extra": totals.pop("extra"),
             **{f"total_{name}": value for name, value in totals.items()},
-            "total_steps": len(steps),
+            "total_steps": count,
         },
-        extra={"agent": node.id, "status": node.status},
-        subagent_trajectories=children or None,
+        extra={"agent": node.id, "status": node.status, **whole},
     )
 
 
-def _trajectory_id(timeline: Timeline, node: Node) -> str:
-    return f"{timeline.session}.{node.id}" if node.depth else timeline.session
+def _trajectory_id(log: IndexedLog, node: Node) -> str:
+    return f"{log.session}.{node.id}" if node.depth else log.session
 
 
-def _steps(timeline: Timeline, node: Node) -> list[_Json]:
-    own = timeline.by_agent[node.id]
-    steps = {event.seq: step for event in own if (step := _step(timeline, event))}
+def _steps(log: IndexedLog, node: Node) -> Iterator[_Json]:
+    spawned: defaultdict[int, list[Node]] = defaultdict(list)
+    uncaused: dict[int, Node] = {}
     for child in node.children:
-        spawn = timeline.by_agent[child.id][0]
-        cell = timeline.cell_of.get(spawn.seq)
-        turn = cell.turn.seq if cell else timeline.state.agents[child.id].spawned_by or 0
-        if turn not in steps:
-            turn, steps[spawn.seq] = spawn.seq, _framed(spawn, "system", f"spawned {child.name}")
-        results = steps[turn].setdefault("observation", {"results": []})["results"]
-        call_id = cell.call.id if cell else None
-        result = next((result for result in results if result.get("source_call_id") == call_id), None)
-        if result is None:
-            results.append(result := _given(source_call_id=call_id))
-        result.setdefault("subagent_trajectory_ref", []).append({"trajectory_id": _trajectory_id(timeline, child)})
-    # The format demands at least one step.
-    ordered = [steps[seq] for seq in sorted(steps)] or [_framed(own[0], "system", "")]
-    return [{"step_id": number, **step} for number, step in enumerate(ordered, 1)]
+        spawner = log.spawners.get(child.id)
+        turn = spawner.turn if spawner else log.state.agents[child.id].spawned_by or 0
+        if turn not in spawned and not _has_step(log, node, turn):
+            uncaused[turn := log.by_agent[child.id][0]] = child
+        spawned[turn].append(child)
+    own, is_empty = log.events_of(node.id, without=_WITHOUT_STEPS), True
+    for event in merge(own, map(log.event, uncaused), key=attrgetter("seq")):
+        if event.seq in uncaused:
+            step: _Json | None = _framed(event, "system", f"spawned {uncaused[event.seq].name}")
+        else:
+            step = _step(log, event)
+        if step:
+            for child in spawned.get(event.seq, ()):
+                _refer_to(log, child, step)
+            is_empty = False
+            yield step
+    if is_empty:  # The format demands at least one step.
+        yield _framed(log.event(log.by_agent[node.id][0]), "system", "")
 
 
-def _step(timeline: Timeline, event: events.Event) -> _Json | None:
+def _has_step(log: IndexedLog, node: Node, seq: int) -> bool:
+    return 0 < seq <= log.state.seq and (event := log.event(seq)).agent == node.id and bool(_step(log, event))
+
+
+def _refer_to(log: IndexedLog, child: Node, step: _Json) -> None:
+    results = step.setdefault("observation", {"results": []})["results"]
+    call_id = log.spawners[child.id].id if child.id in log.spawners else None
+    result = next((result for result in results if result.get("source_call_id") == call_id), None)
+    if result is None:
+        results.append(result := _given(source_call_id=call_id))
+    result.setdefault("subagent_trajectory_ref", []).append({"trajectory_id": _trajectory_id(log, child)})
+
+
+def _step(log: IndexedLog, event: events.Event) -> _Json | None:
     text = text_of(event)
     match event:
         case events.Message():
-            step = _framed(event, _SOURCES[event.role], text) | _tools(timeline.cells.get(event.seq, []))
+            step = _framed(event, _SOURCES[event.role], text) | _tools(log, event)
         case events.CallEnded():
             step = _framed(event, "agent", text, purpose=event.purpose, outcome=event.outcome)
         case events.MessageDelivered():
-            mail = timeline.event(event.sent)
-            return _framed(event, "user", _mail_text(timeline, mail), **_erasure(timeline.source(mail)))
-        case events.MessageSent() if event.seq not in timeline.delivered:
-            erasure = _erasure(timeline.source(event))
-            return _framed(event, "system", _mail_text(timeline, event), delivered=False, **erasure)
+            mail = log.event(event.sent)
+            return _framed(event, "user", _mail_text(log, mail), **_erasure(log.source(mail)))
+        case events.MessageSent() if not log.was_delivered(event):
+            erasure = _erasure(log.source(event))
+            return _framed(event, "system", _mail_text(log, event), delivered=False, **erasure)
         case events.Compacted():
             return _framed(event, "system", text, context_management={"type": "compaction", "boundary": "replace"})
-        case events.Gap() if event.seq in timeline.state.agents[event.agent].gaps:
+        case events.Gap() if event.seq in log.state.agents[event.agent].gaps:
             return _framed(event, "system", text)
         case events.StatusChanged() if text:
             return _framed(event, "system", text, status=event.status)
@@ -98,13 +133,13 @@ def _step(timeline: Timeline, event: events.Event) -> _Json | None:
         case _:
             return None
     if step["source"] == "agent":
-        usage, thinking = timeline.usage(event), thinking_of(event) or None
+        usage, thinking = log.usage(event), thinking_of(event) or None
         step |= _given(model_name=event.model, llm_call_count=int(usage is not None))
         if usage is None:
             step["extra"] |= _given(thinking=thinking)  # The format allows reasoning only on a call.
         else:
             step |= _given(reasoning_content=thinking, metrics=_metrics(usage))
-        step["extra"] |= _given(inherited=timeline.inherited(event) or None)
+        step["extra"] |= _given(inherited=log.inherited(event) or None)
     return step
 
 
@@ -117,26 +152,20 @@ def _erasure(holder: events.Event) -> _Json:
     return {"erased": True, "covered_by_hash": False} if holder.erased else {}
 
 
-def _mail_text(timeline: Timeline, mail: events.Event) -> str:
+def _mail_text(log: IndexedLog, mail: events.Event) -> str:
     quotes = mail.quotes if isinstance(mail, events.MessageSent) else None
-    return as_turn(mail, timeline.event(quotes) if quotes else None, whole=True).text
+    return as_turn(mail, log.event(quotes) if quotes else None, whole=True).text
 
 
-def _tools(cells: list[ToolRun]) -> _Json:
-    calls = []
-    for cell in cells:
-        arguments = parse_arguments(cell.call.arguments)
-        readable = {"raw": cell.call.arguments} if arguments is None else arguments
-        calls.append({"tool_call_id": cell.call.id, "function_name": cell.call.name, "arguments": readable})
-    results = [
-        {
-            "source_call_id": cell.call.id,
-            "content": text_of(cell.result),
-            "extra": {"outcome": cell.result.outcome, **_erasure(cell.result)},
-        }
-        for cell in cells
-        if cell.result
-    ]
+def _tools(log: IndexedLog, turn: events.Event) -> _Json:
+    calls, results = [], []
+    for run in log.tool_runs(turn):
+        arguments = parse_arguments(run.call.arguments)
+        readable = {"raw": run.call.arguments} if arguments is None else arguments
+        calls.append({"tool_call_id": run.call.id, "function_name": run.call.name, "arguments": readable})
+        if run.result and isinstance(result := log.event(run.result), events.ToolResult):
+            extra = {"outcome": result.outcome, **_erasure(result)}
+            results.append({"source_call_id": run.call.id, "content": text_of(result), "extra": extra})
     return _given(tool_calls=calls or None, observation={"results": results} if results else None)
 
 

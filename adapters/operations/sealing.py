@@ -34,8 +34,8 @@ async def seal(store: Store, *, key: PathLike, output: PathLike) -> Seal:
     signed = await _ssh_keygen(content := made.encode(), "sign", "-f", key_file)
     if signed.returncode:
         raise InvalidInput(f"ssh-keygen cannot sign with {key_file} ({_complaint(signed)}): give a private SSH key")
-    await in_thread(lambda: write_whole(Path(file), content))
-    await in_thread(lambda: write_whole(Path(f"{file}.sig"), signed.stdout))
+    await in_thread(lambda: write_whole(Path(file), [content]))
+    await in_thread(lambda: write_whole(Path(f"{file}.sig"), [signed.stdout]))
     return made
 
 

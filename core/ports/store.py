@@ -70,6 +70,7 @@ class Writer(Closing):
 
         All of them land or none do, also on cancellation. A writer that has lost the session raises `Displaced`.
         Write it as `async def`. A plain method may instead do a quick write at once and return `DONE`.
+        A fork's `lines` are a whole log, which is read from a file as it is iterated, so take a part at a time.
         """
 
     @abstractmethod

@@ -17,8 +17,9 @@ from rlmlog.runtime.log.clock import SYSTEM_CLOCK
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.log.reading import Batch, Scan, events, head_at
 from rlmlog.runtime.log.replay import Point, load, replay
+from rlmlog.stores.spool import Spool
 
-_APPEND_BYTES = 32 * 2**20
+_APPEND_BYTES = 8 * 2**20
 
 
 async def copy_log(
@@ -55,7 +56,8 @@ async def copy_log(
 async def fork(store: Store, session: str, name: str, at: Point = None) -> State:
     """A new session with the source's history to the end of the commit that holds `at`. The source is only read."""
     source = await replay(store, session, at=at)
-    last = source.seq
+    last, tail = source.seq, source.tail
+    del source  # The fork gets a state of its own, which is as large.
     async with aclosing(events(store, session, after=last - 1)) as following:
         async for event in following:
             last = event.seq
@@ -74,8 +76,8 @@ async def fork(store: Store, session: str, name: str, at: Point = None) -> State
         # The source paid for the calls that were in flight.
         for seq in list(journal.state.calls):
             journal.stage(interrupt_call(journal.state, seq, NOTHING))
-        if source.tail and not source.tail.harmless:
-            journal.stage(tails.record_loss(journal.state, f"in {session}, {source.tail}"))
+        if tail and not tail.harmless:
+            journal.stage(tails.record_loss(journal.state, f"in {session}, {tail}"))
         await journal.sync()
         return journal.state
 
@@ -123,7 +125,8 @@ async def _transfer(
     source: Store, session: str, writer: Writer, after: int, last: int, closing: Sequence[Event] = ()
 ) -> None:
     """Append the whole commits from `after` up to `last`, and then the `closing` events."""
-    pending: list[bytes] = []
+    # A fork lands in one append: without its closing event, its spend would count twice.
+    pending: list[bytes] | Spool = Spool(may_use_disk=not source.in_memory) if closing else []
     size, head = 0, b""
     unrecorded: dict[int, str] = {}
     async with aclosing(_batches_up_to(source, session, after, last)) as scanned:
@@ -131,7 +134,6 @@ async def _transfer(
             count = max(min(len(found), last - found[0].seq + 1), 0)
             while count and found[count - 1].more:
                 count -= 1
-            # A fork lands in one append: without its closing event, its spend would count twice.
             if size > _APPEND_BYTES and not closing:
                 await writer.append(after + 1, pending)
                 await writer.save_snapshot(tails.promise_of(last))  # Or a killed copy would look whole.

@@ -17,6 +17,7 @@ from rlmlog.stores.disk import QUICK_BYTES, Stat, failure
 from rlmlog.stores.jsonl.line_file import LineFile
 from rlmlog.stores.per_loop import PerLoop
 from rlmlog.stores.session_directory import BESIDE_LOG, LOG, REWRITE, SNAPSHOT, SUMMARY, TORN
+from rlmlog.stores.spool import in_parts
 
 if TYPE_CHECKING:
     from rlmlog.stores.jsonl.store import JsonlStore
@@ -119,7 +120,7 @@ class JsonlWriter(Writer):
     def append(self, first: int, lines: Sequence[bytes]) -> Awaitable[None]:
         if first == 1 and lines and durable_mark(lines[-1]):
             # Lines copied from another log say that earlier ones are durable, so they must all land in one step.
-            return self._run(lambda: self._replace_log([lines]))
+            return self._run(lambda: self._replace_log(in_parts(lines)))
         # Sessions that take turns sync in threads, side by side.
         alone, self._store.last_appender = self._store.last_appender in (None, self), self
         small = sum(map(len, lines)) <= QUICK_BYTES

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import AsyncGenerator, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,18 +14,20 @@ from rlmlog.core.ports.store import Footprint, Found, Store, Writer
 from rlmlog.core.text import check_session_id
 from rlmlog.stores.postgres.catalogue import PostgresCatalogue
 from rlmlog.stores.postgres.channel import PostgresChannel
-from rlmlog.stores.postgres.connection import Connections, Rows, Unreachable, stop
+from rlmlog.stores.postgres.connection import Connection, Connections, Rows, Unreachable, stop
 from rlmlog.stores.postgres.footprint import footprint
 from rlmlog.stores.postgres.lease import LEASE_SECONDS, PING_SECONDS, Lease, random_id
 from rlmlog.stores.postgres.notifications import Notifications
 from rlmlog.stores.postgres.schema import DEFINITIONS, LAYOUT
 from rlmlog.stores.postgres.vacuum import vacuum
 from rlmlog.stores.postgres.word_search import lines_with
+from rlmlog.stores.spool import Spool, in_parts
 
 # The server takes a moment to notice that a killed writer's connection has closed.
 _CLAIM_PAUSES = (0.01, 0.04, 0.15, 0.3)
 _RELEASE_SECONDS = 5
 _FIRST_BATCH_LINES, _BATCH_LINES, _BATCH_BYTES = 32, 2048, 2**20
+_APPEND = "SELECT @.rlmlog_append($1, $2, $3, $4, $5, $6)"
 _KEY = "(SELECT key FROM @.rlmlog_sessions WHERE id = $1)"
 _LAST = f"SELECT seq FROM @.rlmlog_lines WHERE key = {_KEY} ORDER BY seq DESC LIMIT 1"
 # It goes before a summary, which lapses if the last row is edited or deleted by hand. Hashing a long row would cost
@@ -231,7 +233,21 @@ class PostgresWriter(Writer):
                 self._tell(error)
 
     async def append(self, first: int, lines: Sequence[bytes]) -> None:
-        await self._change("SELECT @.rlmlog_append($1, $2, $3, $4, $5, $6)", first, *_joined(lines))
+        if isinstance(lines, Spool):
+            await self._run(lambda connection, again: self._append_in_parts(connection, again, first, lines))
+        else:
+            await self._change(_APPEND, first, *_joined(lines))
+
+    async def _append_in_parts(self, connection: Connection, again: bool, first: int, lines: Spool) -> Rows:
+        execute = partial(self._database.execute, connection, _APPEND, self.session, self.token)
+        async with connection.transaction():
+            start = first
+            for part in in_parts(lines):
+                if not (await execute(False, start, *_joined(part)))[0][0]:
+                    # Only the first part can be refused. If an earlier attempt has landed, the log has the last line.
+                    return await execute(True, first + len(lines) - 1, *_joined(lines[-1:])) if again else [(False,)]
+                start += len(part)
+        return [(True,)]
 
     async def append_and_call(self, first: int, lines: Sequence[bytes], function: str) -> None:
         """Append, and in the same transaction call a function of the schema with the session's id."""
@@ -263,15 +279,15 @@ class PostgresWriter(Writer):
 
     async def _change(self, statement: str, *arguments: Any) -> None:
         """The statement's first arguments are the session, the token, and whether this is a repeat."""
+        execute, session, token = self._database.execute, self.session, self.token
+        await self._run(lambda connection, again: execute(connection, statement, session, token, again, *arguments))
+
+    async def _run(self, change: Callable[[Connection, bool], Awaitable[Rows]]) -> None:
         if self.ended:
             raise self.ended
         attempts = itertools.count()
         try:
-            rows = await self._database.run(
-                lambda connection: self._database.execute(
-                    connection, statement, self.session, self.token, next(attempts) > 0, *arguments
-                )
-            )
+            rows = await self._database.run(lambda connection: change(connection, next(attempts) > 0))
         except Unreachable as error:
             self.lose(error)
             raise

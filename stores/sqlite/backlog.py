@@ -9,6 +9,8 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from rlmlog.stores.disk import Disk
+from rlmlog.stores.jsonl.line_file import LineFile
+from rlmlog.stores.spool import in_parts
 
 _PARTIAL = "partial"
 
@@ -29,9 +31,11 @@ class Backlog:
         self._disk.sync_directory(f"{self.path}/{session}")  # Nothing is shown before it is durable.
         for first, following in zip(firsts, [*firsts[1:], None], strict=True):
             if following is None or following > start:
-                lines = self._disk.read_file(f"{self.path}/{session}/{first}").split(b"\n")[max(start - first, 0) :]
-                if lines:
-                    yield max(first, start), lines
+                with self._disk.opened(f"{self.path}/{session}/{first}") as fd:
+                    for batch in LineFile(self._disk, fd, self._disk.stat(fd).size).batches(0):
+                        if lines := [line.removesuffix(b"\n") for line in batch[max(start - first, 0) :]]:
+                            yield max(first, start), lines
+                        first += len(batch)
 
     def add(self, session: str, first: int, lines: Sequence[bytes]) -> None:
         disk, directory = self._disk, f"{self.path}/{session}"
@@ -39,7 +43,13 @@ class Backlog:
             disk.make_directories(directory)
             for path in (directory, self.path):
                 disk.sync_entry(path)
-        disk.write_file(f"{directory}/{_PARTIAL}", b"\n".join(lines), durable=True)
+        with disk.opened(f"{directory}/{_PARTIAL}", write=True) as fd:
+            size = 0
+            for part in in_parts(lines):
+                disk.write_all(fd, size, data := b"\n".join([b"", *part] if size else part))
+                size += len(data)
+            disk.truncate(fd, size)
+            disk.sync(fd)
         disk.rename(f"{directory}/{_PARTIAL}", f"{directory}/{first}")
         disk.sync_directory(directory)
 

@@ -7,6 +7,7 @@ import sqlite3
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Collection, Sequence
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -111,7 +112,8 @@ class SqliteStore(Store):
             group = list(self._waiting)
             outcomes: Sequence[Exception | None]
             try:
-                quick = sum(len(line) for append in group for line in append.lines) <= QUICK_BYTES
+                sizes = accumulate(len(line) for append in group for line in append.lines)
+                quick = all(size <= QUICK_BYTES for size in sizes)
                 outcomes = await self.database.write(partial(self._insert_group, group), quick=quick, brief=True)
             except Exception as error:
                 outcomes = [error] * len(group)
