@@ -24,7 +24,8 @@ def fit_late_steps(agents: list[steps.SourceAgent], logged: LoggedSteps) -> None
             if step.key in logged.events:
                 is_late = is_late or _is_work(step)
             elif is_late and isinstance(step, steps.MessageStep):
-                step.starts_run, step.content.text = False, logged.erasures.mask(step.content.text)
+                was, step.starts_run = step.content, False
+                step.content = steps.Content(logged.erasures.mask(was.text), was.thinking, was.calls, was.blocks)
             elif is_late and isinstance(step, steps.EndStep):
                 continue
             kept.append(step)

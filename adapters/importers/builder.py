@@ -18,6 +18,7 @@ from rlmlog.adapters.importers.labels import Labels
 from rlmlog.adapters.importers.logged_steps import WHOLE_OUTPUT
 from rlmlog.adapters.importers.ordering import Entry
 from rlmlog.adapters.importers.reconciling import Reconciler
+from rlmlog.adapters.importers.spooled_text import SpooledNote
 from rlmlog.core import missing
 from rlmlog.core.events import (
     ROOT,
@@ -77,6 +78,7 @@ class Builder:
             steps.CompactionStep: self._compaction,
             steps.EndStep: self._ending,
             steps.NoteStep: self._note,
+            SpooledNote: self._note,
         }
 
     def compare(self, agents: list[steps.SourceAgent], entries: list[Entry]) -> dict[int, Bill]:

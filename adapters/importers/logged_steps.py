@@ -11,6 +11,7 @@ from rlmlog.adapters.importers import steps
 from rlmlog.adapters.importers.discovery import REVISION
 from rlmlog.adapters.importers.erasures import Erasures, is_left_of
 from rlmlog.adapters.importers.import_index import MISSING, ImportIndex, add_to_index, gap_key
+from rlmlog.adapters.importers.spooled_text import TextSpool
 from rlmlog.core.events import (
     NO_BODY,
     Compacted,
@@ -40,7 +41,8 @@ class Differences(Struct):
 
 
 class LoggedSteps:
-    def __init__(self) -> None:
+    def __init__(self, size: int = 0) -> None:
+        self._spool = TextSpool(size)
         self.index, self.erasures = ImportIndex(), Erasures()
         self.events: dict[str, list[Event]] = {}
         """By a step's key. A reply that grew has several, and so has a result that was amended."""
@@ -55,8 +57,9 @@ class LoggedSteps:
         """The steps of children whose transcripts were missing: copies of their lines, or their parents' word."""
 
     @classmethod
-    async def read(cls, store: Store, session: str) -> "LoggedSteps":
-        logged = cls()
+    async def read(cls, store: Store, session: str, size: int = 0) -> "LoggedSteps":
+        """`size` is that of the source."""
+        logged = cls(size)
         async with aclosing(Scan(store, session).batches()) as scanned:
             async for events, _ in scanned:
                 for event in events:
@@ -66,6 +69,7 @@ class LoggedSteps:
     def _add(self, event: Event) -> None:
         add_to_index(self.index, event)
         if isinstance(event, Message | ToolResult | Custom | Compacted | MessageSent) and event.key:
+            event.body, event.hash = self._spool.body(event.body), ""
             self.events.setdefault(key := event.key.partition(" ")[0], []).append(event)
             if isinstance(event, Message) and event.role == "assistant":
                 self._last_replies[event.agent] = key

@@ -119,11 +119,11 @@ async def _off_the_loop(source: Source, work: Callable[[], T]) -> T:
     return work() if source.size <= _QUICK_BYTES else await in_thread(work, abandon=True)
 
 
-async def _logged(journal: Journal) -> LoggedSteps:
+async def _logged(journal: Journal, size: int = 0) -> LoggedSteps:
     state = journal.state
     if state.seq and (state.mode != "imported" or state.forked_from):
         raise InvalidInput("the store has a session with this id that was not imported: use another --store")
-    return await LoggedSteps.read(journal.store, journal.session) if state.seq else LoggedSteps()
+    return await LoggedSteps.read(journal.store, journal.session, size) if state.seq else LoggedSteps()
 
 
 def _examine(source: Source, transcript: Transcript, logged: LoggedSteps) -> Audit:
@@ -167,7 +167,7 @@ async def import_session(store: Store, source: Source, stamp: str, plan: ImportP
             is_settled = known is not None and missing.FORK not in journal.state.gap_reasons.values()
             if source.fork_of and is_settled and session_links.source_of(source.session):
                 del root.gaps[FORK_GAP]
-            logged = await _logged(journal)
+            logged = await _logged(journal, source.size)
             found = await _off_the_loop(source, lambda: _examine(source, transcript, logged))
             journal.secrets = WithErasures(store.secrets, plan.ledger)
             if before and (pruned := plan.ledger.removal_of(source.session)) and logged.has_erasures:

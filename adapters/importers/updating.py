@@ -17,6 +17,7 @@ from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.session.corrections import corrections
 
 _STEPS_A_SYNC, _STEPS_A_TURN = 2000, 500
+_BYTES_A_SYNC = 8 * 2**20
 
 
 async def update(
@@ -58,7 +59,7 @@ async def update(
     stage(([result], key, state.updated_at) for key, result in amendments.amended_results(agents, logged))
     for count, entry in enumerate(entries, 1):
         stage(builder.take(*entry))
-        if not count % _STEPS_A_SYNC:
+        if not count % _STEPS_A_SYNC or journal.staged_bytes > _BYTES_A_SYNC:
             await journal.sync()
         elif not count % _STEPS_A_TURN:
             await asyncio.sleep(0)

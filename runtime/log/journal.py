@@ -46,6 +46,8 @@ class Journal(Closing):
         self.secrets = Secrets(store.secrets)
         """Masked in every event from now on."""
         self._staged: list[tuple[Event, bytes, bytes]] = []
+        self.staged_bytes = 0
+        """The size of the bodies that wait for the next append."""
         self._waiters: deque[tuple[int, asyncio.Future[None]]] = deque()
         self._scheduled = False
         self._flusher: asyncio.Task[None] | None = None
@@ -128,6 +130,7 @@ class Journal(Closing):
                 touched = True
                 fold_new(state, event)
                 staged.append(entry)
+                self.staged_bytes += len(entry[2])
                 events.append(event)
         except BaseException as error:
             if touched:
@@ -238,7 +241,7 @@ class Journal(Closing):
                 appended.close()
 
     def _seal(self) -> tuple[list[Event], list[bytes]]:
-        group, self._staged = self._staged, []
+        group, self._staged, self.staged_bytes = self._staged, [], 0
         events, sealed, digest, synced = [], [], self.state.head.encode(), self.durable
         for event, head, tail in group:
             line, digest = lines.seal(digest, head, tail, more=event.more, synced=synced)

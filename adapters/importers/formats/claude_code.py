@@ -1,7 +1,7 @@
 """Imports Claude Code's sessions."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from rlmlog.adapters.importers.formats.claude_code_calls import LAST_WORDS, ApiC
 from rlmlog.adapters.importers.formats.claude_code_children import Children
 from rlmlog.adapters.importers.formats.claude_code_outputs import whole_output
 from rlmlog.adapters.importers.formats.claude_code_prompts import PromptQueue
+from rlmlog.adapters.importers.spooled_text import TextSpool
 from rlmlog.adapters.importers.stated_totals import RunningTotal
 from rlmlog.adapters.importers.steps import (
     CompactionStep,
@@ -68,7 +69,7 @@ _TURN_ENDS = ("turn_duration", "stop_hook_summary")
 
 
 def read(source: Source) -> Transcript:
-    reader = Reader(source.beside)
+    reader = Reader(source.beside, source.size)
     if source.files[0].parent:
         reader.root.missing = f"{source.files[0].path}: the transcript of its session was not found"
     for file in source.files:
@@ -79,7 +80,8 @@ def read(source: Source) -> Transcript:
 class Reader:
     """Reads the session's own file, and then its children's. It can also take more lines of any after `finish`."""
 
-    def __init__(self, side_files: Iterable[str] = ()) -> None:
+    def __init__(self, side_files: Iterable[str] = (), size: int = 0) -> None:
+        self._spool = TextSpool(size)
         self._side_files = {os.path.basename(path): path for path in side_files}
         self._queue = PromptQueue()
         self._titles: dict[str, str] = {}
@@ -96,7 +98,7 @@ class Reader:
         self._path = ""
         self._owners: dict[str, SourceAgent] = {}
         self._compactions: list[tuple[SourceAgent, str, str]] = []
-        self._progress: list[tuple[_Progress, str, int]] = []
+        self._progress: list[tuple[Callable[[], _Progress], str, int]] = []
         self._stated: list[tuple[_CostState, str]] = []
         self._paid = RunningTotal()
         self._from_progress: set[str] = set()
@@ -143,7 +145,7 @@ class Reader:
         if kind == "progress":
             # Most are copies of what a tool writes elsewhere. A child's are all there is, if its file is missing.
             if b'"agent_progress"' in raw or b'"usage"' in raw:
-                self._progress.append((source_files.decode(raw, _PROGRESS), self._path, number))
+                self._progress.append((self._spool.line(raw, _PROGRESS), self._path, number))
                 self.is_out_of_order = True
             elif self._has_answered and b'"Stop"' in raw and line.uuid:
                 data = source_files.decode(raw, _PROGRESS).data
@@ -164,6 +166,7 @@ class Reader:
             place = f"{self._path}:{number}"
             source_files.keep(agent, key, at, line.subtype or kind, raw, place, is_known=kind == "cost-state")
             if isinstance(note := agent.steps[-1], NoteStep):
+                agent.steps[-1] = self._spool.note(note)
                 self._learn(agent, note)
             if kind == "cost-state":
                 self._stated.append((source_files.decode(raw, _COST_STATE), place))
@@ -234,7 +237,7 @@ class Reader:
             if (stated := (line.cwd, line.git_branch)) != self._last_place[0]:
                 self._last_place = stated, workplace(*stated)
             call.reply.workplace = self._last_place[1]
-        call.reply.parts.append(part)
+        call.reply.parts.append(self._spool.content(part))
         for tool_call in part.calls:
             self._children.called(agent, tool_call, call.reply.at, f"{self._path}:{number}")
         if message.stop_reason in LAST_WORDS or line.is_api_error_message:
@@ -258,6 +261,7 @@ class Reader:
                 )
                 if self._side_files:
                     result.whole_output = whole_output(result.content.text, self._side_files)
+                result.content = self._spool.content(result.content)
                 agent.steps.append(result)
                 self._children.returned(agent, result, line.tool_use_result, self._path, number)
             if not rest:
@@ -272,7 +276,8 @@ class Reader:
         else:
             self._queue.told(said.text)
             is_local = said.text.startswith(_LOCAL)
-            agent.steps.append(MessageStep(key, at, "user", said, bool(line.is_meta), starts_run=not is_local))
+            kept = self._spool.content(said)
+            agent.steps.append(MessageStep(key, at, "user", kept, bool(line.is_meta), starts_run=not is_local))
             if said.text.startswith("[Request interrupted by user"):
                 agent.steps.append(EndStep(f"{key}/end", at, "cancelled", "interrupted by the user"))
             elif "-notification>" in said.text:
@@ -299,7 +304,8 @@ class Reader:
         """They repeat a child's tool calls and their results, but not its other replies."""
         unread, self._progress = self._progress, []
         with_lines = set(self._children.agents if unread else ())
-        for progress, path, number in unread:
+        for read_back, path, number in unread:
+            progress = read_back()
             self._path, data = path, progress.data
             line = data and data.message
             if data is None or not isinstance(line, Line) or not isinstance(line.message, ApiMessage):
