@@ -89,7 +89,8 @@ class Logs:
         path = folder / "subagents" / f"agent-{agent}.jsonl" if agent else folder.with_suffix(".jsonl")
         path.parent.mkdir(parents=True, exist_ok=True)
         text = "".join(json.dumps(line, separators=(",", ":"), ensure_ascii=False) + "\n" for line in lines)
-        self.counts.update(bytes=path.write_bytes(text.encode()), lines=len(lines), files=1)
+        with path.open("ab") as file:
+            self.counts.update(bytes=file.write(text.encode()), lines=len(lines), files=1)
 
     def reply(self, blocks: list[dict[str, Any]], model: str, last: bool) -> list[dict[str, Any]]:
         fresh, output, read, written = (self.random.randrange(1, most) for most in (20, 900, 150_000, 4000))

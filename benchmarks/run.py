@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 from kernels import kernels
 from log import many_writers, message_sizes, one_writer, replaying
-from scale import commands, million_events, shapes, start_up
+from scale import commands, memory, million_events, shapes, start_up
 from sub_calls import sub_calls
 
 
@@ -19,7 +19,7 @@ def script(name):
 
 
 OURS = (one_writer, many_writers, replaying, message_sizes, million_events, shapes, start_up, commands)
-OURS += (kernels, sub_calls)
+OURS += (memory, kernels, sub_calls)
 BENCHMARKS = {benchmark.__name__: benchmark for benchmark in OURS}
 BENCHMARKS |= {
     name: partial(script, name)

@@ -3,10 +3,12 @@
 import asyncio
 import sys
 import time
+from itertools import count
 
+from importing import Logs
 from measure import MODEL, RLMLOG, STORES, medians, peak_megabytes, process_seconds, report, scratch, texts, verdict
 
-from rlmlog import Session, Usage, open_store, replay
+from rlmlog import Session, ToolCall, Usage, open_store, replay
 
 _SCRIPT = """import asyncio, sys, rlmlog
 async def main():
@@ -31,6 +33,29 @@ async def fill(location, events):
         await asyncio.gather(*map(converse, agents))
 
 
+async def fill_with_tools(location, events):
+    """The root's cells spawn a child for every 100 events. Each child runs 30 cells and ends."""
+    messages, ids = texts(800), count()
+
+    async def cell(session, agent, work=None):
+        call = ToolCall(f"call_{(number := next(ids)):024}", "ipython", f'{{"code": "step({number})"}}')
+        turn = await session.record(agent, "assistant", messages[1][:200], usage=Usage(900, 200), tool_calls=[call])
+        child = work and await session.spawn(agent, work, caused_by=turn, tool_call=call.id)
+        await session.tool_result(agent, call.id, messages[0])
+        return child
+
+    async def delegate(session):
+        while session.journal.state.seq < events:
+            child = await cell(session, "root", "Work.")
+            for _ in range(30):
+                await cell(session, child.id)
+            await session.finish(child.id, "Done.")
+
+    async with open_store(location) as store, Session.open(store, "s", model=MODEL) as session:
+        await session.record("root", "user", "Delegating.")
+        await asyncio.gather(*(delegate(session) for _ in range(64)))
+
+
 def seconds(*command):
     return medians({"": lambda: process_seconds(*command)})[""]
 
@@ -53,12 +78,45 @@ def million_events():
                 "verify": (RLMLOG, "verify", "s", "--store", store),
             }
             for name, command in whole.items():
-                began, peak = time.perf_counter(), peak_megabytes(*command)
-                report(
-                    f"{kind}: {name}",
-                    f"{peak:.0f} MB",
-                    f"target 300: {verdict(peak < 300)}; {time.perf_counter() - began:.1f} s",
-                )
+                report_peak(f"{kind}: {name}", command, target=300)
+
+
+def report_peak(label, command, target=None):
+    began, peak = time.perf_counter(), peak_megabytes(*command)
+    met = f"target {target}: {verdict(peak < target)}; " if target else ""
+    report(label, f"{peak:.0f} MB", f"{met}{time.perf_counter() - began:.1f} s")
+
+
+def memory():
+    for shape, title in ((fill, "64 agents that converse"), (fill_with_tools, "10,000 agents that run cells")):
+        print(f"Peak memory at 1,000,000 events of {title}")
+        for kind in STORES:
+            with scratch() as directory:
+                asyncio.run(shape(store := f"{kind}:{directory}/store", 10**6))
+                (directory / "prices").write_text(f'[models."{MODEL}"]\ninput_price = 1\noutput_price = 2\n')
+                targets = {
+                    **{f"export s --format {form} -o {directory}/out": 300 for form in ("csv", "atif", "otlp")},
+                    "export s --format otlp --with-text": 300,
+                    f"copy s --to {kind}:{directory}/copy": None,
+                    **dict.fromkeys(("replay s --json", "explain s", "catalogue", "search Delegating", "secrets")),
+                    "fork s --as branch": 300,
+                    "redact branch --text Delegating": None,
+                    "rm branch --yes": None,
+                    f"reprice --prices {directory}/prices": None,
+                    "prune --before 2999-01-01 --keep-spend --yes": None,
+                }
+                for words, target in targets.items():
+                    label = " ".join(word for word in words.split() if str(directory) not in word)
+                    report_peak(f"{kind}: {label}", (RLMLOG, *words.split(), "--store", store), target)
+    print("Peak memory of importing one Claude Code transcript")
+    with scratch() as directory:
+        logs = Logs(directory / "claude")
+        while logs.counts["bytes"] < 1e9:
+            logs.agent(logs.home / "projects/project/long", "long", None, 1500)
+        importing = (RLMLOG, "import", str(logs.home), "--store", f"jsonl:{directory}/store")
+        report_peak(f"1 GB, {logs.counts['lines']:,} lines", importing)
+        logs.agent(logs.home / "projects/project/long", "long", None, 10)
+        report_peak("again, once it has grown", importing)
 
 
 async def small_sessions(store, count):

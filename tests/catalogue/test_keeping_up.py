@@ -201,6 +201,9 @@ async def test_a_copy_of_the_folder_keeps_its_rows_and_another_store_in_its_plac
         patched.delattr(rows.Indexer, "take")
         async with rlmlog.open_store(location.replace("/store", "/copy")) as store:
             assert await answers(store) == right
+        patched.delattr(refreshing, "replay")  # The copy's new times cost one reading, and no more.
+        async with rlmlog.open_store(location.replace("/store", "/copy")) as store:
+            assert await answers(store) == right
     elsewhere = location.replace("/store", "/other")
     await audited.review(elsewhere)
     shutil.copytree(tmp_path / "other", tmp_path / "store", dirs_exist_ok=True)

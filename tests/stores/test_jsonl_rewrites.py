@@ -9,6 +9,7 @@ import pytest
 from rlmlog import Session, Usage, copy, events, redact
 from rlmlog.runtime.audit.copying import fork
 from rlmlog.runtime.audit.verification import verify
+from rlmlog.stores import spool
 from rlmlog.testkit.disk import Killed, SimulatedDisk
 from rlmlog.testkit.plans import Crash
 from rlmlog.testkit.process import store_on
@@ -52,7 +53,9 @@ async def test_an_interrupted_copy_can_be_made_again():
         assert (await copy(store, "s", store, "twin")).head == (await verify(store, "s")).state.head
 
 
-async def test_an_interrupted_fork_is_whole_or_absent():
+@pytest.mark.parametrize("part_bytes", [2**20, 500])
+async def test_an_interrupted_fork_is_whole_or_absent(monkeypatch, part_bytes):
+    monkeypatch.setattr(spool, "_PART_BYTES", part_bytes)
     async for store in interrupted(lambda store: fork(store, "s", "branch")):
         if not [lines async for lines in store.read("branch")]:
             await fork(store, "s", "branch")

@@ -11,6 +11,7 @@ from rlmlog import Session, open_store
 from rlmlog.core.errors import Displaced, SessionClosed, SessionLocked, StoreError
 from rlmlog.runtime.audit.verification import verify
 from rlmlog.runtime.log.reading import events
+from rlmlog.stores import spool
 from rlmlog.stores.postgres import PostgresStore
 from support import postgres
 from support.postgres import new_schema
@@ -129,6 +130,21 @@ async def test_an_append_that_was_under_way_when_its_writer_was_cut_off_cannot_l
             await late
         await new.append(2, [b"second"])
         assert [batch async for batch in store.read("s")] == [[b"first", b"second"]]
+
+
+@pytest.mark.parametrize(("cut_at", "deliver"), [(b"third", True), (b"COMMIT", False), (b"COMMIT", True)])
+async def test_an_append_in_parts_lands_once_wherever_its_connection_is_lost(server, monkeypatch, cut_at, deliver):
+    monkeypatch.setattr(spool, "_PART_BYTES", 7)
+    lines = spool.Spool()
+    for line in (b"first", b"second", b"third", b"fourth", b"fifth", b"sixth"):
+        lines.append(line)
+    async with Wire(server) as wire, PostgresStore(wire.url) as store:
+        writer = await store.writer("s")
+        wire.cut_at, wire.deliver = cut_at, deliver
+        await writer.append(1, lines)
+        assert ([batch async for batch in store.read("s")], wire.cuts) == ([[*lines]], 1)
+        with pytest.raises(Displaced):
+            await writer.append(1, lines)
 
 
 async def test_a_writer_whose_lease_lapsed_carries_on_if_no_one_took_over(server):

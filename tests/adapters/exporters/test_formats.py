@@ -3,26 +3,37 @@ import csv
 import io
 import json
 from decimal import Decimal
+from types import SimpleNamespace
 
 import pytest
 from atif import Trajectory
 from google.protobuf.json_format import ParseDict
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from rlmlog import Usage, open_store, redact
-from rlmlog.adapters.exporters.event_table import export_csv
-from rlmlog.adapters.exporters.spans import export_otlp
+from rlmlog import Usage, events, export, open_store, redact
 from rlmlog.adapters.exporters.spreadsheet import as_csv
-from rlmlog.adapters.exporters.trajectory import export_atif
-from rlmlog.adapters.exporters.viewer.page import export_html
+from rlmlog.core.events import Body, LateToolResult, ToolResult
 from rlmlog.core.format import lines
+from rlmlog.core.rules import recording
 from rlmlog.core.settings import MAX_NESTED_AGENTS
 from rlmlog.core.usage import total
 from rlmlog.runtime.audit.copying import fork
-from rlmlog.runtime.audit.timelines import read_timeline
 from support.audited import BILL, cell, hostile, opened, review, spent
 
 pytestmark = pytest.mark.anyio
+
+
+async def exports(store, session):
+    """The session in every format. `texts` is OTLP with its text."""
+    made = {form: await export(store, session, form) for form in ("csv", "atif", "otlp", "html")}
+    made["texts"] = await export(store, session, "otlp", with_text=True)
+    return SimpleNamespace(state=made["csv"].state, **{form: one.content for form, one in made.items()})
+
+
+async def exported(write, location, **options):
+    await write(location, "review", **options)
+    async with open_store(location) as store:
+        return await exports(store, "review")
 
 
 def table(content):
@@ -31,7 +42,7 @@ def table(content):
 
 def trajectories(record):
     """By agent name, once the validator has accepted the whole."""
-    content = export_atif(record)
+    content = record.atif
     Trajectory.model_validate_json(content)
     found = [json.loads(content, parse_float=Decimal)]
     for trajectory in found:
@@ -39,8 +50,8 @@ def trajectories(record):
     return {trajectory["agent"]["name"]: trajectory for trajectory in found}
 
 
-def spans(record, **options):
-    request = json.loads(export_otlp(record, **options))
+def spans(record, with_text=False):
+    request = json.loads(record.texts if with_text else record.otlp)
     for span in request["resourceSpans"][0]["scopeSpans"][0]["spans"]:
         # OTLP writes ids in hex, where protobuf's own JSON has base64.
         for key in span.keys() & {"traceId", "spanId", "parentSpanId"}:
@@ -58,9 +69,9 @@ def attributes(span):
     return {pair.key: getattr(pair.value, pair.value.WhichOneof("value")) for pair in span.attributes}
 
 
-async def test_csv_has_a_row_for_each_event_and_sums_to_the_bill():
-    record = await review("memory:")
-    rows = table(export_csv(record))
+async def test_csv_has_a_row_for_each_event_and_sums_to_the_bill(tmp_path):
+    record = await exported(review, tmp_path)
+    rows = table(record.csv)
     assert [int(row["seq"]) for row in rows] == list(range(1, record.state.seq + 1))
     counts = ("input", "output", "cache_read", "cache_write")
     calls = [Usage(*(int(row[key]) for key in counts), Decimal(row["cost_usd"])) for row in rows if row["input"]]
@@ -80,20 +91,20 @@ async def test_csv_has_a_row_for_each_event_and_sums_to_the_bill():
     ],
 )
 def test_no_csv_cell_starts_a_formula_whatever_the_separator(text, written):
-    assert table(as_csv(["text"], [[text]])) == [{"text": written}]
+    assert table(b"".join(as_csv(["text"], [[text]]))) == [{"text": written}]
 
 
 async def test_a_long_text_is_cut_to_fit_a_spreadsheet_cell_and_says_so():
     async with open_store("memory:") as store:
         async with opened(store, "long") as session:
             await session.record("root", "user", ";=" * 50_000)
-        text = table(export_csv(await read_timeline(store, "long")))[1]["text"]
+        text = table((await export(store, "long", "csv")).content)[1]["text"]
     assert len(text) < 32_767
     assert "84,000 more characters" in text
 
 
-async def test_atif_steps_hold_every_call_once_as_corrected():
-    found = trajectories(await review("memory:"))
+async def test_atif_steps_hold_every_call_once_as_corrected(tmp_path):
+    found = trajectories(await exported(review, tmp_path))
     metrics = [step["metrics"] for one in found.values() for step in one["steps"] if "metrics" in step]
 
     def usage(one):
@@ -104,8 +115,8 @@ async def test_atif_steps_hold_every_call_once_as_corrected():
     assert found["root"]["final_metrics"]["total_cost_usd"] == BILL.cost_usd
 
 
-async def test_atif_links_each_child_from_the_call_that_spawned_it():
-    found = trajectories(await review("memory:"))
+async def test_atif_links_each_child_from_the_call_that_spawned_it(tmp_path):
+    found = trajectories(await exported(review, tmp_path))
     warm_up, spawn = found["root"]["steps"][1]["observation"]["results"]
     assert "subagent_trajectory_ref" not in warm_up
     assert (spawn["source_call_id"], spawn["content"]) == ("c2", "admitted")
@@ -114,8 +125,10 @@ async def test_atif_links_each_child_from_the_call_that_spawned_it():
     assert found["auth"]["steps"][0]["message"] == "[task from parent]\n\nCheck logins"
 
 
-async def test_chat_spans_sum_to_the_bill():
-    chats = [attributes(span) for span in spans(await review("memory:")).values() if span.name.startswith("chat")]
+async def test_chat_spans_sum_to_the_bill(tmp_path):
+    chats = [
+        attributes(span) for span in spans(await exported(review, tmp_path)).values() if span.name.startswith("chat")
+    ]
 
     def usage(chat):
         buckets = ("input_tokens", "output_tokens", "cache_read.input_tokens", "cache_write.input_tokens")
@@ -126,8 +139,8 @@ async def test_chat_spans_sum_to_the_bill():
     assert {chat["gen_ai.provider.name"] for chat in chats} == {"openai", "anthropic"}
 
 
-async def test_each_agent_span_is_under_the_cell_that_spawned_it():
-    found = spans(await review("memory:"))
+async def test_each_agent_span_is_under_the_cell_that_spawned_it(tmp_path):
+    found = spans(await exported(review, tmp_path))
     line = [next(span for span in found.values() if span.name == "invoke_agent tokens")]
     while line[-1].parent_span_id:
         line.append(found[line[-1].parent_span_id])
@@ -136,16 +149,16 @@ async def test_each_agent_span_is_under_the_cell_that_spawned_it():
     assert attributes(line[1])["error.type"] == "error"
 
 
-async def test_spans_hold_text_only_on_request():
-    record = await review("memory:")
+async def test_spans_hold_text_only_on_request(tmp_path):
+    record = await exported(review, tmp_path)
     for text in (b"Delegating.", b"dig()", b"admitted"):
-        assert text not in export_otlp(record)
-        assert text in export_otlp(record, with_text=True)
+        assert text not in record.otlp
+        assert text in record.texts
 
 
-async def test_an_interrupted_call_is_unknown_in_every_format():
-    record = await review("memory:", crash=True)
-    rows = [row for row in table(export_csv(record)) if row["complete"] == "false"]
+async def test_an_interrupted_call_is_unknown_in_every_format(tmp_path):
+    record = await exported(review, tmp_path, crash=True)
+    rows = [row for row in table(record.csv) if row["complete"] == "false"]
     assert [(row["type"], row["cost_usd"]) for row in rows] == [("gap", ""), ("call_ended", "")]
     root = trajectories(record)["root"]
     assert [step["metrics"] for step in root["steps"] if step["extra"].get("outcome") == "interrupted"] == [
@@ -158,23 +171,23 @@ async def test_an_interrupted_call_is_unknown_in_every_format():
     assert not [key for key in chat if "usage" in key or "cost" in key]
 
 
-async def test_text_that_is_not_json_or_unicode_exports_validly():
-    record = await hostile("memory:")
+async def test_text_that_is_not_json_or_unicode_exports_validly(tmp_path):
+    record = await exported(hostile, tmp_path)
     calls = trajectories(record)["root"]["steps"][1]["tool_calls"]
     assert [list(call["arguments"]) for call in calls] == [["raw"], ["code"], ["raw"]]
     assert len(spans(record, with_text=True)) == 6
-    assert table(export_csv(record))[2]["text"].startswith("'=1+1\n'=cmd()> </script>")
+    assert table(record.csv)[2]["text"].startswith("'=1+1\n'=cmd()> </script>")
 
 
 async def test_a_reused_call_id_and_a_child_with_no_cause_keep_their_places():
     async with open_store("memory:") as store:
         async with opened(store, "odd") as session:
-            assert trajectories(await read_timeline(store, "odd"))["root"]["final_metrics"]["total_steps"] == 1
+            assert trajectories(await exports(store, "odd"))["root"]["final_metrics"]["total_steps"] == 1
             await session.spawn("root", "Start.", name="early")
             for output in ("first", "second"):
                 await session.record("root", "assistant", "", usage=Usage(), tool_calls=[cell("same", "go()")])
                 await session.tool_result("root", "same", output)
-        record = await read_timeline(store, "odd")
+        record = await exports(store, "odd")
     results = [step["observation"]["results"][0] for step in trajectories(record)["root"]["steps"]]
     assert [result.get("content") for result in results] == [None, "first", "second"]
     assert "subagent_trajectory_ref" in results[0]
@@ -182,39 +195,40 @@ async def test_a_reused_call_id_and_a_child_with_no_cause_keep_their_places():
 
 
 def every_format(record):
-    return [export_csv(record), export_atif(record), export_otlp(record, with_text=True), export_html(record)]
+    return [record.csv, record.atif, record.texts, record.html]
 
 
 async def test_erased_text_is_in_no_export_and_the_bill_stands(tmp_path):
-    before = await review(tmp_path)
+    before = await exported(review, tmp_path)
     assert all(b"Check logins" in content for content in every_format(before))
     async with open_store(tmp_path) as store:
-        await redact(store, "review", seq=[event.seq for event in before.events if "Check logins" in repr(event.body)])
-        record = await read_timeline(store, "review")
+        holders = [event.seq async for event in events(store, "review") if "Check logins" in repr(event.body)]
+        await redact(store, "review", seq=holders)
+        record = await exports(store, "review")
     assert not any(b"Check logins" in content for content in every_format(record))
     assert trajectories(record)["root"]["final_metrics"]["total_cost_usd"] == BILL.cost_usd
     assert len(spans(record)) == len(spans(before))
 
 
 async def test_a_forks_inherited_calls_are_marked(tmp_path):
-    source = await review(tmp_path)
+    source = await exported(review, tmp_path)
     async with open_store(tmp_path) as store:
         await fork(store, "review", "branch")
         async with opened(store, "branch") as session:
             await session.spend("root", spent(5, 1, "1"))
-        record = await read_timeline(store, "branch")
-    assert [row["input"] for row in table(export_csv(record)) if row["input"] and row["inherited"] == "false"] == ["5"]
+        record = await exports(store, "branch")
+    assert [row["input"] for row in table(record.csv) if row["input"] and row["inherited"] == "false"] == ["5"]
     assert not spans(record).keys() & spans(source).keys()
 
 
 async def test_an_event_of_a_later_release_is_kept(tmp_path):
-    known = await review(tmp_path)
+    known = await exported(review, tmp_path)
     head = b'{"type":"dreamed","seq":%d,"at":"2027-03-02T00:00:00.000000Z","agent":"root"' % (known.state.seq + 1)
     line, _ = lines.seal(known.state.head.encode(), head, b'"}', more=False, synced=known.state.seq)
     with (tmp_path / "review/events.jsonl").open("ab") as log:
         log.write(line + b"\n")
     async with open_store(tmp_path) as store:
-        rows, _, _, page = every_format(await read_timeline(store, "review"))
+        rows, _, _, page = every_format(await exports(store, "review"))
     assert table(rows)[-1]["type"] == "dreamed"
     assert b"not counted: dreamed" in page
 
@@ -225,5 +239,21 @@ async def test_the_deepest_tree_exports():
             agent = "root"
             for _ in range(MAX_NESTED_AGENTS):
                 agent = (await session.spawn(agent, "Go on \ud800.")).id
-        record = await read_timeline(store, "deep")
+        record = await exports(store, "deep")
     assert all(agent.encode() in content for content in every_format(record))
+
+
+async def test_a_late_result_and_a_late_spawn_find_the_latest_call_with_their_id():
+    async with open_store("memory:") as store:
+        async with opened(store, "late") as session:
+            for outcome in ("ok", "unknown"):
+                await session.record("root", "assistant", "", usage=Usage(), tool_calls=[cell("same", "go()")])
+                await session.journal.commit([ToolResult(agent="root", tool_call="same", outcome=outcome)])
+            late = LateToolResult(agent="root", tool_call="same", outcome="ok", body=Body("at last"))
+            spawn = recording.spawn(session.journal.state.root, "sub-1", "late", None, None, "same")
+            await session.journal.commit([late, spawn])
+            await session.record("root", "assistant", "", usage=Usage(), tool_calls=[cell("same", "go()")])
+        record = await exports(store, "late")
+    first, second, third = trajectories(record)["root"]["steps"]
+    assert [step["observation"]["results"][0]["content"] for step in (first, second)] == ["", "at last"]
+    assert ["subagent_trajectory_ref" in str(step) for step in (first, second, third)] == [False, True, False]

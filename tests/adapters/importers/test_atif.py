@@ -2,8 +2,7 @@ from decimal import Decimal
 
 import pytest
 
-from rlmlog.adapters.exporters.trajectory import export_atif
-from rlmlog.runtime.audit.timelines import read_timeline
+from rlmlog import export
 from support.transcripts import paid, trajectory, write
 
 pytestmark = pytest.mark.anyio
@@ -92,7 +91,7 @@ async def test_a_child_that_is_also_imported_alone_is_counted_in_its_parent(audi
 async def test_an_export_is_not_imported_beside_its_session(auditor, tmp_path):
     await auditor.load(write(tmp_path / "t.json", trajectory(paid(100))))
     (session,) = auditor.inputs
-    (tmp_path / "export.json").write_bytes(export_atif(await read_timeline(auditor.store, session)))
+    await export(auditor.store, session, "atif", output=tmp_path / "export.json")
     await auditor.load(tmp_path)
     assert auditor.inputs == {session: 100}
     assert f"an export of session {session}" in auditor.report.unreadable[str(tmp_path / "export.json")]
