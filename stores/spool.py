@@ -5,8 +5,11 @@ import os
 import tempfile
 import weakref
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import overload
+
+from rlmlog.core.ports.store import Store
 
 IN_MEMORY_BYTES = 8 * 2**20
 _PART_BYTES = 4 * 2**20
@@ -15,11 +18,12 @@ _PART_BYTES = 4 * 2**20
 class Spool(Sequence[bytes]):
     """A list that only grows. Once it is large, it moves to a temporary file, which has no name and ends with it.
 
-    Where that file cannot be made or written, the rest stays in memory.
+    Where that file cannot be made or written, the rest stays in memory. The text of a `store` that is in memory never
+    leaves it.
     """
 
-    def __init__(self, *, may_use_disk: bool = True) -> None:
-        self._limit = IN_MEMORY_BYTES if may_use_disk else math.inf
+    def __init__(self, store: Store | None = None) -> None:
+        self._limit = math.inf if store is not None and store.in_memory else IN_MEMORY_BYTES
         self._bounds = array("Q", [0])
         self._latest = bytearray()
         self._file: int | None = None
@@ -65,6 +69,28 @@ class Spool(Sequence[bytes]):
 
     def __iter__(self) -> Iterator[bytes]:
         return map(self.__getitem__, range(len(self)))
+
+
+class SpooledLines(Mapping[int, bytes]):
+    """Lines by seq, in a `Spool`. They must be set in order."""
+
+    def __init__(self, store: Store) -> None:
+        self._seqs, self._lines = array("Q"), Spool(store)
+
+    def __setitem__(self, seq: int, line: bytes) -> None:
+        self._seqs.append(seq)
+        self._lines.append(line)
+
+    def __getitem__(self, seq: int) -> bytes:
+        if (index := bisect_left(self._seqs, seq)) == len(self._seqs) or self._seqs[index] != seq:
+            raise KeyError(seq)
+        return self._lines[index]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._seqs)
+
+    def __len__(self) -> int:
+        return len(self._seqs)
 
 
 def _folder() -> str | None:

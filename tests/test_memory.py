@@ -19,7 +19,7 @@ from support.transcripts import Claude, write
 
 server, url = postgres.server, postgres.url
 pytestmark = pytest.mark.anyio
-TEXT, TURNS = "some words " * 1400, 600
+TEXT, TURNS = "Preface. " + "some words " * 1400, 600
 SIZE = 2 * TURNS * len(TEXT)
 
 
@@ -91,6 +91,25 @@ async def test_an_export_to_a_file_whose_content_outlasts_it(tmp_path, form):
     (tmp_path / "out").unlink()
     assert exported.content == written
     assert written.count(TEXT.encode()) == 2 * TURNS
+
+
+async def test_an_erasure_from_every_event(tmp_path):
+    async with open_store(tmp_path / "sessions") as store:
+        await fill(store)
+        await rlmlog.redact(store, "s", text="nowhere", dry_run=True)  # It loads modules.
+        with in_little_memory():
+            assert len((await rlmlog.redact(store, "s", text="Preface.")).events) == 2 * TURNS
+        assert (await rlmlog.verify(store, "s")).erased == 2 * TURNS
+
+
+async def test_repricing_every_call(tmp_path):
+    async with open_store(tmp_path / "sessions") as store:
+        await fill(store)
+        for price in (2, 3):
+            with in_little_memory():
+                report = await rlmlog.reprice(store, {"openai/gpt-5": {"input_price": price, "output_price": 0}})
+            total = (await rlmlog.verify(store, "s")).state.total
+            assert (report.sessions[0].now, total.cost_usd * 10**6) == (total, price * TURNS)
 
 
 def long_transcript(turns):

@@ -1,8 +1,10 @@
 """`explain`."""
 
+import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
+from itertools import islice
 from os.path import commonprefix
 
 import click
@@ -36,8 +38,11 @@ async def explain(store: Store, session: str, limit: int, everything: bool, as_j
     Each row has a seq: rlmlog replay SESSION --around SEQ shows what happened there. --json has every row.
     """
     found = await explaining.explain(store, session)
-    if as_json:
+    if as_json and sys.stdout.isatty():
         show_json(found.as_json())
+    elif as_json:
+        sys.stdout.buffer.writelines(found.json_text())
+        sys.stdout.flush()
     else:
         show("\n\n".join(filter(None, _Report(found, None if everything else limit).sections())))
     for note in found.notes:
@@ -62,16 +67,16 @@ class _Report:
         yield self._list(
             "Largest steps in context",
             ("seq", "agent", "tokens", "since"),
-            [(str(one.seq), self._names[one.agent], f"+{one.tokens:,}", str(one.previous)) for one in found.growth],
+            ((str(one.seq), self._names[one.agent], f"+{one.tokens:,}", str(one.previous)) for one in found.growth),
             "><>>",
         )
         yield self._list(
             "Largest results",
             ("seq", "agent", "characters", "call"),
-            [
+            (
                 (str(one.seq), self._names[one.agent], f"{one.characters:,}", _call(one.tool, one.subject))
                 for one in found.results
-            ],
+            ),
             "><><",
         )
         yield self._list(
@@ -192,9 +197,9 @@ class _Report:
             rows = [(str(one.seq), one.outcome, one_line(one.text, _WIDTH)) for one in commands]
             yield self._list(title, ("seq", "outcome", "command"), rows, "><<")
 
-    def _list(self, title: str, header: Sequence[str], rows: _Rows, align: str) -> str:
-        shown = rows[: self._limit]
-        more = f"\n  and {len(rows) - len(shown):,} more, which --all shows" * (len(rows) > len(shown))
+    def _list(self, title: str, header: Sequence[str], rows: Iterable[Sequence[str]], align: str) -> str:
+        shown = [*islice(rest := iter(rows), self._limit)]
+        more = f"\n  and {count:,} more, which --all shows" if (count := sum(1 for _ in rest)) else ""
         return _section(title, header, shown, align) + more
 
     def _spend(self, usage: Usage) -> tuple[str, str]:

@@ -1,15 +1,20 @@
 """Where a session's money went, and what its agents changed."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import aclosing
 from decimal import Decimal
+from itertools import chain
+from sys import intern
 from typing import Any
 
 from msgspec import Struct
 
+from rlmlog.adapters.exporters.json_text import as_json, elements
 from rlmlog.adapters.presentation.amounts import counted
 from rlmlog.core import missing
 from rlmlog.core.errors import DamagedLog
+from rlmlog.core.events import Event, Metered
 from rlmlog.core.format.lines import NOT_COVERED
 from rlmlog.core.ports.store import Store
 from rlmlog.core.state import Agent
@@ -62,6 +67,16 @@ class Explanation(Struct, frozen=True):
     def as_json(self) -> Any:
         return _as_json(self)
 
+    def json_text(self) -> Iterator[bytes]:
+        """The same encoded, a row at a time."""
+        for place, name in enumerate(self.__struct_fields__):
+            yield b'%b"%b":' % (b"," if place else b"{", name.encode())
+            if isinstance(value := getattr(self, name), list):
+                yield from chain([b"["], elements(map(_as_json, value)), [b"]"])
+            else:
+                yield as_json(_as_json(value))
+        yield b"}\n"
+
 
 async def explain(store: Store, session: str) -> Explanation:
     """Reads the log once. Raises `DamagedLog` only if not even the first commit can be read."""
@@ -77,6 +92,7 @@ async def explain(store: Store, session: str) -> Explanation:
                     raise
                 finally:
                     for event in events:
+                        _share_names(event)
                         costs.take(event)
                         tools.take(event)
                         erased += event.erased
@@ -90,6 +106,13 @@ async def explain(store: Store, session: str) -> Explanation:
         state.tail = await tails.judge(store, session, state.seq, scan.tail, await store.snapshot(session))
         tails.mark_totals(state)
     return _explanation(session, state, costs, tools, damage, _notes(state, erased))
+
+
+def _share_names(event: Event) -> None:
+    """Each call would otherwise keep its own copies."""
+    event.agent = intern(event.agent)
+    if isinstance(event, Metered):
+        event.model, event.rates = event.model and intern(event.model), event.rates and intern(event.rates)
 
 
 def _notes(state: State, erased: int) -> list[str]:

@@ -179,6 +179,7 @@ async def _erase(
     # A writer would set the lost events aside, and the erasure would then delete them all.
     if (tail := (state := await replay(store, session)).tail) and tail.size and (tail.altered or tail.missing > 1):
         require_whole(session, state)
+    del state  # The erasure folds its own.
     return await erase(store, session, texts=texts, seqs=seqs, shapes=shapes, dry_run=dry_run, purge=purge)
 
 

@@ -126,7 +126,7 @@ async def _transfer(
 ) -> None:
     """Append the whole commits from `after` up to `last`, and then the `closing` events."""
     # A fork lands in one append: without its closing event, its spend would count twice.
-    pending: list[bytes] | Spool = Spool(may_use_disk=not source.in_memory) if closing else []
+    pending: list[bytes] | Spool = Spool(source) if closing else []
     size, head = 0, b""
     unrecorded: dict[int, str] = {}
     async with aclosing(_batches_up_to(source, session, after, last)) as scanned:

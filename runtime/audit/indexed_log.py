@@ -182,7 +182,7 @@ async def _as_verified(store: Store, session: str) -> IndexedLog | None:
     """None if the log was erased in or replaced meanwhile. An erasure changes no hash, so what it left is compared."""
     verified = await verify(store, session)
     state, remains = verified.state, verified.remains
-    log = IndexedLog(session, state, Spool(may_use_disk=not store.in_memory))
+    log = IndexedLog(session, state, Spool(store))
     with suppress(DamagedLog, LookupError):  # Another log need not keep the rules. The next attempt judges it.
         async with aclosing(Scan(store, session).batches()) as scanned:
             async for events, lines in scanned:

@@ -2,7 +2,7 @@
 
 import re
 from base64 import b64encode
-from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from functools import partial
 from os.path import commonprefix
@@ -43,6 +43,7 @@ from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.log.reading import Scan, fetch, not_found
 from rlmlog.runtime.log.replay import replay
 from rlmlog.runtime.log.summaries import forgetting
+from rlmlog.stores.spool import SpooledLines
 
 SHORTEST_TEXT = 4
 # An erased event's text is sought elsewhere too, unless it is so short that others may hold it by chance.
@@ -123,13 +124,15 @@ async def erase(
         if eraser.replacements or eraser.may_have_left_traces:
             await replace_lines(journal, eraser.replacements)
             eraser.found.is_rewritten = True
+    found = eraser.found
+    del journal, state, eraser  # The next writer folds a state of its own.
     await (await Journal.open(store, session)).close()
-    return eraser.found
+    return found
 
 
 async def erase_all_text(store: Store, session: str, prepare: Callable[[], Awaitable[None]]) -> None:
     """Erase all that spend can do without. `prepare` runs first, under the lock."""
-    journal, replacements = await Journal.open(store, session, cache=False), {}
+    journal, replacements = await Journal.open(store, session, cache=False), SpooledLines(store)
     async with journal.writer:
         await prepare()
         async with aclosing(Scan(store, session, bodies=False).batches()) as scanned:
@@ -138,6 +141,7 @@ async def erase_all_text(store: Store, session: str, prepare: Callable[[], Await
                     if (left := without_text(event, line)) is not None:
                         replacements[event.seq] = lines.erase(line, left, journal.clock.salt)
         await replace_lines(journal, replacements)
+    del journal, replacements
     await (await Journal.open(store, session)).close()
 
 
@@ -151,7 +155,7 @@ def sources_named_in(event: Event) -> list[str]:
     return [one["path"] for one in (data, *data.get("files", ())) if "path" in one]
 
 
-async def replace_lines(journal: Journal, replacements: dict[int, bytes]) -> None:
+async def replace_lines(journal: Journal, replacements: Mapping[int, bytes]) -> None:
     """Put erased lines in the place of these events, and record that. The journal is of no more use afterwards."""
     state, remains = journal.state, {seq: lines.remains_digest(line) for seq, line in replacements.items()}
     record = Redacted(seq=state.seq + 1, at=journal.clock.now(), agent=ROOT, remains=remains)
@@ -173,7 +177,7 @@ async def _rehearse(
     if any(isinstance(event, SessionStarted | Configured) for event in wholes):
         raise InvalidInput("that event holds the session's settings: erase a text in it instead")
     sought = [*texts, *(event.text for event in wholes if len(event.text) >= SHORTEST_REPEAT)]
-    eraser = _Eraser(sought, {*seqs, *quoted}, [_OwnData(), *shapes], SYSTEM_CLOCK.salt)
+    eraser = _Eraser(sought, {*seqs, *quoted}, [_OwnData(), *shapes], SYSTEM_CLOCK.salt, SpooledLines(store))
     async with aclosing(Scan(store, session).batches()) as scanned:
         async for events, stored in scanned:
             for event, line in zip(events, stored, strict=True):
@@ -224,9 +228,16 @@ def _needed(event: Event) -> InvalidInput:
 class _Eraser:
     """Folds the log as it will be, which shows that it still folds and which requests held the text."""
 
-    def __init__(self, texts: list[str], wholes: set[int], shapes: list[DataShape], salt: Callable[[], str]) -> None:
+    def __init__(
+        self,
+        texts: list[str],
+        wholes: set[int],
+        shapes: list[DataShape],
+        salt: Callable[[], str],
+        replacements: SpooledLines,
+    ) -> None:
         self.found, self._wholes, self._shapes, self._salt = Redaction(), wholes, shapes, salt
-        self.replacements: dict[int, bytes] = {}
+        self.replacements = replacements
         self.may_have_left_traces = False
         self.texts, self._mask = texts, partial(Spellings(texts, cut=True).replace, REDACTED)
         self._encoded = [core for text in texts for core in in_base64(text)]
