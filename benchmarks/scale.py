@@ -108,7 +108,7 @@ def memory():
                 for words, target in targets.items():
                     label = " ".join(word for word in words.split() if str(directory) not in word)
                     report_peak(f"{kind}: {label}", (RLMLOG, *words.split(), "--store", store), target)
-    print("Peak memory of importing one Claude Code transcript")
+    print("Peak memory of importing one Claude Code session, with its children")
     with scratch() as directory:
         logs = Logs(directory / "claude")
         while logs.counts["bytes"] < 1e9:

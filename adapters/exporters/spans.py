@@ -12,7 +12,7 @@ from rlmlog.core import events
 from rlmlog.core.usage import UNKNOWN, Usage
 from rlmlog.projections.state import Node
 from rlmlog.projections.transcript import text_of
-from rlmlog.runtime.audit.indexed_log import IndexedLog, ToolRun
+from rlmlog.runtime.audit.indexed_log import IndexedLog, ToolCallRun
 
 _Json = dict[str, Any]
 _INTERNAL, _CLIENT, _STATUS_ERROR = 1, 3, 2
@@ -103,7 +103,7 @@ class _Trace:
         span = self._span(f"{began.seq}", "chat", model, began.agent, times, attributes, error, is_erased)
         return span | {"kind": _CLIENT}
 
-    def _tool(self, turn: events.Event, run: ToolRun) -> _Json:
+    def _tool(self, turn: events.Event, run: ToolCallRun) -> _Json:
         call, result = run.call, self._log.event(run.result) if run.result else None
         attributes: dict[str, object] = {
             "gen_ai.tool.name": call.name,

@@ -43,7 +43,7 @@ _Kinds = tuple[type[Event], ...]
 _numbers = partial(array, "I")
 
 
-class ToolRun(Struct, gc=False):
+class ToolCallRun(Struct, gc=False):
     """A tool call, with the seqs of its start and its result, or 0. Only a cell that rlmlog ran has a start."""
 
     call: ToolCall
@@ -141,12 +141,12 @@ class IndexedLog:
             if issubclass(kind := self._kinds[seq - 1], kinds) and not issubclass(kind, without):
                 yield self.event(seq)
 
-    def tool_runs(self, event: Event) -> list[ToolRun]:
+    def tool_runs(self, event: Event) -> list[ToolCallRun]:
         if not (isinstance(event, Message) and event.role == "assistant" and event.tool_calls):
             return []
         calls = zip(event.tool_calls, as_turn(event).tool_calls, strict=False)
         return [
-            ToolRun(replace(call, id=id), self._starts[number], self._results[number])
+            ToolCallRun(replace(call, id=id), self._starts[number], self._results[number])
             for number, (id, call) in enumerate(calls, self._calls_before[event.seq - 1])
         ]
 
