@@ -51,7 +51,7 @@ def peak_megabytes(*command):
     """A small launcher measures it, since a child starts with its parent's peak."""
     launcher = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True, stdout=s.DEVNULL)\n"
     launcher += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
-    peak = int(subprocess.check_output([sys.executable, "-c", launcher, *command]))
+    peak = int(subprocess.check_output([sys.executable, "-c", launcher, *command], stderr=subprocess.DEVNULL))
     return peak / (1e6 if sys.platform == "darwin" else 1e3)
 
 
