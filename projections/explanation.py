@@ -47,14 +47,15 @@ class Explanation(Struct, frozen=True):
         return sorted(self.calls, key=lambda call: (call.usage.cost_usd or FREE, call.usage.total_tokens), reverse=True)
 
     def as_json(self) -> Any:
-        return _as_json(self)
+        return as_plain(self)
 
 
-def _as_json(value: Any) -> Any:
+def as_plain(value: Any) -> Any:
+    """Any part of an explanation, in the types of JSON."""
     if isinstance(value, Usage):
         return value.as_json()
     if isinstance(value, Struct):
-        return {name: _as_json(getattr(value, name)) for name in value.__struct_fields__}
+        return {name: as_plain(getattr(value, name)) for name in value.__struct_fields__}
     if isinstance(value, Decimal):
         return format(EXACT.normalize(value), "f")
-    return [*map(_as_json, value)] if isinstance(value, list) else value
+    return [*map(as_plain, value)] if isinstance(value, list) else value

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from decimal import Decimal
+from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
@@ -12,7 +13,8 @@ from rlmlog.core.usage import Usage
 _PAGE_ROWS = 1024
 _Row = tuple[str, int | None, int, int, int, int, Decimal | None, bool | tuple[Missing, ...]]
 """The last is what is missing, or else whether the usage is complete."""
-_decode_page = msgspec.msgpack.Decoder(dict[int, _Row]).decode
+# Corrections come in runs, and would each decode the same page.
+_decode_page = lru_cache(maxsize=4)(msgspec.msgpack.Decoder(dict[int, _Row]).decode)
 
 
 class IndexedTurn(NamedTuple):

@@ -1,15 +1,19 @@
 """`explain`."""
 
+import sys
+from collections.abc import Iterator
 from itertools import chain
 
 import click
 
 from rlmlog.adapters.cli.common import json_option, session_argument, store_command
 from rlmlog.adapters.cli.terminal import say, show, show_json
+from rlmlog.adapters.exporters import json_text
 from rlmlog.adapters.operations import explaining
 from rlmlog.adapters.presentation.findings import Findings, Table
 from rlmlog.adapters.presentation.plain_text import table
 from rlmlog.core.ports.store import Store
+from rlmlog.projections.explanation import Explanation, as_plain
 
 
 @store_command("explain")
@@ -25,8 +29,11 @@ async def explain(store: Store, session: str, limit: int, everything: bool, as_j
     Each row has a seq: rlmlog replay SESSION --around SEQ shows what happened there. --json has every row.
     """
     found = await explaining.explain(store, session)
-    if as_json:
+    if as_json and sys.stdout.isatty():
         show_json(found.as_json())
+    elif as_json:
+        sys.stdout.buffer.writelines(_json_text(found))
+        sys.stdout.flush()
     else:
         findings = Findings(found, None if everything else limit)
         tables = chain(findings.tables(), *map(findings.actions, found.agents))
@@ -36,6 +43,17 @@ async def explain(store: Store, session: str, limit: int, everything: bool, as_j
     if found.damage:
         say(f"rlmlog: only the events before the damage are explained: {found.damage}")
         raise click.exceptions.Exit(1)
+
+
+def _json_text(found: Explanation) -> Iterator[bytes]:
+    """A row at a time."""
+    for place, name in enumerate(found.__struct_fields__):
+        yield b'%b"%b":' % (b"," if place else b"{", name.encode())
+        if isinstance(value := getattr(found, name), list):
+            yield from chain([b"["], json_text.elements(map(as_plain, value)), [b"]"])
+        else:
+            yield json_text.as_json(as_plain(value))
+    yield b"}\n"
 
 
 def _section(one: Table) -> str:

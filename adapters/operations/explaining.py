@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from contextlib import aclosing
+from sys import intern
 
 from rlmlog.adapters.presentation.amounts import counted
 from rlmlog.core import missing
 from rlmlog.core.errors import DamagedLog
+from rlmlog.core.events import Event, Metered
 from rlmlog.core.format.lines import NOT_COVERED
 from rlmlog.core.ports.store import Store
 from rlmlog.core.state import Agent
@@ -41,6 +43,7 @@ async def explain_up_to(store: Store, session: str, last: int | None, known: Dam
                     raise
                 finally:
                     for event in events:
+                        _share_names(event)
                         costs.take(event)
                         tools.take(event)
                         erased += event.erased
@@ -58,6 +61,13 @@ async def explain_up_to(store: Store, session: str, last: int | None, known: Dam
     return await in_thread(
         lambda: _explanation(session, state, costs, tools, damage, _notes(state, erased)), abandon=True
     )
+
+
+def _share_names(event: Event) -> None:
+    """Each call would otherwise keep its own copies."""
+    event.agent = intern(event.agent)
+    if isinstance(event, Metered):
+        event.model, event.rates = event.model and intern(event.model), event.rates and intern(event.rates)
 
 
 def _notes(state: State, erased: int) -> list[str]:

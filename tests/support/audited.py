@@ -4,9 +4,8 @@ import json
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
-from rlmlog import Session, Usage, open_store
+from rlmlog import Session, Usage, open_store, replay
 from rlmlog.core.events import CellStarted, Gap, ModelCalled, ToolCall
-from rlmlog.runtime.audit.timelines import read_timeline
 from rlmlog.runtime.log.clock import Clock, timestamp
 
 HOSTILE = '</script><img src=x onerror="document.title=1"><!-- <script> $data \x1b[2J \0 \u202e \ud800 end'
@@ -72,7 +71,7 @@ async def review(location, name="review", *, crash=False):
         async with opened(store, name, clock) as session:
             await session.record("root", "assistant", "All done.", usage=spent(100, 30, "0.05"))
             await session.finish("root")
-        return await read_timeline(store, name)
+        return await replay(store, name)
 
 
 async def hostile(location, name="hostile"):
@@ -87,7 +86,7 @@ async def hostile(location, name="hostile"):
             child = await session.spawn("root", HOSTILE, name="=<img src=x>")
             await session.fail(child.id, HOSTILE)
             await session.emit("root", "<u>", {HOSTILE: HOSTILE})
-        return await read_timeline(store, name)
+        return await replay(store, name)
 
 
 def alter(log, old, new):

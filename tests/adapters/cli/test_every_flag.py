@@ -66,7 +66,7 @@ CHANGING = [
     ("cancel branch root --reason enough --key c --wait 1 --json", "seq"),
     (f"secrets {FILTERS} --json", '"secrets":[]'),
     ("redact --all --secret $SECRET --yes --json", "branch"),
-    ("redact s1 --seq 2 --dry-run --json", "events"),
+    ("redact embedded --seq 2 --dry-run --json", "events"),
     ("redact branch --text enough --json", "events"),
     ("rm branch --yes", ""),
     (f"prune --before 2099-01-01 {FILTERS} --dry-run --json", '"s1"'),

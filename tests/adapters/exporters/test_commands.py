@@ -46,7 +46,7 @@ def test_each_agents_spend_survives_an_atif_round_trip(tmp_path, crash):
     record = asyncio.run(review(tmp_path / "store", crash=crash))
     rlmlog("export", "--store", tmp_path / "store", "--format", "atif", "-o", tmp_path / "trajectory.json")
     rlmlog("import", tmp_path / "trajectory.json", "--store", tmp_path / "again")
-    assert spend(rlmlog_json("tree", "--store", tmp_path / "again")) == spend(record.state.tree.as_json())
+    assert spend(rlmlog_json("tree", "--store", tmp_path / "again")) == spend(record.tree.as_json())
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_other(store, tmp_path):
