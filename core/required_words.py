@@ -12,6 +12,7 @@ _LISTS = ['\\":[', '\\": [']
 # Quotes, slashes and control characters have escapes of their own.
 _PHRASE = re.compile("[^\"'\\\\/\x00-\x1f\ud800-\udfff]+")
 _WORD = re.compile("[^ \"'\\\\/\x00-\x1f\ud800-\udfff]+")
+_LINE = re.compile("[^\r\n]+")
 _MOST_ALTERNATIVES = 16
 
 
@@ -25,6 +26,11 @@ def telling_words(pattern: str) -> list[str]:
 def required_words(pattern: str) -> list[list[str]]:
     """Short of `DISGUISES`, a line has a word of each list, in some case. The list that rules out most comes first."""
     return sorted(_clauses(_parser.parse(pattern), _WORD), key=_strength, reverse=True)
+
+
+def required_phrases(pattern: str) -> list[list[str]]:
+    """As `required_words`, for a text that is already decoded. None of them has a line end."""
+    return sorted(_clauses(_parser.parse(pattern), _LINE), key=_strength, reverse=True)
 
 
 def _strength(words: list[str]) -> tuple[int, int]:

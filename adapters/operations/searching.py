@@ -1,4 +1,4 @@
-"""Searching every session. The logs themselves are scanned, so there is no second copy of their text to erase."""
+"""Searching every session. The logs themselves are scanned, so no second copy of their text is stored."""
 
 import re
 import warnings
@@ -7,6 +7,7 @@ from contextlib import aclosing
 
 from msgspec import Struct
 
+from rlmlog.adapters.operations.search_index import indexes
 from rlmlog.adapters.presentation.passages import Kind, passages
 from rlmlog.core.errors import InvalidInput, StoreError
 from rlmlog.core.events import Event
@@ -14,12 +15,12 @@ from rlmlog.core.format.lines import seq_of
 from rlmlog.core.format.scanner import decode_alone
 from rlmlog.core.ports.catalogue import Catalogue, Rows
 from rlmlog.core.ports.store import Found, Store
-from rlmlog.core.required_words import DISGUISES, required_words, telling_words
+from rlmlog.core.required_words import DISGUISES, required_phrases, required_words, telling_words
 from rlmlog.core.spellings import unescapings
 from rlmlog.core.text import valid_unicode
 from rlmlog.runtime.catalogue.days import Day, Period, Zone
-from rlmlog.runtime.catalogue.follower import ask
-from rlmlog.runtime.catalogue.listing import Wanted, check_page, check_wanted, ever_labelled, sessions_where
+from rlmlog.runtime.catalogue.follower import ask, follower_of
+from rlmlog.runtime.catalogue.listing import Wanted, Where, check_page, check_wanted, ever_labelled, sessions_where
 from rlmlog.stores.word_search import holds, lines_holding
 
 SCOPES: dict[str, tuple[Kind, ...]] = {
@@ -32,6 +33,9 @@ SCOPES: dict[str, tuple[Kind, ...]] = {
 }
 LONGEST_QUERY = 10_000
 _BEFORE, _SNIPPET = 50, 200
+_SESSIONS_A_SCAN = 200
+# It repeats the condition of a partial index, which SQLite would not use otherwise.
+_DAMAGED = "SELECT id, damage FROM @.sessions WHERE (damage <> '' OR unsettled = 1) AND damage <> '' ORDER BY id"
 
 
 class Hit(Struct, gc=False):
@@ -91,13 +95,11 @@ async def search(
                 where.add(f"id IN ({ever_labelled(where, key, value)})")
         if session is not None:
             where.add(f"id = {where.mark(session)}")
-        query = f"SELECT id, events FROM @.sessions WHERE {where} ORDER BY updated_at DESC, id DESC"
-        lengths: dict[str, int] = dict(await catalogue.query(query, *where.arguments))
-        hits = Hits()
-        damaged = await catalogue.query("SELECT id, damage FROM @.sessions WHERE damage <> '' ORDER BY id")
+        hits, lengths = Hits(), dict[str, int]()
+        damaged = await catalogue.query(_DAMAGED)
         hits.damaged = {one: why for one, why in damaged if session in (None, one)}
         details = _Details(catalogue)
-        async with aclosing(lines_that_may_hold(store, [*lengths], matcher.words)) as found:
+        async with aclosing(_candidates(store, catalogue, where, matcher, lengths)) as found:
             async for one, lines in found:
                 if isinstance(lines, StoreError):
                     hits.damaged.setdefault(one, str(lines))
@@ -123,6 +125,57 @@ async def search(
     hits = await ask(store, find, calls=True)
     del hits[:offset]
     return hits
+
+
+async def _candidates(
+    store: Store, catalogue: Catalogue, where: Where, matcher: "_Matcher", lengths: dict[str, int]
+) -> AsyncGenerator[Found, None]:
+    """The lines that may match, in the order of hits. `lengths` gets each session's count of events beforehand."""
+    async with aclosing(_readings(store, catalogue, where, matcher, lengths)) as readings:
+        async for reading in readings:
+            async with aclosing(reading):
+                async for found in reading:
+                    yield found
+
+
+async def _readings(
+    store: Store, catalogue: Catalogue, where: Where, matcher: "_Matcher", lengths: dict[str, int]
+) -> AsyncGenerator[AsyncGenerator[Found, None], None]:
+    if (index := indexes.get(follower_of(store))) is None:
+        query = f"SELECT id, events FROM @.sessions WHERE {where} ORDER BY updated_at DESC, id DESC"
+        lengths.update(await catalogue.query(query, *where.arguments))
+        yield lines_that_may_hold(store, [*lengths], matcher.words)
+        return
+    among, unread = None, list[str]()
+    if where.arguments:
+        query = f"SELECT {catalogue.join_lines.format('id')} FROM @.sessions WHERE {where}"
+        among = {*((await catalogue.query(query, *where.arguments))[0][0] or "").split("\n")}
+    async with aclosing(index.candidates(catalogue, matcher.phrases, among)) as candidates:
+        async for session, lengths[session], seqs in candidates:
+            if unread and (seqs or len(unread) == _SESSIONS_A_SCAN):
+                yield lines_that_may_hold(store, unread, matcher.words)
+                unread = []
+            if seqs:
+                yield _lines_at(store, session, seqs, matcher.words)
+            else:
+                unread.append(session)
+    yield lines_that_may_hold(store, unread, matcher.words)
+
+
+async def _lines_at(
+    store: Store, session: str, seqs: Iterator[int], words: Sequence[str]
+) -> AsyncGenerator[Found, None]:
+    """Of those events' lines, the ones that a scan for the words would give."""
+    first, batch = 0, list[bytes]()
+    try:
+        for seq in seqs:
+            if seq >= first + len(batch):
+                async with aclosing(store.read(session, seq)) as batches:
+                    first, batch = seq, await anext(batches, [])
+            if batch and (not words or any(holds(batch[seq - first], word) for word in words)):
+                yield session, [batch[seq - first]]
+    except StoreError as error:
+        yield session, error
 
 
 async def lines_that_may_hold(
@@ -156,6 +209,7 @@ class _Matcher:
             with warnings.catch_warnings(action="ignore"):  # Of syntax that a later Python may read otherwise.
                 self._pattern = re.compile(source, re.MULTILINE | (0 if case_sensitive else re.IGNORECASE))
                 self.words, self._required = telling_words(source), required_words(source)
+                self.phrases = required_phrases(source)
         except (re.error, RecursionError, OverflowError) as error:
             raise InvalidInput(f"{text!r:.80} is no regular expression: {error}") from None
 

@@ -22,6 +22,7 @@ Wanted = Mapping[str, str | None]
 STATUSES = (*get_args(Status), "paused", "damaged")
 LEDGER = "_forgotten-"
 """Starts the id of each log in which a store remembers removals and erasures. Listings leave those out."""
+NO_LEDGER = f"substr(id, 1, {len(LEDGER)}) <> '{LEDGER}'"
 _COLUMNS = {"updated": "updated_at", "started": "started_at", "cost": "coalesce(cost_usd, -1)"}
 
 
@@ -54,7 +55,7 @@ def check_wanted(labels: Wanted | None) -> dict[str, str | None]:
 def sessions_where(catalogue: Catalogue, labels: Wanted, period: Period) -> Where:
     """Those that were active in the period, and whose latest labels these are."""
     where = Where()
-    where.add(f"substr(id, 1, {len(LEDGER)}) <> '{LEDGER}'")
+    where.add(NO_LEDGER)
     for key, value in labels.items():
         where.add(f"{catalogue.position}(labelled, {where.mark(label_line(key, value))}) {'>' if value else '='} 0")
     if period.is_bounded:
