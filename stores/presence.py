@@ -7,6 +7,7 @@ nothing, dies with its process and shows across containers. Asking for all marks
 
 import contextlib
 import fcntl
+import functools
 import os
 import struct
 import sys
@@ -40,6 +41,12 @@ os.register_at_fork(after_in_child=_drop_inherited_marks)
 def _byte(name: str) -> int:
     """An even one, as neighbouring locks would merge."""
     return int.from_bytes(blake2b(name.encode(errors="replace"), digest_size=8).digest()) >> 3 << 1
+
+
+@functools.lru_cache(maxsize=1)
+def _by_byte(names: frozenset[str]) -> dict[int, str]:
+    """A follower asks about the same names again and again."""
+    return {_byte(name): name for name in names}
 
 
 if sys.platform == "linux":
@@ -86,7 +93,8 @@ if sys.platform == "linux":
                 if start < end and (found := _any_within(fd, start, end)):
                     marked.add(found[0])
                     ranges += [(start, found[0]), (found[1], end)]
-            return {name for name in names if _byte(name) in marked} if marked else set()
+            by_byte = _by_byte(frozenset(names)) if marked else {}
+            return {by_byte[byte] for byte in marked if byte in by_byte}
         finally:
             os.close(fd)
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import TypedDict, Unpack
 
+from rlmlog.adapters.operations.spend_query import SpendQuery, irregular
 from rlmlog.core.ports.catalogue import Catalogue, Rows
 from rlmlog.core.ports.store import Store
 from rlmlog.runtime.catalogue.days import Day, Period, Zone
@@ -91,8 +92,7 @@ class _Spenders(Choice):
         return True
 
     async def where(self, store: Store, catalogue: Catalogue) -> Where:
-        from rlmlog.adapters.operations.spend import spenders  # A plain listing does not wait for it to load.
-
         where = await Choice.where(replace(self, labels={}, period=Period.of(), model=None), store, catalogue)
-        where.add(f"id IN ({await spenders(store, catalogue, where, self.labels, self.period, self.model)})")
+        query = SpendQuery(catalogue, self.period, self.labels, await irregular(store, catalogue))
+        where.add(f"id IN ({query.spenders(where, self.model)})")
         return where

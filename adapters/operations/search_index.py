@@ -24,6 +24,8 @@ from rlmlog.runtime.catalogue.follower import Edition, Follower, edition_of
 from rlmlog.runtime.catalogue.listing import NO_LEDGER
 from rlmlog.runtime.log.reading import Scan, head_at
 
+Places = Iterator[tuple[int, int, int]]
+"""Events: the seq of each, and the bytes of the log at which its line should start and end."""
 MOST_BYTES = 512 * 2**20
 _OVERHEAD_BYTES = 500
 _SESSIONS_A_STEP = 2000
@@ -47,14 +49,16 @@ class _Text(Struct, gc=False):
     head: str
     folded: bytes
     ends: "array[int]"
+    line_ends: "array[int]"
+    """The same for its line in the log."""
     vocabulary: bytes
     """Its words, once each. They are a small part of the text, and rule out most sessions."""
 
     @property
     def size(self) -> int:
-        return len(self.folded) + len(self.vocabulary) + 4 * len(self.ends) + _OVERHEAD_BYTES
+        return len(self.folded) + len(self.vocabulary) + 12 * len(self.ends) + _OVERHEAD_BYTES
 
-    def events_with(self, clauses: list[list[bytes]]) -> Iterator[int]:
+    def events_with(self, clauses: list[list[bytes]]) -> Places:
         """Those that have a phrase of each clause."""
         text, ends = Str(self.folded), self.ends
         places = {phrase: text.find(phrase) for phrase in clauses[0]}
@@ -62,7 +66,7 @@ class _Text(Struct, gc=False):
             seq = bisect_right(ends, min(places.values()))
             start, end = ends[seq - 1], ends[seq]
             if all(any(text.find(phrase, start, end) >= 0 for phrase in clause) for clause in clauses[1:]):
-                yield seq
+                yield seq, self.line_ends[seq - 1], self.line_ends[seq]
             places = {phrase: place if place >= end else text.find(phrase, end) for phrase, place in places.items()}
 
 
@@ -104,7 +108,7 @@ class SearchIndex:
 
     async def candidates(
         self, catalogue: Catalogue, phrases: list[list[str]], among: Container[str] | None
-    ) -> AsyncGenerator[tuple[str, int, Iterator[int] | None], None]:
+    ) -> AsyncGenerator[tuple[str, int, Places | None], None]:
         """Newest first: a session, its length, and the events that may have a phrase of each list, or None for all."""
         await self._update(catalogue)
         clauses, entries = [[*map(fold, clause)] for clause in phrases], self._newest_first
@@ -127,7 +131,7 @@ class SearchIndex:
         follower = self._follower
         while True:
             version = follower.version
-            with contextlib.suppress(RlmlogError):
+            with contextlib.suppress(RlmlogError, OSError):
                 await follower.give_way()
                 await follower.ask(self._update)
             for entry in [entry for entry in self._newest_first if entry.words is _ANY_WORD and entry.head]:
@@ -142,17 +146,22 @@ class SearchIndex:
                 return
             is_anew = edition.generation != self._edition.generation
             rows = await catalogue.query(_CHANGED, -1 if is_anew else self._edition.changes)
-            old, self._entries = self._entries, {} if is_anew else self._entries
-            for session, updated_at, events, head in rows:
-                entry = self._entries[session] = old.pop(session) if session in old else _Entry(session)
+            old, entries = self._entries, {} if is_anew else self._entries
+            for count, (session, updated_at, events, head) in enumerate(rows, 1):
+                entry = old.get(session) or _Entry(session)
+                entries.pop(session, None)  # They stay nearly in order, which makes sorting quick.
+                entries[session] = entry
                 entry.order, entry.events, entry.head = f"{updated_at}\0{session}", events, head
                 if entry.text and entry.text.head != head and (is_anew or not head):  # It may have been erased.
                     self._keep(entry, None)
                 entry.settle()
-            for entry in old.values() if is_anew else ():
-                entry.head = ""
-                self._keep(entry, None)
-            self._edition, self._newest_first = edition, sorted(self._entries.values(), key=attrgetter("order"))[::-1]
+                if not count % _SESSIONS_A_STEP:
+                    await asyncio.sleep(0)
+            for session in old.keys() - entries.keys() if is_anew else ():
+                old[session].head = ""
+                self._keep(old[session], None)
+            self._edition, self._entries = edition, entries
+            self._newest_first = sorted(entries.values(), key=attrgetter("order"))[::-1]
 
     def _keep(self, entry: _Entry, text: _Text | None) -> None:
         self.size += (text.size if text else 0) - (entry.text.size if entry.text else 0)
@@ -161,11 +170,11 @@ class SearchIndex:
 
     async def _read(self, entry: _Entry) -> None:
         generation, text = self._edition.generation, None
-        with contextlib.suppress(RlmlogError):
+        with contextlib.suppress(RlmlogError, OSError):
             earlier = entry.text
             if earlier and await head_at(self._store, entry.session, len(earlier.ends) - 1) == earlier.head:
                 text = await self._extended(entry, earlier)
-            text = text or await self._extended(entry, _Text("", b"", array("I", [0]), b""))
+            text = text or await self._extended(entry, _Text("", b"", array("I", [0]), array("Q", [0]), b""))
         if generation == self._edition.generation:
             self._keep(entry, text if entry.head else None)
             if text is None:
@@ -174,7 +183,8 @@ class SearchIndex:
     async def _extended(self, entry: _Entry, text: _Text) -> _Text | None:
         """None if it does not fit, or if what it had has since been erased."""
         room = MOST_BYTES - self.size + (entry.text.size if entry.text else 0)
-        pieces, ends, words, head, last = [text.folded], text.ends[:], set[bytes](), text.head, entry.events
+        pieces, words, head, last = [text.folded], set[bytes](), text.head, entry.events
+        ends, line_ends = text.ends[:], text.line_ends[:]
         if room < text.size:
             return None
         await self._follower.give_way()
@@ -187,12 +197,13 @@ class SearchIndex:
                     if (text.head and isinstance(event, Redacted)) or ends[-1] + len(piece) > room:
                         return None
                     ends.append(ends[-1] + len(piece))
+                    line_ends.append(line_ends[-1] + len(line) + 1)
                     words.update(piece.translate(_ONLY_WORDS).split())
                     head = split(line)[1].decode()
                 if len(ends) > last:
                     break
                 await self._follower.give_way()
-        text = _Text(head, b"".join(pieces), ends, b" ".join([text.vocabulary, *words]))
+        text = _Text(head, b"".join(pieces), ends, line_ends, b" ".join([text.vocabulary, *words]))
         return text if text.size <= room else None
 
 

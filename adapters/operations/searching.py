@@ -1,5 +1,6 @@
 """Searching every session. The logs themselves are scanned, so no second copy of their text is stored."""
 
+import asyncio
 import re
 import warnings
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
@@ -7,7 +8,7 @@ from contextlib import aclosing
 
 from msgspec import Struct
 
-from rlmlog.adapters.operations.search_index import indexes
+from rlmlog.adapters.operations.search_index import Places, indexes
 from rlmlog.adapters.presentation.passages import Kind, passages
 from rlmlog.core.errors import InvalidInput, StoreError
 from rlmlog.core.events import Event
@@ -21,6 +22,7 @@ from rlmlog.core.text import valid_unicode
 from rlmlog.runtime.catalogue.days import Day, Period, Zone
 from rlmlog.runtime.catalogue.follower import ask, follower_of
 from rlmlog.runtime.catalogue.listing import Wanted, Where, check_page, check_wanted, ever_labelled, sessions_where
+from rlmlog.runtime.catalogue.refreshing import marks
 from rlmlog.stores.word_search import holds, lines_holding
 
 SCOPES: dict[str, tuple[Kind, ...]] = {
@@ -33,7 +35,7 @@ SCOPES: dict[str, tuple[Kind, ...]] = {
 }
 LONGEST_QUERY = 10_000
 _BEFORE, _SNIPPET = 50, 200
-_SESSIONS_A_SCAN = 200
+_SESSIONS_A_SCAN, _LINES_A_TURN, _HITS_A_QUERY = 200, 50, 500
 # It repeats the condition of a partial index, which SQLite would not use otherwise.
 _DAMAGED = "SELECT id, damage FROM @.sessions WHERE (damage <> '' OR unsettled = 1) AND damage <> '' ORDER BY id"
 
@@ -88,6 +90,12 @@ async def search(
     check_page(limit, offset)
     start, end = period.times
 
+    async def with_tools(catalogue: Catalogue) -> Hits:
+        hits = await find(catalogue)
+        del hits[:offset]
+        await _name_tools(catalogue, [hit for hit in hits if hit.kind == "result" and hit.tool is None])
+        return hits
+
     async def find(catalogue: Catalogue) -> Hits:
         where = sessions_where(catalogue, {}, period)
         for key, value in wanted.items():
@@ -112,7 +120,7 @@ async def search(
                         hits.damaged.setdefault(one, "a line that may match cannot be read: verify says more")
                         continue
                     for hit in matcher.hits(one, event) if start <= event.at < end else ():
-                        if hit.kind == "result":
+                        if hit.kind == "result" and tool is not None:
                             hit.tool = await details.tool_of(hit)
                         if (tool is None or (hit.tool or "").lower() == tool.lower()) and await details.has(
                             hit, wanted
@@ -122,9 +130,18 @@ async def search(
                             return hits
         return hits
 
-    hits = await ask(store, find, calls=True)
-    del hits[:offset]
-    return hits
+    return await ask(store, with_tools, calls=True)
+
+
+async def _name_tools(catalogue: Catalogue, results: list[Hit]) -> None:
+    for start in range(0, len(results), _HITS_A_QUERY):
+        some = results[start : start + _HITS_A_QUERY]
+        sessions, seqs = {hit.session for hit in some}, ", ".join(str(hit.seq) for hit in some)
+        query = f"""SELECT session, result_seq, name FROM @.tool_calls
+                    WHERE session IN ({marks([*sessions])}) AND result_seq IN ({seqs})"""
+        names = {(session, seq): name for session, seq, name in await catalogue.query(query, *sessions)}
+        for hit in some:
+            hit.tool = names.get((hit.session, hit.seq))
 
 
 async def _candidates(
@@ -151,29 +168,31 @@ async def _readings(
         query = f"SELECT {catalogue.join_lines.format('id')} FROM @.sessions WHERE {where}"
         among = {*((await catalogue.query(query, *where.arguments))[0][0] or "").split("\n")}
     async with aclosing(index.candidates(catalogue, matcher.phrases, among)) as candidates:
-        async for session, lengths[session], seqs in candidates:
-            if unread and (seqs or len(unread) == _SESSIONS_A_SCAN):
+        async for session, lengths[session], places in candidates:
+            if unread and (places or len(unread) == _SESSIONS_A_SCAN):
                 yield lines_that_may_hold(store, unread, matcher.words)
                 unread = []
-            if seqs:
-                yield _lines_at(store, session, seqs, matcher.words)
+            if places:
+                yield _lines_at(store, session, places, matcher.words)
             else:
                 unread.append(session)
     yield lines_that_may_hold(store, unread, matcher.words)
 
 
-async def _lines_at(
-    store: Store, session: str, seqs: Iterator[int], words: Sequence[str]
-) -> AsyncGenerator[Found, None]:
+async def _lines_at(store: Store, session: str, places: Places, words: Sequence[str]) -> AsyncGenerator[Found, None]:
     """Of those events' lines, the ones that a scan for the words would give."""
     first, batch = 0, list[bytes]()
     try:
-        for seq in seqs:
-            if seq >= first + len(batch):
+        for count, (seq, start, end) in enumerate(places, 1):
+            if (line := store.line_at(session, start, end)) and seq_of(line) == seq:
+                first, batch = seq, [line]
+            elif seq >= first + len(batch):
                 async with aclosing(store.read(session, seq)) as batches:
                     first, batch = seq, await anext(batches, [])
             if batch and (not words or any(holds(batch[seq - first], word) for word in words)):
                 yield session, [batch[seq - first]]
+            if not count % _LINES_A_TURN:
+                await asyncio.sleep(0)
     except StoreError as error:
         yield session, error
 

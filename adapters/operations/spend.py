@@ -1,12 +1,17 @@
 """Spend across sessions."""
 
-from collections.abc import Callable, Mapping, Sequence
+import asyncio
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import date
+from decimal import Decimal
+from functools import cache, partial
 from operator import itemgetter
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from rlmlog.adapters.operations.spend_query import COUNTS, Share, SpendQuery, irregular
 from rlmlog.core import missing
 from rlmlog.core.errors import InvalidInput
 from rlmlog.core.missing import Missing
@@ -14,13 +19,14 @@ from rlmlog.core.ports.catalogue import Catalogue, Rows
 from rlmlog.core.ports.store import Store
 from rlmlog.core.text import check_label
 from rlmlog.core.usage import EXACT, UNKNOWN, Usage, total
-from rlmlog.runtime.audit.shared_spend import Shared, shared_events
 from rlmlog.runtime.catalogue.days import Day, Period, Zone, as_time
-from rlmlog.runtime.catalogue.follower import ask
-from rlmlog.runtime.catalogue.listing import LEDGER, Wanted, Where, check_page, check_wanted, ever_labelled
+from rlmlog.runtime.catalogue.follower import ask, edition_of, remembered, settled_part
+from rlmlog.runtime.catalogue.listing import LEDGER, Wanted, check_page, check_wanted
 from rlmlog.runtime.catalogue.rows import add_counts, add_decimals
 from rlmlog.runtime.pricing.table import staleness
+from rlmlog.stores.threads import in_thread
 
+T = TypeVar("T")
 Order = Literal["group", "cost", "tokens"]
 _GROUPS = ("session", "agent", "model", "project", "branch", "day", "week", "month")
 _PERIODS: dict[str, Callable[[int], str]] = {
@@ -28,9 +34,9 @@ _PERIODS: dict[str, Callable[[int], str]] = {
     "week": lambda day: date.fromordinal(day - (day - 1) % 7).isoformat(),
     "month": lambda day: date.fromordinal(day).isoformat()[:7],
 }
-_COUNTS = ("input", "output", "cache_read", "cache_write", "nanodollars")
-_FIELDS = f"session, seq, agent, model, epoch, {', '.join(_COUNTS)}, rest, missing"
-_FIGURES = len(_COUNTS) + 3
+_FIGURES = len(COUNTS) + 3
+_NANO = Decimal(10**9)
+_LOOP_ROWS, _SPARE = 2000, 40
 _SESSIONS = f"""SELECT (SELECT count(*) FROM @.sessions) - count(*) FROM @.sessions
                 WHERE id > '{LEDGER}' AND id < '{LEDGER}~'"""
 _UNREADABLE = UNKNOWN.lacking(missing.DAMAGED)
@@ -81,35 +87,70 @@ async def usage(
         raise InvalidInput(f"sort must be one of {', '.join(get_args(Order))}, not {sort!r:.40}")
 
     async def report(catalogue: Catalogue) -> UsageReport:
-        copies = await shared_events(store, catalogue)
-        odd = await catalogue.query(
-            "SELECT id, status, title, unsettled FROM @.sessions WHERE damage <> '' OR unsettled = 1"
-        )
-        damaged = {session: why for session, status, why, _ in sorted(odd) if status == "damaged"}
-        unsettled = [session for session, *_, is_unsettled in odd if is_unsettled]
-        statement, arguments = _Query(catalogue, period, copies, unsettled).grouped(columns, wanted)
-        found = await catalogue.query(statement, *arguments)
-        rows = _in_order(_by_period(found, columns), columns, sort)
-        shown = [UsageRow(dict(zip(columns, row, strict=False)), _sum([row])) for row in rows[:limit]]
-        shown += _unreadable_rows(columns, damaged)
-        [(count,)] = await catalogue.query(_SESSIONS)
-        bill = total([_sum(rows), *[_UNREADABLE] * len(damaged)])
-        notice = staleness(as_time(max(row[-1] for row in found))[:10]) if found else None
-        payers = {copy: shared.payer for copy, shared in copies.items()}
-        return UsageReport(columns, _merged(shown), bill, count, damaged, payers, notice, len(rows) - len(rows[:limit]))
+        edition = await edition_of(catalogue)
+        query = SpendQuery(catalogue, period, wanted, await irregular(store, catalogue))
+        key = edition, query.grouped(columns), columns, sort, limit
+        made = await remembered(store, key, lambda: _report(store, query, columns, sort, limit), lambda r: len(r.rows))
+        return replace(made, rows=[*made.rows])
 
     return await ask(store, report, calls=True)
 
 
-async def spenders(
-    store: Store, catalogue: Catalogue, where: Where, labels: Wanted, period: Period, model: str | None
-) -> str:
-    """A query for the sessions under which `usage` counts anything with these labels, days and model."""
-    unsettled = await catalogue.query(
-        "SELECT id FROM @.sessions WHERE (damage <> '' OR unsettled = 1) AND unsettled = 1"
-    )
-    copies = await shared_events(store, catalogue)
-    return _Query(catalogue, period, copies, [one for (one,) in unsettled], where).spenders(labels, model)
+class _Found(NamedTuple):
+    rows: Rows
+    unseen: int = 0
+    """How many more rows there are, all too small to be shown."""
+    sums: Rows | None = None
+    """If there are any: rows that add up to the total."""
+
+
+async def _report(
+    store: Store, query: SpendQuery, columns: tuple[str, ...], sort: Order, limit: int | None
+) -> UsageReport:
+    catalogue, (copies, _, damaged) = query.catalogue, query.irregular
+    only_largest = limit if columns == ("session",) and sort != "group" and limit and limit <= _LOOP_ROWS else None
+    settled = await settled_part(store, catalogue)
+    share = Share(settled.written, is_bulk=True, with_gaps=not only_largest)
+    bulk = query._replace(share=share)
+    work = partial(_largest, bulk, sort, only_largest) if only_largest else partial(_all, bulk, columns)
+    key = settled, bulk.grouped(columns), columns, only_largest and (sort, limit)
+    found = await remembered(store, key, work, lambda found: len(found.rows))
+    others = (await _all(query._replace(share=share._replace(is_bulk=False)), columns)).rows
+    if await settled.now(catalogue) != settled:  # A session has gone from one share to the other.
+        found, others = await _all(query, columns), []
+    [(count,)] = await catalogue.query(_SESSIONS)
+
+    def put_together() -> UsageReport:
+        rows = _in_order(_added([*found.rows, *others]) if others else [*found.rows], columns, sort)
+        shown = [UsageRow(dict(zip(columns, row, strict=False)), _usage(row)) for row in rows[:limit]]
+        left_out = len(rows) - len(shown) + found.unseen
+        sums = _figures([row[-_FIGURES:] for row in (*found.sums, *others)] if found.sums else rows)
+        bill = total([_usage(sums), *[_UNREADABLE] * len(damaged)])
+        notice = staleness(as_time(sums[-1])[:10]) if rows else None
+        payers = {copy: shared.payer for copy, shared in copies.items()}
+        shown = _merged(shown + _unreadable_rows(columns, damaged))
+        return UsageReport(columns, shown, bill, count, {**damaged}, payers, notice, left_out)
+
+    return await _off_the_loop(put_together, len(found.rows) + len(others))
+
+
+async def _all(query: SpendQuery, columns: tuple[str, ...]) -> _Found:
+    rows = await query.rows(query.grouped(columns))
+    return _Found(await _off_the_loop(lambda: _by_period(rows, columns), len(rows)))
+
+
+async def _largest(query: SpendQuery, sort: Order, limit: int) -> _Found:
+    """The database ranks by floats, so some spare sessions show that none that was left out can tie."""
+    statements = query.largest(sort, limit + _SPARE), query.session_count(), query.grouped(())
+    ranked, [(count,)], sums = await asyncio.gather(*map(query.rows, statements))
+    if len(ranked) < limit + _SPARE or ranked[-1][1] >= ranked[limit - 1][1] * (1 - 1e-9):
+        return await _all(query, ("session",))
+    rows = await query.rows(query.grouped(("session",), [session for session, _ in ranked]))
+    return _Found(rows, count - len(rows), sums)
+
+
+async def _off_the_loop(work: Callable[[], T], rows: int) -> T:
+    return work() if rows <= _LOOP_ROWS else await in_thread(work, abandon=True)
 
 
 def _columns(by: str | Sequence[str]) -> tuple[str, ...]:
@@ -123,104 +164,24 @@ def _columns(by: str | Sequence[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(columns))
 
 
-class _Query:
-    """A row of its result has the groups, what they are ordered by, and then the figures that `_sum` reads."""
-
-    def __init__(
-        self,
-        catalogue: Catalogue,
-        period: Period,
-        copies: dict[str, Shared],
-        unsettled: list[str],
-        where: Where | None = None,
-    ) -> None:
-        self._catalogue, self._period, self._where = catalogue, period, where or Where()
-        self._copies, self._unsettled = copies, unsettled
-
-    def grouped(self, columns: tuple[str, ...], labels: Wanted) -> tuple[str, list[object]]:
-        where, join_lines = self._where, self._catalogue.join_lines.format
-        where.add(self._having(labels))
-        groups = [self._group(column) for column in columns]
-        places = [str(place) for place, column in enumerate(columns, 1)]
-        order = [
-            "(SELECT updated_at FROM @.sessions WHERE id = spent.session)" if "session" in columns else "''",
-            self._of_agent("seq") if "agent" in columns else "0",
-        ]
-        sums = [f"CAST(sum({count}) AS bigint)" for count in _COUNTS]
-        selected = [*groups, *order, *sums, join_lines("rest"), join_lines("missing"), "max(epoch)"]
-        spent = self._spent(splits_sessions=bool(labels or {*columns} - {"session", "agent", "name", "model"}))
-        statement = f"SELECT {', '.join(selected)} FROM ({spent}) AS spent WHERE {where} GROUP BY {', '.join(places)}"
-        return statement, where.arguments
-
-    def spenders(self, labels: Wanted, model: str | None) -> str:
-        chosen = self._having(labels) + (
-            "" if model is None else f" AND coalesce(model, '') = {self._where.mark(model)}"
-        )
-        return f"SELECT session FROM ({self._spent(splits_sessions=True)}) AS spent WHERE {chosen}"
-
-    def _having(self, labels: Wanted) -> str:
-        conditions = ["TRUE"]
-        for key, value in labels.items():
-            label = self._label(self._where.mark(key))
-            if value is None:
-                conditions.append(f"{label} IS NULL")
-            else:
-                conditions.append(f"session IN ({ever_labelled(self._where, key, value)})")
-                conditions.append(f"{label} = {self._where.mark(value)}")
-        return " AND ".join(conditions)
-
-    def _group(self, column: str) -> str:
-        if column in _PERIODS:
-            return self._period.day_number("epoch")
-        if column == "name":
-            return self._of_agent("name")
-        is_a_label = column not in ("session", "agent", "model")
-        return self._label(self._where.mark(column.removeprefix("label:"))) if is_a_label else column
-
-    def _label(self, key_mark: str) -> str:
-        return f"""(SELECT value FROM @.labels WHERE session = spent.session AND key = {key_mark} AND since <= spent.seq
-                    ORDER BY since DESC LIMIT 1)"""
-
-    def _of_agent(self, column: str) -> str:
-        return f"(SELECT {column} FROM @.agents WHERE session = spent.session AND agent = spent.agent)"
-
-    def _spent(self, *, splits_sessions: bool) -> str:
-        """All spend of the period. A copy's comes call by call, as only a part of it counts."""
-        start, end, mark = self._period.start, self._period.end, self._where.mark
-        marks = {session: mark(session) for session in (*self._copies, *self._unsettled)}
-        within = f"epoch >= {start} AND epoch < {end}" if self._period.is_bounded else "TRUE"
-        whole = f"session NOT IN ({', '.join(marks.values())})" if marks else "TRUE"
-        parts, own = [f"SELECT {_FIELDS} FROM @.spend WHERE {within} AND {whole}"], "TRUE"
-        if self._copies:
-            cases = " ".join(f"WHEN {marks[copy]} THEN {shared.last}" for copy, shared in self._copies.items())
-            own = f"seq > CASE session {cases} ELSE 0 END"
-        if settled := [marks[copy] for copy in self._copies if copy not in self._unsettled]:
-            parts.append(
-                f"SELECT {_FIELDS} FROM @.calls WHERE session IN ({', '.join(settled)}) AND {own} AND {within}"
-            )
-        parts.append(f"""SELECT session, seq, agent, model, CASE WHEN epoch < {end} THEN epoch ELSE {end - 1} END,
-                             0, 0, 0, 0, 0, NULL, missing
-                         FROM @.gaps WHERE epoch >= {start} AND first_epoch < {end} AND {own}""")
-        if splits_sessions:  # What a gap leaves out may be of any day or branch on which its session made calls.
-            parts.append(f"""SELECT session, seq, gap.agent, gap.model, epoch, 0, 0, 0, 0, 0, NULL, mark
-                             FROM (SELECT DISTINCT session, agent, model, mark FROM @.gaps
-                                   WHERE mark IS NOT NULL AND {own}) AS gap
-                             JOIN @.spend USING (session) WHERE {within}""")
-        return " UNION ALL ".join(parts)
-
-
 def _by_period(rows: Rows, columns: tuple[str, ...]) -> Rows:
     """Turn the numbers of days into days, weeks or months, with one row for each."""
-    if not _PERIODS.keys() & columns:
+    if not (rows and _PERIODS.keys() & columns):
         return rows
+    table: list[Iterable[Any]] = [*zip(*rows, strict=True)]
+    for place, column in enumerate(columns):
+        if column in _PERIODS:
+            table[place] = map(cache(_PERIODS[column]), table[place])
+    rows = [*zip(*table, strict=True)]
+    return rows if "day" in columns else _added(rows)
+
+
+def _added(rows: Rows) -> Rows:
+    """One row for each group."""
     alike: dict[tuple[Any, ...], Rows] = {}
     for row in rows:
-        groups = (
-            _PERIODS[column](value) if column in _PERIODS else value
-            for column, value in zip(columns, row, strict=False)
-        )
-        alike.setdefault((*groups, *row[len(columns) : -_FIGURES]), []).append(row)
-    return [(*key, *_figures(same)) for key, same in alike.items()]
+        alike.setdefault(row[:-_FIGURES], []).append(row)
+    return [(*key, *_figures(same)) if len(same) > 1 else same[0] for key, same in alike.items()]
 
 
 def _figures(rows: Rows) -> tuple[Any, ...]:
@@ -228,10 +189,9 @@ def _figures(rows: Rows) -> tuple[Any, ...]:
     return (*map(sum, counts), "\n".join(filter(None, rest)), "\n".join(filter(None, reasons)), max(epoch, default=0))
 
 
-def _sum(rows: Rows) -> Usage:
-    figures = rows[0][-_FIGURES:] if len(rows) == 1 else _figures(rows)
-    input, output, cache_read, cache_write, nanodollars, rest, reasons, _ = figures
-    cost = EXACT.divide(nanodollars, 10**9)
+def _usage(row: tuple[Any, ...]) -> Usage:
+    input, output, cache_read, cache_write, nanodollars, rest, reasons, _ = row[-_FIGURES:]
+    cost = EXACT.divide(nanodollars, _NANO)
     if rest:
         cost = EXACT.add(cost, add_decimals(rest.split("\n")))
     if not reasons:
@@ -249,7 +209,8 @@ def _in_order(rows: Rows, columns: tuple[str, ...], sort: Order) -> Rows:
         elif column == "agent":
             rows.sort(key=itemgetter(spawned))
         else:
-            rows.sort(key=lambda row: (row[place] is None, row[place]))
+            known = [row for row in rows if row[place] is not None]
+            rows = sorted(known, key=itemgetter(place)) + [row for row in rows if row[place] is None]
     if sort == "tokens":
         rows.sort(key=lambda row: sum(row[-_FIGURES:-4]), reverse=True)
     elif sort == "cost":

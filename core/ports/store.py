@@ -152,6 +152,13 @@ class Store(Closing):
         """
         return None
 
+    def line_at(self, session: str, start: int, end: int) -> bytes | None:
+        """For a store that can do it at once: the line between these bytes of the log, counting one for each line end.
+
+        None if no whole line is there.
+        """
+        return None
+
     def erasing_in_bulk(self) -> AbstractAsyncContextManager[object]:
         """Meanwhile, old copies of what is erased or removed may stay. They go at its end."""
         return nullcontext()

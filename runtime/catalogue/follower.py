@@ -23,8 +23,8 @@ QUICK_SECONDS = 0.03
 """How long a question waits for a check that it could do without."""
 TICK_SECONDS = 0.25
 _REST, _LONGEST_REST_SECONDS = 19, 20
-"""After a check, it rests for this many times as long as that took."""
-_MANY_SESSIONS = 50
+"""Work in the background rests for this many times as long as it took."""
+_MANY_SESSIONS, _MOST_RECENT = 50, 1000
 _ATTEMPTS = 3
 _KEPT_ANSWERS, _KEPT_ROWS = 200, 400_000
 _followers: dict[int, "Follower"] = {}
@@ -35,6 +35,20 @@ class Edition(NamedTuple):
 
     generation: int
     changes: int
+
+
+class Settled(NamedTuple):
+    """The sessions that were last written by a certain change. While they stay as many, their rows stay the same."""
+
+    generation: int
+    written: int
+    sessions: int = 0
+
+    async def now(self, catalogue: Catalogue) -> "Settled":
+        query = """SELECT generation, (SELECT count(*) FROM @.sessions)
+                       - (SELECT count(*) FROM @.sessions WHERE written > $1) FROM @.state"""
+        [(generation, sessions)] = await catalogue.query(query, self.written)
+        return Settled(generation, self.written, sessions)
 
 
 class _Check(NamedTuple):
@@ -66,9 +80,26 @@ async def remembered(store: Store, key: Hashable, work: Callable[[], Awaitable[T
     return await (follower.remembered(key, work, rows) if follower else work())
 
 
+async def settled_part(store: Store, catalogue: Catalogue) -> Settled:
+    """While the store is followed, new sessions leave it the same, and so do writes to those that changed lately."""
+    part, follower = Settled(*await edition_of(catalogue)), follower_of(store)
+    if follower:
+        later = f"SELECT 1 FROM @.sessions WHERE written > $1 LIMIT 1 OFFSET {_MOST_RECENT}"
+        if follower.settled.generation != part.generation or await catalogue.query(later, follower.settled.written):
+            follower.settled = part
+        part = follower.settled
+    return await part.now(catalogue)
+
+
 async def live_sessions(store: Store, catalogue: Catalogue) -> set[str]:
     follower = follower_of(store)
     return await store.live(await (follower.ids if follower else _Ids()).of(catalogue))
+
+
+def _after_a_rest(began: float) -> float:
+    """When to repeat work that has just ended."""
+    took = (now := time.monotonic()) - began
+    return now + min(_REST * took, max(_LONGEST_REST_SECONDS, took / 4))
 
 
 class _Ids:
@@ -95,7 +126,7 @@ class Follower:
         """It changes whenever an answer may have."""
         self.reading: tuple[int, int] | None = None
         """While many sessions are being read into the catalogue: how many are done, and how many due."""
-        self.loop, self.ids = asyncio.get_running_loop(), _Ids()
+        self.loop, self.ids, self.settled = asyncio.get_running_loop(), _Ids(), Settled(0, 0)
         self._store = check_store(store)
         self._latest: _Check | None = None
         self._checking: asyncio.Task[None] | None = None
@@ -178,7 +209,7 @@ class Follower:
         while _followers.get(id(self._store)) is self:
             if (check := self._latest) and check.number > asked_after:
                 return check
-            if check and check.erasures is not None and check.erasures == await self._erasures():
+            if check and await self._still_holds(check):
                 if self._took > QUICK_SECONDS:
                     return check
                 checking = self._check()
@@ -190,6 +221,13 @@ class Follower:
             if not checking.cancelled():
                 checking.result()
         return None
+
+    async def _still_holds(self, check: _Check) -> bool:
+        """Not after an erasure, nor once another's listing has written a session's rows without its calls."""
+        if check.erasures is not None and check.erasures == await self._erasures():
+            with contextlib.suppress(CatalogueUnavailable):
+                return not await check.catalogue.query("SELECT 1 FROM @.sessions WHERE behind = 1 LIMIT 1")
+        return False
 
     def _check(self) -> "asyncio.Task[None]":
         """The one that is under way, or else a new one."""
@@ -208,7 +246,7 @@ class Follower:
             erasures = await self._erasures()
             catalogue, edition = await ask_afresh(self._store, found, calls=True)
             erasures = edition.generation if catalogue is self._store.catalogue() else erasures
-            if not self._latest or self._latest.generation != edition.generation:
+            if not self._latest or (self._latest.generation, self._latest.erasures) != (edition.generation, erasures):
                 self._kept = {}
             self._latest = _Check(self._checks, catalogue, edition.generation, erasures)
             self._see(edition=edition)
@@ -218,7 +256,7 @@ class Follower:
             raise
         finally:
             self.reading, self._took = None, time.monotonic() - self._began
-            self._due = time.monotonic() + min(_REST * self._took, max(_LONGEST_REST_SECONDS, self._took / 4))
+            self._due = _after_a_rest(self._began)
 
     def _progress(self, done: int, due: int) -> None:
         self.reading = (done, due) if due >= _MANY_SESSIONS else None
@@ -230,14 +268,17 @@ class Follower:
         return None
 
     async def _follow(self) -> None:
+        live_due = 0.0
         while True:
             with contextlib.suppress(StoreError, OSError):
                 check = self._latest
                 if time.monotonic() >= self._due or (check and check.erasures != await self._erasures()):
                     self._check()
                 if check:
-                    edition, live = await edition_of(check.catalogue), await live_sessions(self._store, check.catalogue)
-                    self._see(edition=edition, live=live)
+                    self._see(edition=await edition_of(check.catalogue))
+                if check and (began := time.monotonic()) >= live_due:
+                    self._see(live=await live_sessions(self._store, check.catalogue))
+                    live_due = _after_a_rest(began)
             await asyncio.sleep(TICK_SECONDS)
 
     def _see(self, **facts: object) -> None:

@@ -29,8 +29,8 @@ _COLUMNS = {"updated": "updated_at", "started": "started_at", "cost": "coalesce(
 class Where:
     """The conditions of an SQL statement, and its arguments."""
 
-    def __init__(self) -> None:
-        self.arguments: list[object] = []
+    def __init__(self, arguments: list[object] | None = None) -> None:
+        self.arguments = [] if arguments is None else arguments
         self._conditions = ["TRUE"]
 
     def mark(self, value: object) -> str:
@@ -136,10 +136,12 @@ class Choice:
         if sort not in get_args(Order):
             raise InvalidInput(f"sort must be one of {', '.join(get_args(Order))}, not {sort!r:.40}")
         way = "ASC" if reverse else "DESC"
-        order = f"ORDER BY {_COLUMNS.get(sort, sort)} {way}, id {way}"
 
         async def chosen(catalogue: Catalogue) -> list[Summary]:
-            where = await self.where(store, catalogue)
+            where, column = await self.where(store, catalogue), _COLUMNS.get(sort, sort)
+            if sort == "started" and str(where) != str(sessions_where(catalogue, {}, Period.of())):
+                column += " || ''"  # Its index lacks what the filters read, and fetching that is slower than sorting.
+            order = f"ORDER BY {column} {way}, id {way}"
             choice = f"WHERE {where} {order} LIMIT {min(limit or 2**62, 2**62)} OFFSET {min(offset, 2**61)}"
             if limit:  # Sorting is much quicker without the summaries.
                 choice = f"WHERE id IN (SELECT id FROM @.sessions {choice}) {order}"

@@ -43,7 +43,7 @@ _INDEXES = INDEXES | {
     "by_update": """sessions (updated_at, id, status, complete, events, agents, tokens, cost_usd, started_at,
                               first_active, last_active, models, labelled, folded)""",
     "by_label": "labels (key, value, latest)",
-    "by_time": "spend (epoch)",
+    "by_time": "spend (epoch, agent, model, input, output, cache_read, cache_write, nanodollars, rest, missing)",
 }
 _DEFINITIONS = (
     "CREATE TABLE state (generation INTEGER, changes INTEGER, overall TEXT)",
@@ -196,6 +196,7 @@ class SqliteCatalogue(Catalogue):
             with contextlib.closing(_connect(self._path, wait)) as connection:
                 connection.execute("PRAGMA secure_delete = ON")
                 connection.execute("PRAGMA temp_store = MEMORY")  # No text goes to a temporary folder.
+                connection.execute("PRAGMA cache_size = -65536")  # KiB. A write that spills locks readers out.
                 yield connection
 
     def _in_memory(self) -> sqlite3.Connection:

@@ -171,6 +171,13 @@ class JsonlStore(Store):
             except OSError as error:
                 yield session, failure("read", path, error)
 
+    def line_at(self, session: str, start: int, end: int) -> bytes | None:
+        with contextlib.suppress(OSError), self.disk.opened(self.file(session, LOG)) as fd:
+            data = self.disk.read(fd, start - 1, end - start + 1) if start else b"\n" + self.disk.read(fd, 0, end)
+            if data.startswith(b"\n") and data.find(b"\n", 1) == len(data) - 1:
+                return data[1:].rstrip()
+        return None
+
     def summary(self, session: str, log: Stat) -> bytes | None:
         return self._summary(session, stamp(log).decode())
 

@@ -9,6 +9,8 @@ from rlmlog.stores.postgres.connection import Connections
 
 _SESSIONS, _LINES, _BYTES = 200, 500, 8 * 2**20
 _SPELLINGS, _LAST_CASED = 16, 0x1E943
+_LIKE_ASCII = {"i": "\u0130", "k": "\u212a", "s": "\u017f"}
+"""Letters that match one of ASCII when case is ignored."""
 # In this encoding ASCII stays as it is and no byte is invalid, whatever the database's own encoding and locale.
 _FOLDED = """lower(encode({}, 'escape') COLLATE "C")"""
 _MATCHES = f"""
@@ -31,6 +33,7 @@ async def lines_with(
     database: Connections, sessions: Sequence[str], words: Sequence[str]
 ) -> AsyncGenerator[Found, None]:
     spellings = [spelling.encode() for word in words for spelling in _spellings(word)]
+    spellings += [other.encode() for letter, other in _LIKE_ASCII.items() if letter in "".join(words).lower()]
     start, after = 0, 0
     while batch := list(sessions[start : start + _SESSIONS]):
         rows = await database.query(_MATCHES, batch, after, spellings)

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 
 import rlmlog
@@ -22,3 +24,10 @@ def location(request, tmp_path, monkeypatch):
 async def store(location):
     async with rlmlog.open_store(location) as store:
         yield store
+
+
+@pytest.fixture
+async def other(store, location):
+    """The same sessions, as another process has them."""
+    async with rlmlog.open_store(location) as other:
+        yield copy.copy(store) if store.in_memory else other

@@ -29,13 +29,6 @@ def slow_checks(monkeypatch):
     monkeypatch.setattr(follower, "_LONGEST_REST_SECONDS", 10**6)
 
 
-@pytest.fixture
-async def other(store, location):
-    """The same sessions, as another process has them."""
-    async with rlmlog.open_store(location) as other:
-        yield store if store.in_memory else other
-
-
 async def say(store, name, text, **labels):
     async with Session.open(store, name, labels=labels or None) as session:
         await session.record("root", "user", text)
@@ -87,6 +80,23 @@ async def test_an_answer_may_lag_behind_a_write_but_not_behind_an_erasure(store,
         assert "hunter2" not in (after := await shown(store)) and "my [redacted]" in after and "news" in after
         await rlmlog.remove(other, "b")
         assert "swordfish" not in (after := await shown(store)) and "'ann'" not in after
+
+
+async def test_spend_keeps_up_with_a_listing_that_another_process_has_made(store, other, slow_checks):
+    await say(other, "a", "one")
+    async with rlmlog.follow_store(store):
+        assert (await rlmlog.usage(store)).total.input == 1
+        await say(other, "a", "two")
+        await rlmlog.sessions(other)
+        assert (await rlmlog.usage(store)).total.input == 2
+
+
+async def test_live_sessions_are_found_among_many(tmp_path):
+    async with rlmlog.open_store(tmp_path) as store, rlmlog.follow_store(store) as followed:
+        await asyncio.gather(*(say(store, f"s{number}", "hi") for number in range(70)))
+        for name in ("s7", "new"):
+            async with Session.open(store, name):
+                assert await followed.live() == {name}
 
 
 @in_files
