@@ -27,7 +27,7 @@ from rlmlog.runtime.log.reading import Scan, head_at
 Places = Iterator[tuple[int, int, int]]
 """Events: the seq of each, and the bytes of the log at which its line should start and end."""
 MOST_BYTES = 512 * 2**20
-_OVERHEAD_BYTES = 500
+_OVERHEAD_BYTES, _SHORT_BYTES = 500, 8192
 _SESSIONS_A_STEP = 2000
 _ONLY_WORDS = bytes(byte if byte > 127 or chr(byte).isalnum() or byte == ord("_") else 32 for byte in range(256))
 # The order is of an expression, or the database would walk the whole index of that column for a few rows.
@@ -88,6 +88,11 @@ class _Entry(Struct, gc=False):
     words: Container[bytes] = _ANY_WORD
     """The text's vocabulary, if that reaches the head."""
 
+    def may_have(self, phrases: list[bytes]) -> bool:
+        if self.words is _ANY_WORD or self.text is None or len(text := self.text.folded) > _SHORT_BYTES:
+            return True
+        return any(map(text.__contains__, phrases))
+
     def settle(self) -> None:
         self.words = Str(self.text.vocabulary) if self.text and self.text.head == self.head else _ANY_WORD
 
@@ -121,6 +126,8 @@ class SearchIndex:
                 some = [entry for entry in some if entry.session in among]
             for word in words:
                 some = [entry for entry in some if word in entry.words]
+            if clauses:  # To yield a short session would take longer than to look into it.
+                some = [entry for entry in some if entry.may_have(clauses[0])]
             for entry in some:
                 text = entry.text if clauses and entry.words is not _ANY_WORD else None
                 yield entry.session, entry.events, text.events_with(clauses) if text else None

@@ -85,10 +85,11 @@ async def usage(
     check_page(limit)
     if sort not in get_args(Order):
         raise InvalidInput(f"sort must be one of {', '.join(get_args(Order))}, not {sort!r:.40}")
+    day = period.day_number("epoch") if _PERIODS.keys() & columns else ""
 
     async def report(catalogue: Catalogue) -> UsageReport:
         edition = await edition_of(catalogue)
-        query = SpendQuery(catalogue, period, wanted, await irregular(store, catalogue))
+        query = SpendQuery(catalogue, period, wanted, await irregular(store, catalogue), day)
         key = edition, query.grouped(columns), columns, sort, limit
         made = await remembered(store, key, lambda: _report(store, query, columns, sort, limit), lambda r: len(r.rows))
         return replace(made, rows=[*made.rows])

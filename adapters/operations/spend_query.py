@@ -56,6 +56,8 @@ class SpendQuery(NamedTuple):
     period: Period
     labels: Wanted
     irregular: Irregular
+    day: str = ""
+    """The period's `day_number`, if it groups by time. That takes a while to work out."""
     share: Share | None = None
 
     def grouped(self, columns: tuple[str, ...], sessions: Sequence[str] = ()) -> Statement:
@@ -102,7 +104,7 @@ class SpendQuery(NamedTuple):
 
     def _group(self, where: Where, column: str) -> str:
         if column in PERIODS:
-            return self.period.day_number("epoch")
+            return self.day
         if column == "name":
             return _of_agent("name")
         return _label(where.mark(column.removeprefix("label:"))) if _is_a_label(column) else column
