@@ -37,8 +37,8 @@ INDEXES = {
     "by_write": "sessions (written, id)",
     "by_stamp": "sessions (id, stamp)",
     "by_origin": "sessions (origin)",
-    "by_behind": "sessions (id) WHERE behind = 1",
-    "by_no_stamp": "sessions (id) WHERE stamp = ''",
+    "by_behind": "sessions (id, stamp) WHERE behind = 1",
+    "by_no_stamp": "sessions (id, stamp) WHERE stamp = ''",
     "by_doubt": "sessions (id) WHERE damage <> '' OR unsettled = 1",
 }
 """Each database adds its own for listings, labels and days: PostgreSQL's cannot hold a long text."""

@@ -27,7 +27,7 @@ NOT_SUMMARISED = {"projections/calls.py", "projections/residency.py"}
 CACHES = {
     "SNAPSHOTS": (SNAPSHOTS, FOLDS | STATE, {1: "cae47c685946", 4: "a286373a59df"}),
     "SUMMARIES": (SUMMARIES, (FOLDS - NOT_SUMMARISED) | STATE | SUMMARY, {2: "61898d82c058", 6: "eb2a16a45a36"}),
-    "CATALOGUE": (CATALOGUE, (FOLDS - NOT_SUMMARISED) | STATE | SUMMARY | ROWS, {1: "abd875ff6854", 2: "ca27bb899440"}),
+    "CATALOGUE": (CATALOGUE, (FOLDS - NOT_SUMMARISED) | STATE | SUMMARY | ROWS, {1: "abd875ff6854", 2: "666ff4b9c270"}),
 }
 
 
