@@ -7,7 +7,6 @@ nothing, dies with its process and shows across containers. Asking for all marks
 
 import contextlib
 import fcntl
-import functools
 import os
 import struct
 import sys
@@ -23,6 +22,7 @@ _parents: dict[tuple[int, int], tuple[int, set[int]]] = {}
 _marks: dict[int, tuple[tuple[int, int], int]] = {}
 """By a lock's descriptor: its parent and its byte."""
 _changing = threading.Lock()
+_last_asked: tuple[Collection[str], dict[int, str]] = frozenset(), {}
 
 
 def _drop_inherited_marks() -> None:
@@ -43,10 +43,15 @@ def _byte(name: str) -> int:
     return int.from_bytes(blake2b(name.encode(errors="replace"), digest_size=8).digest()) >> 3 << 1
 
 
-@functools.lru_cache(maxsize=1)
-def _by_byte(names: frozenset[str]) -> dict[int, str]:
-    """A follower asks about the same names again and again."""
-    return {_byte(name): name for name in names}
+def _by_byte(names: Collection[str]) -> dict[int, str]:
+    """A follower asks about one frozen set again and again. Even to compare two large sets would be slow."""
+    global _last_asked
+    asked, found = _last_asked
+    if asked is not names:
+        found = {_byte(name): name for name in names}
+        if isinstance(names, frozenset):
+            _last_asked = names, found
+    return found
 
 
 if sys.platform == "linux":
@@ -93,7 +98,7 @@ if sys.platform == "linux":
                 if start < end and (found := _any_within(fd, start, end)):
                     marked.add(found[0])
                     ranges += [(start, found[0]), (found[1], end)]
-            by_byte = _by_byte(frozenset(names)) if marked else {}
+            by_byte = _by_byte(names) if marked else {}
             return {by_byte[byte] for byte in marked if byte in by_byte}
         finally:
             os.close(fd)
