@@ -1,5 +1,6 @@
-"""Searching every session. The logs themselves are scanned, so there is no second copy of their text to erase."""
+"""Searching every session. The logs themselves are scanned, so no second copy of their text is stored."""
 
+import asyncio
 import re
 import warnings
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
@@ -7,6 +8,7 @@ from contextlib import aclosing
 
 from msgspec import Struct
 
+from rlmlog.adapters.operations.search_index import Places, indexes
 from rlmlog.adapters.presentation.passages import Kind, passages
 from rlmlog.core.errors import InvalidInput, StoreError
 from rlmlog.core.events import Event
@@ -14,12 +16,13 @@ from rlmlog.core.format.lines import seq_of
 from rlmlog.core.format.scanner import decode_alone
 from rlmlog.core.ports.catalogue import Catalogue, Rows
 from rlmlog.core.ports.store import Found, Store
-from rlmlog.core.required_words import DISGUISES, required_words, telling_words
+from rlmlog.core.required_words import DISGUISES, required_phrases, required_words, telling_words
 from rlmlog.core.spellings import unescapings
 from rlmlog.core.text import valid_unicode
 from rlmlog.runtime.catalogue.days import Day, Period, Zone
-from rlmlog.runtime.catalogue.follower import ask
-from rlmlog.runtime.catalogue.listing import Wanted, check_page, check_wanted, ever_labelled, sessions_where
+from rlmlog.runtime.catalogue.follower import ask, follower_of
+from rlmlog.runtime.catalogue.listing import Wanted, Where, check_page, check_wanted, ever_labelled, sessions_where
+from rlmlog.runtime.catalogue.refreshing import marks
 from rlmlog.stores.word_search import holds, lines_holding
 
 SCOPES: dict[str, tuple[Kind, ...]] = {
@@ -32,6 +35,9 @@ SCOPES: dict[str, tuple[Kind, ...]] = {
 }
 LONGEST_QUERY = 10_000
 _BEFORE, _SNIPPET = 50, 200
+_SESSIONS_A_SCAN, _LINES_A_TURN, _HITS_A_QUERY = 200, 50, 500
+# It repeats the condition of a partial index, which SQLite would not use otherwise.
+_DAMAGED = "SELECT id, damage FROM @.sessions WHERE (damage <> '' OR unsettled = 1) AND damage <> '' ORDER BY id"
 
 
 class Hit(Struct, gc=False):
@@ -84,6 +90,12 @@ async def search(
     check_page(limit, offset)
     start, end = period.times
 
+    async def with_tools(catalogue: Catalogue) -> Hits:
+        hits = await find(catalogue)
+        del hits[:offset]
+        await _name_tools(catalogue, [hit for hit in hits if hit.kind == "result" and hit.tool is None])
+        return hits
+
     async def find(catalogue: Catalogue) -> Hits:
         where = sessions_where(catalogue, {}, period)
         for key, value in wanted.items():
@@ -91,13 +103,11 @@ async def search(
                 where.add(f"id IN ({ever_labelled(where, key, value)})")
         if session is not None:
             where.add(f"id = {where.mark(session)}")
-        query = f"SELECT id, events FROM @.sessions WHERE {where} ORDER BY updated_at DESC, id DESC"
-        lengths: dict[str, int] = dict(await catalogue.query(query, *where.arguments))
-        hits = Hits()
-        damaged = await catalogue.query("SELECT id, damage FROM @.sessions WHERE damage <> '' ORDER BY id")
+        hits, lengths = Hits(), dict[str, int]()
+        damaged = await catalogue.query(_DAMAGED)
         hits.damaged = {one: why for one, why in damaged if session in (None, one)}
         details = _Details(catalogue)
-        async with aclosing(lines_that_may_hold(store, [*lengths], matcher.words)) as found:
+        async with aclosing(_candidates(store, catalogue, where, matcher, lengths)) as found:
             async for one, lines in found:
                 if isinstance(lines, StoreError):
                     hits.damaged.setdefault(one, str(lines))
@@ -110,7 +120,7 @@ async def search(
                         hits.damaged.setdefault(one, "a line that may match cannot be read: verify says more")
                         continue
                     for hit in matcher.hits(one, event) if start <= event.at < end else ():
-                        if hit.kind == "result":
+                        if hit.kind == "result" and tool is not None:
                             hit.tool = await details.tool_of(hit)
                         if (tool is None or (hit.tool or "").lower() == tool.lower()) and await details.has(
                             hit, wanted
@@ -120,9 +130,71 @@ async def search(
                             return hits
         return hits
 
-    hits = await ask(store, find, calls=True)
-    del hits[:offset]
-    return hits
+    return await ask(store, with_tools, calls=True)
+
+
+async def _name_tools(catalogue: Catalogue, results: list[Hit]) -> None:
+    for start in range(0, len(results), _HITS_A_QUERY):
+        some = results[start : start + _HITS_A_QUERY]
+        sessions, seqs = {hit.session for hit in some}, ", ".join(str(hit.seq) for hit in some)
+        query = f"""SELECT session, result_seq, name FROM @.tool_calls
+                    WHERE session IN ({marks([*sessions])}) AND result_seq IN ({seqs})"""
+        names = {(session, seq): name for session, seq, name in await catalogue.query(query, *sessions)}
+        for hit in some:
+            hit.tool = names.get((hit.session, hit.seq))
+
+
+async def _candidates(
+    store: Store, catalogue: Catalogue, where: Where, matcher: "_Matcher", lengths: dict[str, int]
+) -> AsyncGenerator[Found, None]:
+    """The lines that may match, in the order of hits. `lengths` gets each session's count of events beforehand."""
+    async with aclosing(_readings(store, catalogue, where, matcher, lengths)) as readings:
+        async for reading in readings:
+            async with aclosing(reading):
+                async for found in reading:
+                    yield found
+
+
+async def _readings(
+    store: Store, catalogue: Catalogue, where: Where, matcher: "_Matcher", lengths: dict[str, int]
+) -> AsyncGenerator[AsyncGenerator[Found, None], None]:
+    if (index := indexes.get(follower_of(store))) is None:
+        query = f"SELECT id, events FROM @.sessions WHERE {where} ORDER BY updated_at DESC, id DESC"
+        lengths.update(await catalogue.query(query, *where.arguments))
+        yield lines_that_may_hold(store, [*lengths], matcher.words)
+        return
+    among, unread = None, list[str]()
+    if where.arguments:
+        query = f"SELECT {catalogue.join_lines.format('id')} FROM @.sessions WHERE {where}"
+        among = {*((await catalogue.query(query, *where.arguments))[0][0] or "").split("\n")}
+    async with aclosing(index.candidates(catalogue, matcher.phrases, among)) as candidates:
+        async for session, lengths[session], places in candidates:
+            if unread and (places or len(unread) == _SESSIONS_A_SCAN):
+                yield lines_that_may_hold(store, unread, matcher.words)
+                unread = []
+            if places:
+                yield _lines_at(store, session, places, matcher.words)
+            else:
+                unread.append(session)
+    yield lines_that_may_hold(store, unread, matcher.words)
+
+
+async def _lines_at(store: Store, session: str, places: Places, words: Sequence[str]) -> AsyncGenerator[Found, None]:
+    """Of those events' lines, the ones that a scan for the words would give."""
+    first, batch = 0, list[bytes]()
+    try:
+        for count, (seq, start, end) in enumerate(places, 1):
+            if (line := store.line_at(session, start, end)) and seq_of(line) == seq:
+                first, batch = seq, [line]
+            elif seq >= first + len(batch):
+                async with aclosing(store.read(session, seq)) as batches:
+                    first, batch = seq, await anext(batches, [])
+            if batch and (not words or any(holds(batch[seq - first], word) for word in words)):
+                yield session, [batch[seq - first]]
+            if not count % _LINES_A_TURN:
+                await asyncio.sleep(0)
+    except StoreError as error:
+        yield session, error
 
 
 async def lines_that_may_hold(
@@ -156,6 +228,7 @@ class _Matcher:
             with warnings.catch_warnings(action="ignore"):  # Of syntax that a later Python may read otherwise.
                 self._pattern = re.compile(source, re.MULTILINE | (0 if case_sensitive else re.IGNORECASE))
                 self.words, self._required = telling_words(source), required_words(source)
+                self.phrases = required_phrases(source)
         except (re.error, RecursionError, OverflowError) as error:
             raise InvalidInput(f"{text!r:.80} is no regular expression: {error}") from None
 

@@ -22,14 +22,15 @@ Wanted = Mapping[str, str | None]
 STATUSES = (*get_args(Status), "paused", "damaged")
 LEDGER = "_forgotten-"
 """Starts the id of each log in which a store remembers removals and erasures. Listings leave those out."""
+NO_LEDGER = f"substr(id, 1, {len(LEDGER)}) <> '{LEDGER}'"
 _COLUMNS = {"updated": "updated_at", "started": "started_at", "cost": "coalesce(cost_usd, -1)"}
 
 
 class Where:
     """The conditions of an SQL statement, and its arguments."""
 
-    def __init__(self) -> None:
-        self.arguments: list[object] = []
+    def __init__(self, arguments: list[object] | None = None) -> None:
+        self.arguments = [] if arguments is None else arguments
         self._conditions = ["TRUE"]
 
     def mark(self, value: object) -> str:
@@ -54,7 +55,7 @@ def check_wanted(labels: Wanted | None) -> dict[str, str | None]:
 def sessions_where(catalogue: Catalogue, labels: Wanted, period: Period) -> Where:
     """Those that were active in the period, and whose latest labels these are."""
     where = Where()
-    where.add(f"substr(id, 1, {len(LEDGER)}) <> '{LEDGER}'")
+    where.add(NO_LEDGER)
     for key, value in labels.items():
         where.add(f"{catalogue.position}(labelled, {where.mark(label_line(key, value))}) {'>' if value else '='} 0")
     if period.is_bounded:
@@ -135,10 +136,12 @@ class Choice:
         if sort not in get_args(Order):
             raise InvalidInput(f"sort must be one of {', '.join(get_args(Order))}, not {sort!r:.40}")
         way = "ASC" if reverse else "DESC"
-        order = f"ORDER BY {_COLUMNS.get(sort, sort)} {way}, id {way}"
 
         async def chosen(catalogue: Catalogue) -> list[Summary]:
-            where = await self.where(store, catalogue)
+            where, column = await self.where(store, catalogue), _COLUMNS.get(sort, sort)
+            if sort == "started" and str(where) != str(sessions_where(catalogue, {}, Period.of())):
+                column += " || ''"  # Its index lacks what the filters read, and fetching that is slower than sorting.
+            order = f"ORDER BY {column} {way}, id {way}"
             choice = f"WHERE {where} {order} LIMIT {min(limit or 2**62, 2**62)} OFFSET {min(offset, 2**61)}"
             if limit:  # Sorting is much quicker without the summaries.
                 choice = f"WHERE id IN (SELECT id FROM @.sessions {choice}) {order}"

@@ -30,7 +30,7 @@ NOT_SUMMARISED = {"projections/calls.py", "projections/residency.py"}
 CACHES = {
     "SNAPSHOTS": (SNAPSHOTS, FOLDS | STATE, {1: "cae47c685946", 4: "c39f596d21db"}),
     "SUMMARIES": (SUMMARIES, (FOLDS - NOT_SUMMARISED) | STATE | SUMMARY, {2: "61898d82c058", 6: "07f028a0a92a"}),
-    "CATALOGUE": (CATALOGUE, (FOLDS - NOT_SUMMARISED) | STATE | SUMMARY | ROWS, {1: "abd875ff6854", 2: "efba6645a263"}),
+    "CATALOGUE": (CATALOGUE, (FOLDS - NOT_SUMMARISED) | STATE | SUMMARY | ROWS, {1: "abd875ff6854", 2: "030165cd5cd3"}),
 }
 
 
