@@ -97,15 +97,19 @@ def agentsview_server(log):
             while f":{port}" not in log.read_text() and server.poll() is None:
                 time.sleep(0.1)
             time.sleep(10)  # It goes on working for a while after it has begun to listen.
-            yield
+            yield f"http://127.0.0.1:{port}"
         finally:
             server.terminate()
 
 
-def beside_agentsview(projects, directory, rounds, search_target):
-    home, store = directory / "home", directory / "store"
+def point_agentsview_at(projects, home):
     os.environ.update(AGENTSVIEW_TELEMETRY_ENABLED="0", AGENTSVIEW_DISABLE_UPDATE_CHECK="1")
     os.environ.update(HOME=str(home), AGENTSVIEW_DATA_DIR=f"{home}/data", CLAUDE_PROJECTS_DIR=str(projects))
+
+
+def beside_agentsview(projects, directory, rounds, search_target):
+    home, store = directory / "home", directory / "store"
+    point_agentsview_at(projects, home)
 
     def compare(what, ours, theirs, target, rounds=7):
         own, peer = medians({"rlmlog": ours, "agentsview": theirs}, rounds).values()

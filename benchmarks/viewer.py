@@ -16,11 +16,14 @@ import statistics
 import subprocess
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from urllib.parse import urlencode
+from urllib.request import ProxyHandler, build_opener
 
 import auditing
 import psutil
-from measure import MODEL, RLMLOG, STORES, process_seconds, report, scratch, texts, verdict
+from measure import MODEL, RLMLOG, STORES, medians, process_seconds, report, scratch, texts, verdict
 from playwright.sync_api import sync_playwright
 
 from rlmlog import Session, ToolCall, Usage, open_store
@@ -160,14 +163,47 @@ def file(location, options):
         steps(page, SESSION_STEPS)
 
 
+def search(projects, directory):
+    """Both servers are asked over HTTP, once they have read everything."""
+
+    def seconds(address, **values):
+        began = time.perf_counter()
+        with build_opener(ProxyHandler({})).open(f"{address}?{urlencode(values | {'limit': 50})}") as reply:
+            reply.read()
+        return time.perf_counter() - began
+
+    auditing.rlmlog(location := str(directory / "store"), "import", projects)
+    auditing.point_agentsview_at(projects, directory / "home")
+    (directory / "home").mkdir()
+    everywhere = dict.fromkeys(("include_children", "include_automated", "include_one_shot"), "true")
+    with serving(location) as ours, auditing.agentsview_server(directory / "agentsview.log") as theirs:
+        time.sleep(20)
+        print("rlmlog; agentsview's search for a fragment; its search for whole words")
+        for query in (*auditing.QUERIES, "CheckpointID", "deadlock"):
+            contenders = {
+                "ours": partial(seconds, f"{ours}api/search", q=query),
+                "fragment": partial(seconds, f"{theirs}/api/v1/search/content", pattern=query, **everywhere),
+                "words": partial(seconds, f"{theirs}/api/v1/search", q=query),
+            }
+            own, *peers = medians(contenders, 15).values()
+            notes = (
+                f"{peer * 1000:.1f} ms ({peer / own:.1f}x, target 2: {verdict(peer / own >= 2)})" for peer in peers
+            )
+            report(query, f"{own * 1000:.1f} ms", "; ".join(notes))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", nargs="?", default="session", choices=("session", "store", "file"))
+    parser.add_argument("what", nargs="?", default="session", choices=("session", "store", "file", "search"))
+    parser.add_argument("--projects", type=Path)
     parser.add_argument("--events", type=int)
     parser.add_argument("--agents", type=int)
     parser.add_argument("--sessions", type=int, default=100_000)
     parser.add_argument("--store", help="one that an earlier run filled, in place of new ones")
     options = parser.parse_args()
+    if options.what == "search":
+        with scratch() as directory:
+            return search(options.projects.absolute(), directory)
     events, agents = (50_000, 500) if options.what == "file" else (10**6, TEAM)
     options.events, options.agents = options.events or events, options.agents or agents
     measure = {"session": session, "store": store, "file": file}[options.what]
