@@ -86,7 +86,7 @@ class Outline:
 
     def is_minor(self, event: Event) -> bool:
         if isinstance(event, kinds.StatusChanged):
-            return event.status in ("queued", "running", "waiting")
+            return event.status not in ("failed", "cancelled") and event.answer != event.seq
         if isinstance(event, kinds.ModelCalled | kinds.MessageSent):
             return bool(self.end_of(event.seq))
         return type(event) in _MINOR or self._is_minor(event)

@@ -59,6 +59,8 @@ class TreeHistory:
     def __init__(self, state: State) -> None:
         self._state = state
         self.agents: defaultdict[str, AgentHistory] = defaultdict(AgentHistory)
+        self.lacking: dict[int, bool] = {}
+        """Whether each of these calls, as last corrected, has usage that is incomplete."""
         self._contexts: defaultdict[str, array[int]] = defaultdict(lambda: array("q"))
         self._compacted_by = array("q", [0])
 
@@ -71,6 +73,10 @@ class TreeHistory:
         if isinstance(event, kinds.MessageDelivered | kinds.ToolResult):
             self._contexts[agent.id].append(getattr(event, "sent", event.seq))
             return
+        if isinstance(event, kinds.Metered) and event.usage and not event.usage.complete:
+            self.lacking[event.seq] = True
+        elif isinstance(event, kinds.UsageCorrected) and (event.of in self.lacking or not event.usage.complete):
+            self.lacking[event.of] = not event.usage.complete
         if isinstance(event, kinds.Message):
             self._contexts[agent.id].append(event.seq)
         elif isinstance(event, kinds.Compacted):

@@ -10,7 +10,7 @@ from rlmlog.adapters.cli.common import json_option, session_argument, store_comm
 from rlmlog.adapters.cli.terminal import say, show, show_json
 from rlmlog.adapters.exporters import json_text
 from rlmlog.adapters.operations import explaining
-from rlmlog.adapters.presentation.findings import Findings, Table
+from rlmlog.adapters.presentation.findings import Findings, FindingTable
 from rlmlog.adapters.presentation.plain_text import table
 from rlmlog.core.ports.store import Store
 from rlmlog.projections.explanation import Explanation, as_plain
@@ -56,6 +56,6 @@ def _json_text(found: Explanation) -> Iterator[bytes]:
     yield b"}\n"
 
 
-def _section(one: Table) -> str:
+def _section(one: FindingTable) -> str:
     more = [f"and {one.left_out:,} more, which --all shows"] * (one.left_out > 0)
     return "\n  ".join([one.title, *table(one.header, one.rows, one.align).split("\n"), *more])

@@ -21,6 +21,8 @@ Item = dict[str, Any]
 Source = Literal["caller", "recorded_run", "unrecorded_run", "compaction"]
 """Who adds items. The calls behind those of a recorded run, or of a compaction, are on the bill already."""
 
+TOOL_FAILURES = ("An error occurred while running the tool.", "Tool execution was not approved.")
+"""How the SDK's words for a tool that raised or was refused start. It gives no other sign of either."""
 _ROLES: dict[object, Role] = {"user": "user", "assistant": "assistant", "system": "system", "developer": "system"}
 # Not msgspec, which refuses lone surrogates.
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
@@ -143,7 +145,8 @@ def add(conversation: Conversation, journal: Journal, items: list[Item], source:
             elif role == "assistant" and not (may_repeat and is_known):
                 seqs[text] = yield from transcript.say(journal, root, role, text, charge=charge)
         elif "output" in item and (answered := as_label(item.get("call_id"))) in root.open_tools:
-            yield (result := transcript.answer(root, answered, text_of(item["output"])))
+            text = text_of(item["output"])
+            yield (result := transcript.answer(root, answered, text, error=text.startswith(TOOL_FAILURES)))
             seqs[result.text] = result.seq
     is_readable = any(item.keys() & {"role", "call_id"} for item in items)
     if source == "unrecorded_run" and not is_readable:

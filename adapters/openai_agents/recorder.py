@@ -11,7 +11,7 @@ from rlmlog.adapters.frameworks import transcript
 from rlmlog.adapters.frameworks.pool import Pool
 from rlmlog.adapters.frameworks.transcript import as_label
 from rlmlog.adapters.openai_agents.calls import PaidCall
-from rlmlog.adapters.openai_agents.items import Conversation, call_of, text_of
+from rlmlog.adapters.openai_agents.items import TOOL_FAILURES, Conversation, call_of, text_of
 from rlmlog.core import missing
 from rlmlog.core.events import Body, CallEnded, Event, Gap, ModelCalled, PromptSet, Rule, UsageCorrected
 from rlmlog.core.rules import accounting, endings
@@ -184,7 +184,9 @@ class Recorder:
         if (tool := agent.open_tools.get(id := as_label(call))) is not None:
             # An agent used as a tool reports its exception as the result.
             failed = any(journal.state.agents[child].status == "failed" for child in tool.spawned[-1:])
-            yield transcript.answer(agent, id, "" if self.private else text, error=failed)
+            yield transcript.answer(
+                agent, id, "" if self.private else text, error=failed or text.startswith(TOOL_FAILURES)
+            )
 
     def _bill(self, conversation: Conversation, journal: Journal, agent: Agent, call: PaidCall) -> Rule:
         state = journal.state

@@ -9,7 +9,7 @@ from rlmlog.core.ports.catalogue import Catalogue, Rows
 from rlmlog.core.ports.store import Store
 from rlmlog.runtime.catalogue.days import Day, Period, Zone
 from rlmlog.runtime.catalogue.follower import ask, edition_of, remembered
-from rlmlog.runtime.catalogue.listing import Choice, Order, Wanted, Where, check_page, check_wanted, summaries
+from rlmlog.runtime.catalogue.listing import Choice, Order, Wanted, Where, check_page, check_wanted, damage, summaries
 from rlmlog.runtime.catalogue.refreshing import marks
 from rlmlog.runtime.log.summaries import Summary
 
@@ -61,6 +61,10 @@ async def summaries_of(store: Store, sessions: Collection[str]) -> dict[str, Sum
     choice = f"WHERE id IN ({marks(ids := [*sessions])})"
     found = await ask(store, lambda catalogue: summaries(catalogue, choice, ids)) if ids else []
     return {one.session: one for one in found}
+
+
+async def damaged_sessions(store: Store) -> dict[str, str]:
+    return await ask(store, damage)
 
 
 async def label_values(store: Store, *, limit: int = 20) -> dict[str, dict[str, int]]:

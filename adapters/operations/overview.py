@@ -37,7 +37,6 @@ class SpendOverTime(Struct, frozen=True):
     """The dearest first. None is a call without that label or model."""
     groups_left_out: int
     total: Usage
-    damaged: dict[str, str]
     notice: str | None
 
 
@@ -79,7 +78,7 @@ def _arranged(report: UsageReport, by: str, period: Period) -> SpendOverTime:
         for start, end in stretches
     ]
     shown = groups[:_MOST_GROUPS]
-    return SpendOverTime(unit, bars, shown, len(groups) - len(shown), report.total, report.damaged, report.notice)
+    return SpendOverTime(unit, bars, shown, len(groups) - len(shown), report.total, report.notice)
 
 
 def _sums(spend: Iterable[tuple[_Key, Usage]]) -> dict[_Key, Usage]:

@@ -21,7 +21,15 @@ from rlmlog.core.spellings import unescapings
 from rlmlog.core.text import valid_unicode
 from rlmlog.runtime.catalogue.days import Day, Period, Zone
 from rlmlog.runtime.catalogue.follower import ask, follower_of
-from rlmlog.runtime.catalogue.listing import Wanted, Where, check_page, check_wanted, ever_labelled, sessions_where
+from rlmlog.runtime.catalogue.listing import (
+    Wanted,
+    Where,
+    check_page,
+    check_wanted,
+    damage,
+    ever_labelled,
+    sessions_where,
+)
 from rlmlog.runtime.catalogue.refreshing import marks
 from rlmlog.stores.word_search import holds, lines_holding
 
@@ -36,8 +44,6 @@ SCOPES: dict[str, tuple[Kind, ...]] = {
 LONGEST_QUERY = 10_000
 _BEFORE, _SNIPPET = 50, 200
 _SESSIONS_A_SCAN, _LINES_A_TURN, _HITS_A_QUERY = 200, 50, 500
-# It repeats the condition of a partial index, which SQLite would not use otherwise.
-_DAMAGED = "SELECT id, damage FROM @.sessions WHERE (damage <> '' OR unsettled = 1) AND damage <> '' ORDER BY id"
 
 
 class Hit(Struct, gc=False):
@@ -104,8 +110,7 @@ async def search(
         if session is not None:
             where.add(f"id = {where.mark(session)}")
         hits, lengths = Hits(), dict[str, int]()
-        damaged = await catalogue.query(_DAMAGED)
-        hits.damaged = {one: why for one, why in damaged if session in (None, one)}
+        hits.damaged = {one: why for one, why in (await damage(catalogue)).items() if session in (None, one)}
         details = _Details(catalogue)
         async with aclosing(_candidates(store, catalogue, where, matcher, lengths)) as found:
             async for one, lines in found:

@@ -7,7 +7,6 @@ from an outline of only the events nearby.
 
 import asyncio
 import re
-import shlex
 import time
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator
@@ -20,9 +19,8 @@ from rlmlog.adapters.exporters.viewer.heading import heading
 from rlmlog.adapters.exporters.viewer.lanes import lanes
 from rlmlog.adapters.frameworks.data_shapes import is_bookkeeping
 from rlmlog.adapters.operations.searching import LONGEST_QUERY
-from rlmlog.adapters.presentation.plain_text import safe
 from rlmlog.core.errors import DamagedLog, InvalidInput, StoreError, UnknownAgent
-from rlmlog.core.events import Event, MessageSent, Spawned
+from rlmlog.core.events import Custom, Event, MessageSent, Spawned
 from rlmlog.core.format.lines import seq_of
 from rlmlog.core.ports.store import Store
 from rlmlog.core.required_words import DISGUISES
@@ -59,7 +57,11 @@ class SessionView:
 
     def _start(self) -> None:
         self._verifier = Verifier(self.store, self.session)
-        self.outline, self.history = Outline(is_bookkeeping), TreeHistory(self._verifier.state)
+        self.outline, self.history = Outline(self._is_minor), TreeHistory(self._verifier.state)
+
+    def _is_minor(self, event: Event) -> bool:
+        """An import keeps all that its source notes for itself as `custom` events."""
+        return isinstance(event, Custom) and (self.state.mode == "imported" or is_bookkeeping(event))
 
     @property
     def state(self) -> State:
@@ -130,8 +132,7 @@ class SessionView:
     async def heading(self) -> dict[str, object]:
         first = self.state.first_prompt
         title = text_of((await reading.fetch(self.store, self.session, [first]))[first]) if first else ""
-        about = heading(self.session, self.state, self.outline, title, self.damage)
-        return {**about, "store": safe(shlex.quote(self.store.location or "STORE"))}
+        return heading(self.store.location, self.session, self.state, self.outline, self.history, title, self.damage)
 
     async def tree(self, at: int) -> dict[str, object]:
         """Each agent's `figures` at that event, in the order of their spawns."""
@@ -179,7 +180,7 @@ class SessionView:
         return seq
 
     async def _nearby(self, seq: int) -> Outline:
-        outline = Outline(is_bookkeeping, max(min(seq, self.state.seq) - _NEARBY_EVENTS, 1))
+        outline = Outline(self._is_minor, max(min(seq, self.state.seq) - _NEARBY_EVENTS, 1))
         last = min(seq + _NEARBY_EVENTS, self.state.seq)
         async with aclosing(reading.Scan(self.store, self.session, outline.first - 1, bodies=False).batches()) as scan:
             async for events, _ in scan:

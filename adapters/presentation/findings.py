@@ -20,7 +20,7 @@ T = TypeVar("T")
 _WIDTH, _CALL_WIDTH = 100, 90
 
 
-class Table(Struct, frozen=True):
+class FindingTable(Struct, frozen=True):
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -38,7 +38,7 @@ class Findings:
         bearers = Counter(names.values())
         self._names = {id: name if bearers[name] == 1 else f"{name} ({id})" for id, name in names.items()}
 
-    def tables(self) -> Iterator[Table]:
+    def tables(self) -> Iterator[FindingTable]:
         """Those about the whole session."""
         found = self._found
         if found.calls:
@@ -71,7 +71,7 @@ class Findings:
             lines.append(f"Of that, {dollars(total(inherited))} was inherited from {found.forked_from}.")
         return "\n".join(filter(None, lines))
 
-    def _split(self) -> Table:
+    def _split(self) -> FindingTable:
         bill = self._found.total
         names = ("input", "output", "cache read", "cache write", "stated costs and fees")
         counts = (bill.input, bill.output, bill.cache_read, bill.cache_write, 0)
@@ -80,9 +80,9 @@ class Findings:
             for name, count, cost in zip(names, counts, astuple(self._found.split), strict=True)
             if count or cost
         ]
-        return Table("What was paid for", ("", "tokens", "cost", "share"), rows, "<>>>")
+        return FindingTable("What was paid for", ("", "tokens", "cost", "share"), rows, "<>>>")
 
-    def _agents(self) -> Table:
+    def _agents(self) -> FindingTable:
         turns: defaultdict[str, list[CallCost]] = defaultdict(list)
         for call in self._found.calls:
             if call.is_turn and call.context_tokens:
@@ -102,9 +102,9 @@ class Findings:
             spend = self._spend(total(one.usage for one in rest))
             rows.append((f"{len(rest):,} more", f"{sum(one.calls for one in rest):,}", *spend, *[""] * 5))
         header = ("agent", "calls", "cost", "share", "first", "peak", "at seq", "last", "compactions")
-        return Table("Agents, with their context sizes", header, rows, "<>>>>>>>>")
+        return FindingTable("Agents, with their context sizes", header, rows, "<>>>>>>>>")
 
-    def _dearest(self) -> Table:
+    def _dearest(self) -> FindingTable:
         calls, missed = self._found.dearest_calls, {miss.seq for miss in self._found.cache_misses}
         rows = [
             (
@@ -122,9 +122,9 @@ class Findings:
         if rest := calls[len(rows) :]:
             spent = total(call.usage for call in rest)
             rows.append(("", f"{len(rest):,} more", "", *self._spend(spent), tokens(spent)))
-        return Table("Dearest calls", ("seq", "agent", "model", "cost", "share", "tokens"), rows, "><<>><")
+        return FindingTable("Dearest calls", ("seq", "agent", "model", "cost", "share", "tokens"), rows, "><<>><")
 
-    def _misses(self) -> Iterator[Table]:
+    def _misses(self) -> Iterator[FindingTable]:
         misses = self._found.cache_misses
         by_cause: defaultdict[str, list[CacheMiss]] = defaultdict(list)
         for miss in misses:
@@ -134,7 +134,9 @@ class Findings:
             (cause, f"{len(some):,}", f"{sum(miss.tokens for miss in some):,}", *self._spend(_extra(some)))
             for cause, some in groups
         ]
-        yield Table("Cache misses", ("likely cause", "calls", "paid again", "over a hit", "share"), sums, "<>>>>")
+        yield FindingTable(
+            "Cache misses", ("likely cause", "calls", "paid again", "over a hit", "share"), sums, "<>>>>"
+        )
         yield self._list(
             ("Dearest cache misses", ("seq", "agent", "paid again", "over a hit", "likely cause"), "><>><"),
             misses,
@@ -147,7 +149,7 @@ class Findings:
             ),
         )
 
-    def actions(self, agent: AgentActivity) -> Iterator[Table]:
+    def actions(self, agent: AgentActivity) -> Iterator[FindingTable]:
         name = self._names[agent.id]
         # What was changed is what an auditor came for, so that list is never shortened.
         yield _files(f"Files written by {name}", agent.writes)
@@ -164,9 +166,9 @@ class Findings:
 
     def _list(
         self, look: tuple[str, Sequence[str], str], items: Sequence[T], row: Callable[[T], Sequence[str]]
-    ) -> Table:
+    ) -> FindingTable:
         (title, header, align), shown = look, items[: self._limit]
-        return Table(title, header, [*map(row, shown)], align, len(items) - len(shown))
+        return FindingTable(title, header, [*map(row, shown)], align, len(items) - len(shown))
 
     def _spend(self, usage: Usage) -> tuple[str, str]:
         whole = self._found.total.cost_usd
@@ -176,7 +178,7 @@ class Findings:
         return self._spend(Usage(cost_usd=cost, complete=complete))
 
 
-def _files(title: str, actions: list[ToolAction]) -> Table:
+def _files(title: str, actions: list[ToolAction]) -> FindingTable:
     """A row for each path, the most used first, without the folder that they share."""
     by_path: defaultdict[str, list[ToolAction]] = defaultdict(list)
     for action in actions:
@@ -189,7 +191,7 @@ def _files(title: str, actions: list[ToolAction]) -> Table:
         counts = (f"{count:,}" if count else "-" for count in (done, failed, len(uses) - done - failed))
         rows.append((str(uses[0].seq), *counts, path.removeprefix(folder)))
     where = folder and f", in {one_line(folder, len(folder))}"
-    return Table(title + where, ("seq", "ok", "failed", "unknown", "path"), rows, ">>>><")
+    return FindingTable(title + where, ("seq", "ok", "failed", "unknown", "path"), rows, ">>>><")
 
 
 def _call(one: RepeatedCall | ResultSize) -> str:

@@ -77,7 +77,7 @@ class StoreApi:
             "series": overview.SERIES,
             "total": _figures(found.total),
             "missing": safe(lower_bound_note(found.total)),
-            "damaged": {session: safe(why) for session, why in found.damaged.items()},
+            "damaged": {session: safe(why) for session, why in (await listing.damaged_sessions(self._store)).items()},
         }
 
     async def dearest(self, request: Request) -> object:
@@ -108,7 +108,9 @@ class StoreApi:
         )
         is_all = len(page) < asked.limit and (page or not asked.offset)
         count = asked.offset + len(page) if is_all else await listing.count_sessions(self._store, **filters)
-        return {"sessions": [*map(_row, page)], "count": count}
+        damaged = await listing.damaged_sessions(self._store)
+        rows = [_row(one) | ({"status": "damaged"} if one.session in damaged else {}) for one in page]
+        return {"sessions": rows, "count": count}
 
     async def search(self, request: Request) -> object:
         asked = parameters(request, _Question)

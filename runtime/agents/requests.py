@@ -150,6 +150,11 @@ async def rebuild(
             f"the request of event {call.seq} was redacted: it held text that has since been erased, "
             "or a slice of a longer text that has lost some"
         )
+    if call.body.data is None:
+        raise InvalidInput(
+            f"the request of event {call.seq} is not on record: a program of your own made that call, and only "
+            "session.http_client keeps what is sent"
+        )
     state = await replay(store, session, at=call.seq)
     agent, recipe = state.agents[call.agent], msgspec.convert(call.body.data, Recipe)
     if recipe.rendering > RENDERING:

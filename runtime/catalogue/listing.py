@@ -101,7 +101,9 @@ class Choice:
 
     async def where(self, store: Store, catalogue: Catalogue) -> Where:
         where = sessions_where(catalogue, self.labels, self.period)
-        if self.status is not None:
+        if self.status == "damaged":  # Also one that has lost its last events, and so keeps the status that it had.
+            where.add("damage <> ''")
+        elif self.status is not None:
             where.add(f"status = {where.mark(self.status)}")
         if self.complete is not None:
             where.add(f"complete = {int(self.complete)}")
@@ -167,6 +169,13 @@ async def sessions(
     """For operations that act on the answer, so it never lags. Users call the one in `operations.listing`."""
     choice = Choice(check_wanted(labels), Period.of(since, until, tz), status)
     return await choice.page(store, limit=limit, afresh=True)
+
+
+async def damage(catalogue: Catalogue) -> dict[str, str]:
+    """Why each of these sessions, or its end, cannot be read."""
+    # It repeats the condition of a partial index, which SQLite would not use otherwise.
+    query = "SELECT id, damage FROM @.sessions WHERE (damage <> '' OR unsettled = 1) AND damage <> '' ORDER BY id"
+    return dict(await catalogue.query(query))
 
 
 async def summaries(catalogue: Catalogue, choice: str, arguments: Sequence[object]) -> list[Summary]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from msgspec import Struct
 
 from rlmlog.adapters.exporters.viewer.parts import Link, Part, arguments_of, data_parts, text_parts
+from rlmlog.adapters.frameworks.data_shapes import is_bookkeeping
 from rlmlog.adapters.presentation.amounts import dollars, tokens
 from rlmlog.adapters.presentation.event_words import content, happening
 from rlmlog.adapters.presentation.findings import call_in_short
@@ -27,7 +28,7 @@ _MAIL_TITLES = {
     "cancelled": "Cancellation notice",
     "undeliverable": "Undeliverable notice",
 }
-_OUTCOMES = {"ok": "succeeded", "error": "failed", "timeout": "timed out", "unknown": "outcome unknown"}
+_OUTCOMES = {"ok": "returned", "error": "failed", "timeout": "timed out", "unknown": "outcome unknown"}
 _MOST_LINKS = 50
 
 
@@ -65,8 +66,10 @@ def needs(outline: Outline, event: Event) -> list[int]:
         return [tool.turn] if (tool := outline.tool_of(event.seq)) else []
     if isinstance(event, events.MessageDelivered):
         return [event.sent]
-    if isinstance(event, events.CallEnded | events.McpReturned):
+    if isinstance(event, events.Metered | events.McpReturned):
         return [event.call] if event.call else []
+    if isinstance(event, events.ModelCalled):
+        return [event.seq + 1] * (event.more and event.body.data is None)
     return [event.quotes] if isinstance(event, events.MessageSent) and event.quotes else []
 
 
@@ -81,7 +84,7 @@ class Wording:
         if agent == event.agent:
             entry = self._own(event)
             entry.minor = self._outline.is_minor(event)
-            entry.repeats |= entry.minor and event.traits.data_is_foreign
+            entry.repeats |= is_bookkeeping(event) or isinstance(event, events.HttpRequested | events.HttpReplied)
             entry.compacted = self._history.compacted_by(
                 event.sent if isinstance(event, events.MessageDelivered) else seq
             )
@@ -102,7 +105,7 @@ class Wording:
         match event:
             case events.Message():
                 entry.kind, entry.title = event.role, event.role.capitalize()
-                entry.note, entry.request = self._bill(event), event.call or 0
+                entry.note, entry.request = self._bill(event), self._request(event.call)
                 entry.parts = [*text_parts("prose", text), *self._calls(event), *data_parts(event)]
             case events.ToolResult():
                 self._result(entry, event)
@@ -115,12 +118,12 @@ class Wording:
                 entry.links = [Link(f"read at #{end}", end)] if end else []
             case events.CallEnded():
                 entry.kind, entry.title, entry.name = "call", f"Model call: {safe(event.purpose)}", safe(event.purpose)
-                entry.failed, entry.request = event.outcome != "ok", event.call or 0
+                entry.failed, entry.request = event.outcome != "ok", self._request(event.call)
                 entry.note = _joined(event.outcome * entry.failed, self._bill(event))
                 if event.call:
                     entry.parts[:0] = text_parts("code", content(self._events[event.call]), "Prompt")
             case events.ModelCalled():
-                entry.parts, entry.request = text_parts("code", content(event), "Prompt"), seq
+                entry.parts, entry.request = text_parts("code", content(event), "Prompt"), self._request(seq)
                 entry.note, entry.repeats = "" if end else "has not ended", bool(end)
                 entry.links = [Link(f"ended at #{end}", end)] if end else []
             case events.Compacted():
@@ -157,6 +160,15 @@ class Wording:
             case events.UsageAttributed() | events.UsageCorrected() | events.ReplyReused():
                 entry.links = [Link(f"the call at #{event.of}", event.of)]
         return entry
+
+    def _request(self, seq: int | None) -> int:
+        """That `model_called`, if the log has its recipe or its body. Of a caller's own call it may have neither."""
+        if not seq:
+            return 0
+        call = self._events[seq]
+        return seq * (
+            call.body.data is not None or call.erased or type(self._events.get(seq + 1)) is events.HttpRequested
+        )
 
     def _title(self, event: Event) -> str:
         words = safe(happening(event, self._state))

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from rlmlog.adapters.presentation.amounts import dollars
-from rlmlog.adapters.presentation.findings import Findings, Table
+from rlmlog.adapters.presentation.findings import Findings, FindingTable
 from rlmlog.adapters.presentation.plain_text import safe
 from rlmlog.core.usage import FREE
 from rlmlog.projections.call_costs import CallCost
@@ -36,9 +36,9 @@ def findings(found: Explanation) -> dict[str, object]:
     }
 
 
-def _safe(tables: Iterable[Table]) -> list[Table]:
+def _safe(tables: Iterable[FindingTable]) -> list[FindingTable]:
     return [
-        Table(safe(one.title), one.header, [[*map(safe, row)] for row in one.rows], one.align, one.left_out)
+        FindingTable(safe(one.title), one.header, [[*map(safe, row)] for row in one.rows], one.align, one.left_out)
         for one in tables
         if one.rows
     ]

@@ -1,9 +1,8 @@
 """What the page says of a session as a whole: its verdict, its agents, and what a reader must know before the rest."""
 
+import shlex
 from collections.abc import Iterator, Sequence
-from itertools import islice
 
-from rlmlog.adapters.exporters.viewer.parts import Link
 from rlmlog.adapters.presentation.amounts import counted, lower_bound_note
 from rlmlog.adapters.presentation.plain_text import one_line, safe
 from rlmlog.core import missing
@@ -12,24 +11,36 @@ from rlmlog.core.events import ROOT
 from rlmlog.core.format.lines import NOT_COVERED
 from rlmlog.projections.outline import Outline
 from rlmlog.projections.state import State
+from rlmlog.projections.tree_history import TreeHistory
 
-_MOST_LINKS = 12
+_MOST_LINKS = 500
 
 
-def heading(session: str, state: State, outline: Outline, title: str, damage: DamagedLog | None) -> dict[str, object]:
+def heading(
+    store: str,
+    session: str,
+    state: State,
+    outline: Outline,
+    history: TreeHistory,
+    title: str,
+    damage: DamagedLog | None,
+) -> dict[str, object]:
+    store = safe(shlex.quote(store or "STORE"))
     is_unfinished = bool(state.seq) and missing.UNFINISHED_IMPORT in dict(state.doubt_reasons(state.root)).values()
     return {
         "session": session,
+        "store": store,
         "title": one_line(title, 300),
         "labels": {safe(key): safe(value) for key, value in state.settings.labels.items()},
         "mode": state.mode,
         "events": state.seq,
         "outlined": outline.last,
         "hash": state.head,
-        "damage": damage and {"seq": damage.seq, "message": safe(str(damage))},
+        "damage": damage
+        and {"seq": damage.seq, "message": safe(str(damage)).replace(" --salvage ", f" --store {store} --salvage ")},
         "notes": [
-            {"text": safe(text), "links": [Link(f"#{seq}", seq) for seq in islice(seqs, _MOST_LINKS)]}
-            for text, seqs in (_notes(state, outline) if state.seq else ())
+            {"text": safe(text), "events": [*seqs[:_MOST_LINKS]], "count": len(seqs)}
+            for text, seqs in (_notes(state, outline, history) if state.seq else ())
         ],
         "agents": [
             (one.id, safe(one.name), one.parent, one.model and safe(one.model)) for one in state.agents.values()
@@ -39,7 +50,7 @@ def heading(session: str, state: State, outline: Outline, title: str, damage: Da
     }
 
 
-def _notes(state: State, outline: Outline) -> Iterator[tuple[str, Sequence[int]]]:
+def _notes(state: State, outline: Outline, history: TreeHistory) -> Iterator[tuple[str, Sequence[int]]]:
     if gaps := sorted(seq for agent in state.agents.values() for seq in agent.gaps if seq <= state.seq):
         yield f"{counted(len(gaps), 'gap')} in the record:", gaps
     if crashes := [*outline.cut_off]:
@@ -50,7 +61,8 @@ def _notes(state: State, outline: Outline) -> Iterator[tuple[str, Sequence[int]]
             outline.erased,
         )
     if not (bill := state.total).complete:
-        yield lower_bound_note(bill), ()
+        calls = [seq for seq, is_lacking in history.lacking.items() if is_lacking]
+        yield lower_bound_note(bill) + " Those calls:" * bool(calls), calls
     if state.forked_from:
         yield f"Spend before the fork was inherited from {state.forked_from}:", [state.forked_at]
     if state.unknown_types:

@@ -139,7 +139,7 @@ class _Document(Struct):
             yield from child.paths()
 
 
-class Outline(Struct):
+class DocumentSketch(Struct):
     """What discovery keeps of a document, to group files and to recognise one that was imported before.
 
     `calls` has the key and usage of each of the root's replies, and `final` the tokens that only its summary states.
@@ -156,7 +156,7 @@ class Outline(Struct):
     run: str | None
     is_ours: bool
 
-    def continues(self, other: "Outline") -> bool:
+    def continues(self, other: "DocumentSketch") -> bool:
         count = len(other.marks)
         is_another_total = count == len(self.marks) and self.final != other.final and self.final and other.final
         return (self.marks[:count], self.texts[:count]) == (other.marks, other.texts) and not is_another_total
@@ -190,7 +190,7 @@ def recognise(path: str, record: dict[str, Any]) -> SourceFile | None:
         for step in document.steps
         if step.source == "agent"
     ]
-    outline = Outline(
+    outline = DocumentSketch(
         document.marks(),
         references,
         calls,

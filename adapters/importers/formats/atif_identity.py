@@ -43,7 +43,7 @@ async def identify(store: Store, sources: list[Source], stamps: Mapping[str, str
     return refused
 
 
-async def _agrees(store: Store, session: str, outline: atif.Outline) -> bool:
+async def _agrees(store: Store, session: str, outline: atif.DocumentSketch) -> bool:
     """Whether the calls of one begin with those of the other. A count that either lacks may have been added later."""
     try:
         replies = (await read_index(store, session)).replies

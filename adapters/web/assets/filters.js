@@ -108,5 +108,11 @@ function damageList(damaged, most = 5) {
 }
 
 $("label").addEventListener("change", () => $("label").selectedIndex && go({ label: withLabel(...JSON.parse($("label").value)) }));
+// An arrow key would otherwise choose the next option of a closed menu, and that takes effect at once.
+document.addEventListener("keydown", (press) => {
+  if (!press.target.matches("select") || !["ArrowDown", "ArrowUp"].includes(press.key) || !press.target.showPicker) return;
+  press.preventDefault();
+  press.target.showPicker();
+});
 // While a year is being typed, it passes through 0002, 0020 and 0202.
 for (const id of ["since", "until"]) onTyping(id, (day) => day.startsWith("0") || go({ [id]: day }));

@@ -8,6 +8,9 @@ const groupName = (by) => by.replace(/^label:/, "");
 const valueName = (by, value) => value ?? `no ${groupName(by)}`;
 const seriesClass = (place, { series }) => `series-${place < series ? place : "rest"}`;
 
+// Spend goes by the labels that each call had, and so must the sessions that are counted beside it.
+const alike = () => ({ spent: route.label.length > 0 });
+
 function sessionsOfGroup(by, value, days = {}) {
   const group = by === "model" ? { model: value, no_model: value === null } : { label: withLabel(groupName(by), value) };
   return toSessions({ ...days, ...(value === undefined ? {} : group), spent: true, sort: "cost" });
@@ -15,7 +18,7 @@ function sessionsOfGroup(by, value, days = {}) {
 
 async function drawOverview(ask) {
   const spendBy = (by) => ask("spend", { ...shared(), by });
-  const listed = (status) => ask("sessions", { ...shared(), status, limit: 5 });
+  const listed = (status) => ask("sessions", { ...shared(), ...(status === "live" ? {} : alike()), status, limit: 5 });
   const [all, live, incomplete, dearest] = [listed(""), listed("live"), listed("incomplete"), ask("dearest", shared())];
   const cards = [
     dearest.then(drawDearest),
@@ -31,7 +34,7 @@ async function drawOverview(ask) {
       const ranked = spendBy(other).then((second) => drawRanking($("second-ranking"), other, second, false));
       const counted = Promise.all([all, live, incomplete]).then((lists) => {
         drawTiles(spend, ...lists.map((list) => list.count));
-        drawMissing(spend, lists[2].count);
+        drawMissing(spend, lists[2].count, lists[0].count);
       });
       await Promise.all([ranked, counted]);
     })(),
@@ -42,7 +45,7 @@ async function drawOverview(ask) {
 function drawTiles({ total, damaged }, sessions, live, incomplete) {
   const sent = tokensOf(total) - total.output;
   const tile = (name, figure, note, values, look = "") =>
-    element("a", { class: `tile ${look}`, href: toSessions(values) }, element("span", "quiet", name), element("b", "", figure), element("span", "quiet", note));
+    element("a", { class: `tile ${look}`, href: toSessions({ ...alike(), ...values }) }, element("span", "quiet", name), element("b", "", figure), element("span", "quiet", note));
   const broken = Object.keys(damaged).length;
   refill(
     $("tiles"),
@@ -51,7 +54,7 @@ function drawTiles({ total, damaged }, sessions, live, incomplete) {
     tile("Tokens", brief(tokensOf(total)), `${brief(total.output)} of them output`, { sort: "tokens" }),
     tile("Cache hit rate", sent ? percent(total.cache_read / sent) : "none", "of the tokens sent", { sort: "tokens" }),
     tile("Incomplete bills", count(incomplete), incomplete ? "usage or prices missing" : "every bill is exact", { status: "incomplete" }, incomplete && "warned"),
-    tile("Damaged", count(broken), "logs that cannot be read", { status: "damaged", since: "", until: "", label: [] }, broken && "failed"),
+    tile("Damaged", count(broken), "logs that cannot be read", { status: "damaged", since: "", until: "", label: [], spent: "" }, broken && "failed"),
   );
 }
 
@@ -94,7 +97,9 @@ function drawSpend(by, spend) {
       const [bottom, top] = [yOf(stacked), yOf((stacked += size(usage)))];
       const height = Math.max(bottom - top, 1);
       const drawn = shape("rect", { class: seriesClass(place, spend), x: middle - thickness / 2, width: thickness, y: bottom - height, height });
-      return shape("a", { href: sessionsOfGroup(by, value, { since, until }), "aria-label": words, tabindex: -1 }, drawn);
+      // The others have no one filter. The overview of those days lists each of them.
+      const href = value === undefined ? changed({ since, until, by }) : sessionsOfGroup(by, value, { since, until });
+      return shape("a", { href, "aria-label": words, tabindex: -1 }, drawn);
     };
     const cost = parts.reduce((sum, [, usage]) => sum + exactCost(usage.cost_usd), 0n);
     const words = `${days} · ${dollars(cost, parts.every(([, usage]) => usage.complete), 2)}`;
@@ -109,7 +114,7 @@ function drawSpend(by, spend) {
   };
   const chart = shape("svg", { class: "chart", width, height: CHART.height, role: "group", "aria-label": $("spend-title").textContent }, ticks.map(rule), bars.map(bar));
   [...chart.querySelectorAll(".whole")].at(-1).setAttribute("tabindex", 0);
-  const key = (name, place) => element("span", `key ${seriesClass(place, spend)}`, name);
+  const key = (name, place) => element("span", `key ${seriesClass(place, spend)}`, keepingItsEnd(name));
   const keys = [...groups.slice(0, spend.series).map(([value]) => valueName(by, value)), ...(groups.length > spend.series ? ["others"] : [])];
   refill($("spend"), chart, element("div", "legend", keys.map(key), element("span", { id: "readout" })));
 }
@@ -139,7 +144,7 @@ function drawRanking(card, by, spend, isCharted) {
     return element(
       "tr",
       "",
-      element("td", "name", element("a", { class: "title", href: sessionsOfGroup(by, value), title: name }, name)),
+      element("td", "name", element("a", { class: "title", href: sessionsOfGroup(by, value), "aria-label": name }, keepingItsEnd(name))),
       element("td", { class: "share", title: percent(share) }, shape("svg", { width: "100%", height: 6, role: "img", "aria-label": percent(share) }, bar)),
       figures.map((figure) => element("td", "number", figure)),
     );
@@ -163,7 +168,7 @@ function shortList(sessions) {
 const cardTop = (title, label, values) => element("div", "top", element("h2", "", title), label && element("a", { href: toSessions(values) }, label));
 
 function drawDearest(sessions) {
-  refill($("dearest"), cardTop("Dearest sessions", "All by cost", { sort: "cost" }), sessions.length ? shortList(sessions) : element("p", "quiet", "None has a cost."));
+  refill($("dearest"), cardTop("Dearest sessions", "All by cost", { sort: "cost", ...alike() }), sessions.length ? shortList(sessions) : element("p", "quiet", "None has a cost."));
 }
 
 function drawLive({ sessions, count: live }) {
@@ -171,9 +176,9 @@ function drawLive({ sessions, count: live }) {
   refill($("live"), top, live ? shortList(sessions) : element("p", "quiet", "No process is writing a session."));
 }
 
-function drawMissing({ missing, damaged, notice }, incomplete) {
-  const top = cardTop("Missing or damaged", incomplete && plural(incomplete, "session"), { status: "incomplete" });
-  const words = missing || "No usage or price is missing, and every log can be read.";
+function drawMissing({ missing, damaged, notice }, incomplete, sessions) {
+  const top = cardTop("Missing or damaged", incomplete && plural(incomplete, "session"), { status: "incomplete", ...alike() });
+  const words = missing || (sessions ? "No usage or price is missing." : "No session matches. If you expected some, check --store.");
   refill($("missing"), top, element("p", missing ? "" : "quiet", words), damageList(damaged), notice && element("p", "quiet", notice));
 }
 

@@ -15,7 +15,7 @@ async function drawSearch(ask) {
   $("hit-count").textContent = more || offset ? `Hits ${count(offset + 1)} to ${count(offset + hits.length)}` : plural(hits.length, "hit");
   const ofSession = ([session, own]) => {
     const summary = sessions[session] ?? { session, labels: {} };
-    const top = element("div", "top", element("h2", "", titleOf(summary)), summary.labels.project && element("span", "chip", summary.labels.project), element("span", "quiet", localTime(own[0].at).slice(0, 10)));
+    const top = element("div", "top", element("h2", "", titleOf(summary)), element("code", "", keepingItsEnd(session)), summary.labels.project && element("span", "chip", summary.labels.project), element("span", "quiet", localTime(own[0].at).slice(0, 10)));
     return element("section", "", top, own.map(hitElement));
   };
   const warning = Object.keys(damaged).length && element("div", "warning", "These sessions are damaged, and may hold more:", damageList(damaged));

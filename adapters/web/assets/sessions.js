@@ -30,7 +30,7 @@ function sessionRow(one) {
   return element(
     "tr",
     "",
-    element("td", "name", titleOf(one), element("div", "about", element("code", { title: one.session }, one.session), labels.map(chip))),
+    element("td", "name", titleOf(one), element("div", "about", element("code", "", keepingItsEnd(one.session)), labels.map(chip))),
     element("td", "", statusOf(one)),
     figures.map((figure, index) => element("td", { class: COLUMNS[index + 2][1], title: index === 4 ? one.missing : "" }, figure)),
   );

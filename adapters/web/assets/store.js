@@ -55,11 +55,19 @@ async function draw() {
   document.body.ariaBusy = false;
 }
 
-// Once drawn, the page goes back to where it was scrolled when it was left.
+// Once drawn, the page goes back to where it was scrolled when it was left, and to the link that was followed.
 async function arrive() {
-  const top = history.state?.top ?? 0;
+  const { top = 0, followed } = history.state ?? {};
   await draw();
   scrollTo(0, top);
+  const links = [...$(route.page).querySelectorAll("a[href]")];
+  if (!isTyping({ target: document.activeElement })) links[followed]?.focus({ preventScroll: true });
+}
+
+function notePlace({ type, target }) {
+  if (document.body.ariaBusy === "true") return;
+  const followed = type === "click" ? [...$(route.page).querySelectorAll("a[href]")].indexOf(target.closest("a")) : history.state?.followed;
+  history.replaceState({ top: scrollY, followed }, "");
 }
 
 async function poll() {
@@ -89,7 +97,7 @@ let chartWidth = innerWidth;
 
 history.scrollRestoration = "manual";
 addEventListener("hashchange", arrive);
-for (const type of ["scrollend", "pagehide"]) addEventListener(type, () => document.body.ariaBusy === "true" || history.replaceState({ top: scrollY }, ""));
+for (const type of ["scrollend", "click"]) addEventListener(type, notePlace);
 addEventListener("resize", () => chartWidth !== innerWidth && (chartWidth = innerWidth) && route.page === "overview" && draw());
 document.addEventListener("keydown", (press) => {
   if (isShortcut(press) || isTyping(press) || !["/", "t"].includes(press.key)) return;

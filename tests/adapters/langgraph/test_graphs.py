@@ -83,7 +83,8 @@ async def test_the_auditors_commands_read_a_thread(store, location, tmp_path):
     rlmlog("view", "t", "--store", location, "-o", tmp_path / "t.html")
     page, shown = (tmp_path / "t.html").read_text(), rlmlog("replay", "t", "--store", location).stdout
     assert "Reading the code." in page and "Reading the code." in shown
-    assert "langgraph.checkpoint" not in page + shown
+    assert "langgraph.checkpoint" not in shown
+    assert page.count('"name":"langgraph.checkpoint"') == page.count('"name":"langgraph.checkpoint","minor":true') > 0
     assert "langgraph.checkpoint" in rlmlog("replay", "t", "--all", "--store", location).stdout
 
 

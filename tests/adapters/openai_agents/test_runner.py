@@ -11,7 +11,7 @@ from agents import (
 )
 from openai import APIError
 
-from rlmlog import blocking, errors, open_store, redact, replay, sessions, usage, verify
+from rlmlog import blocking, errors, events, open_store, redact, replay, sessions, usage, verify
 from rlmlog.adapters.openai_agents import Sessions
 from support.agents_sdk import billed, run, transcript
 from support.commands import rlmlog, rlmlog_json
@@ -120,6 +120,17 @@ async def test_a_failed_call_makes_a_lower_bound_if_it_may_have_been_paid(store,
         await run(store, agent("main"), given)
     tree = await billed(store, provider)
     assert (tree.status, [one.code for one in tree.total.missing]) == ("failed", missing)
+
+
+async def test_a_tool_that_raises_has_an_error_for_its_result(store, agent):
+    @function_tool
+    def read(path: str) -> str:
+        if path == "denied":
+            raise PermissionError(path)
+        return "text"
+
+    await run(store, agent("main", ("read", {"path": "open"}), ("read", {"path": "denied"}), tools=[read]), "Go")
+    assert sorted([one.outcome async for one in events(store, "chat") if one.type == "tool_result"]) == ["error", "ok"]
 
 
 async def test_a_child_that_raises_has_failed(store, provider, agent):

@@ -78,7 +78,7 @@ def test_each_result_names_and_links_its_call_and_its_child(show):
             f"Result of Taskcall 3 of 3 at #3: {{}}child {LONG_NAME}eastchild {LONG_NAME}west",
         ]
     )
-    expect(calls).to_contain_text(["failed at #5", "succeeded at #4", "succeeded at"])
+    expect(calls).to_contain_text(["failed at #5", "returned at #4", "returned at"])
     results.nth(1).get_by_role("link").click()
     expect(page.locator(".tool-call.current")).to_contain_text("/app/.env")
     results.nth(2).get_by_role("link").last.click()
@@ -122,6 +122,11 @@ def test_search_steps_through_every_match_in_clipped_text_and_in_names(show):
         expect(active := page.locator("mark.active")).to_be_in_viewport()
         places.append(active.get_attribute("data-match"))
     assert places == ["2 0", "2 0", "2 21007", "2 21015", "2 0"]
+    press(page, "Shift+Enter")
+    page.wait_for_function("() => history.state?.match?.includes('21015')")
+    page.reload()
+    expect(page.locator("#count")).to_contain_text("4 of 4")
+    expect(page.locator("mark.active")).to_be_in_viewport()
     page.fill("#search", "region-west")
     press(page, "Enter")
     expect(page.locator(".title mark.active")).to_have_text("region-west")
@@ -189,6 +194,8 @@ def test_every_view_has_an_address_and_back_and_reload_return_to_it(show):
     position = page.evaluate(TOP_ENTRY)
     page.reload()
     until(page, TOP_ENTRY, position)
+    page.click("#to-end")
+    expect(page.locator(".entry").last).to_contain_text("w99")
 
 
 def test_the_tree_sorts_by_cost_and_long_names_keep_what_tells_them_apart(show):

@@ -78,6 +78,7 @@ def test_a_hit_opens_at_its_match_by_keyboard_alone(site, page):
     expect(page.locator(".entry.current mark")).to_be_in_viewport()
     page.go_back()
     expect(page.locator("#text")).to_have_value("Needle, n")
+    expect(page.locator(".hit")).to_be_focused()
     page.check("#regex")
     page.fill("#text", "(<img")
     expect(page.get_by_role("alert")).to_contain_text("no regular expression")
@@ -101,12 +102,20 @@ def test_a_live_run_is_followed_and_erased_text_leaves_every_open_page(tmp_path,
             session.record("root", "assistant", "", usage=spent(1, 1, "2"), tool_calls=[pages.call("a", "pay")])
             expect(page.locator(".tool-call")).to_contain_text("no result")
             session.tool_result("root", "a", "paid")
-            expect(page.locator(".tool-call")).to_contain_text("succeeded")
+            expect(page.locator(".tool-call")).to_contain_text("returned")
             session.spawn("root", "Check.", name="card-4111")
             for number in range(60):
                 session.record("root", "user", f"line {number}")
             expect(page.get_by_text("line 59")).to_be_in_viewport()
             expect(page.locator(".row")).to_contain_text(["$2.0000", "card-4111"])
+            session.spawn("root", "The tree takes room from the transcript.")
+            with session.call(model="m") as call:
+                expect(page.locator("#notes")).to_contain_text("in flight")
+                call.reply("The last word.", usage=spent(1, 1, "0"))
+            expect(page.get_by_text("The last word.")).to_be_in_viewport()
+            assert page.get_by_role("link", name="request").count() == 0
+            with pytest.raises(rlmlog.errors.InvalidInput, match="not on record"):
+                blocking.request(store, "chat", blocking.replay(store, "chat").seq)
         expect(page.locator("#live")).to_be_hidden()
         for one in (page, *others):
             expect(one.locator("body")).to_contain_text("4111")
@@ -115,7 +124,7 @@ def test_a_live_run_is_followed_and_erased_text_leaves_every_open_page(tmp_path,
             expect(one.locator("body")).to_contain_text("[redacted]")
             expect(one.locator("body")).not_to_contain_text("4111")
             assert "4111" not in one.inner_html("main")
-        expect(page.get_by_text("line 59")).to_be_in_viewport()
+        expect(page.get_by_text("The last word.")).to_be_in_viewport()
         blocking.remove(store, "chat")
         expect(page.get_by_role("alert")).to_contain_text("no session chat")
         expect(listed(others[1])).to_have_count(0)
@@ -141,6 +150,18 @@ def test_damage_replaces_a_verdict_in_the_file_and_in_an_open_page(tmp_path, pag
         page.goto(address)
         expect(page.locator("#missing li")).to_contain_text(f"damaged at event {seq}")
     commands.rlmlog("copy", "review", "--salvage", "--as", "saved", "--store", store, status=int(seq == 1))
+
+
+def test_a_log_that_has_lost_its_end_is_damaged_on_every_page(tmp_path, page):
+    run(review(tmp_path))
+    lines = (log := tmp_path / "review/events.jsonl").read_text().splitlines(keepends=True)
+    log.write_text("".join(lines[:4]))
+    with serving(tmp_path, "--no-open") as address:
+        page.goto(address)
+        page.get_by_role("link", name="Damaged 1").click()
+        expect(page.locator("#session-rows .status")).to_have_text("damaged")
+        page.locator("#session-rows .title").click()
+        expect(page.get_by_role("alert")).to_contain_text(f"--store jsonl:{tmp_path} --salvage")
 
 
 @pytest.mark.parametrize(("width", "scheme"), [(800, "light"), (800, "dark"), (1400, "light"), (1400, "dark")])

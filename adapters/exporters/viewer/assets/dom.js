@@ -33,6 +33,15 @@ function refill(holder, ...children) {
   if (!isSame) keepingFocus(holder, () => holder.replaceChildren(...made.childNodes), document.querySelector("main"));
 }
 
+// Moves a cut that would part the two halves of a character such as an emoji.
+const wholeCharacter = (text, at) => at + (at > 0 && text.codePointAt(at - 1) > 0xffff);
+
+// For a name that may not fit. Its start gives way, as names that start alike mostly differ at their ends.
+function keepingItsEnd(name) {
+  const at = wholeCharacter(name, Math.max(name.length - 12, 0));
+  return element("span", { class: "two-ends", title: name }, element("span", "", name.slice(0, at)), element("span", "", name.slice(at)));
+}
+
 function report(problem) {
   $("problem").textContent = problem?.message ?? "";
   $("problem").hidden = !problem;

@@ -19,6 +19,10 @@ function openedOf(agent, entry, field) {
   return opened.get(key);
 }
 
+// For the browser's history, which may keep it on disk. It holds no text.
+const openedTexts = () => [...opened].filter(([, state]) => state.isOpen || state.end).slice(-200);
+const isOpenedFar = (agent, entry) => entry.parts?.some((part, index) => openedOf(agent, entry, textField(index)).end > part.text.length);
+
 function noteWhole(agent, entry) {
   wholeTexts.set(entryKey(agent, entry), (entry.parts ?? []).map((part) => part.text));
 }
@@ -55,6 +59,7 @@ function openAt(state, text, from, to) {
 function clipped(tag, { text, more = 0 }, state, field, redraw) {
   let end = Math.min(state.end || reach(text, 0, state.lines), text.length);
   if (!more && text.length - end < 200) end = text.length;
+  [state.start, end] = [wholeCharacter(text, state.start), wholeCharacter(text, end)];
   const grow = (hidden, where, matches, step) => {
     const label = `Show ${plural(Math.min(hidden, MORE_CHARACTERS), `${where} character`)}`;
     const onclick = () => (step(), redraw());
@@ -78,7 +83,7 @@ function linkElement({ label, seq = 0, agent = "", call = -1, bad }) {
 }
 
 function partElement(agent, entry, part, index) {
-  const redraw = () => loadWhole(agent, entry).then(() => redrawEntry(entry.seq), report);
+  const redraw = () => loadWhole(agent, entry).then(() => (redrawEntry(entry.seq), rememberPosition()), report);
   if (part.style === "image") {
     if (part.more) redraw();
     return element("div", "part image", part.more ? part.heading : element("img", { src: part.text, alt: part.heading }));

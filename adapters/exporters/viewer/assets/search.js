@@ -17,8 +17,12 @@ const newSearch = (query) => ({
 });
 let search = newSearch("");
 let typing;
+// The one that was active before the page was reloaded.
+let earlierMatch;
 
 const firstMatch = (text) => search.pattern && text.matchAll(search.pattern).next().value;
+const placeOf = (hit) => `${search.query.length} ${hit.field} ${hit.at} ${entryKey(hit.agent, hit.entry)}`;
+const activeMatch = () => search.active && placeOf(search.active);
 const activeIndex = () => search.hits.indexOf(search.active);
 
 function matchesIn(text) {
@@ -60,6 +64,7 @@ const findMore = coalesced(async () => {
   }
   own.done ||= own.hits.length >= MOST_HITS;
   own.hits.sort((one, other) => one.entry.seq - other.entry.seq || agents.get(one.agent)?.index - agents.get(other.agent)?.index);
+  if (earlierMatch && (own.active ??= own.hits.find((hit) => placeOf(hit) === earlierMatch))) earlierMatch = null;
   drawHits();
   if (found.length) drawEntries();
   findMore();
@@ -78,6 +83,7 @@ function startSearch() {
 
 function searchWhatWasAdded() {
   search.done = !search.query;
+  if (search.hits.length > HITS_AHEAD) drawHits();
   findMore();
 }
 
@@ -93,10 +99,11 @@ function drawHits() {
 }
 
 function hitRow({ agent, entry, text, at, length }) {
-  const start = Math.max(at - 16, 0);
-  const snippet = [start && "…", text.slice(start, at), element("mark", "", text.slice(at, at + length)), text.slice(at + length, at + length + 120)];
-  const where = `#${entry.seq} · ${agents.get(agent)?.name ?? agent} · ${entry.title}`;
-  return element("div", { class: "hit", role: "option" }, element("div", "", where), element("div", "", snippet));
+  const [start, end] = [Math.max(at - 16, 0), at + length + 120].map((cut) => wholeCharacter(text, cut));
+  const snippet = [start && "…", text.slice(start, at), element("mark", "", text.slice(at, at + length)), text.slice(at + length, end)];
+  const name = element("span", "name", agents.has(agent) ? nameElement(agents.get(agent), false) : agent);
+  const where = [element("span", "", `#${entry.seq} · `), name];
+  return element("div", { class: "hit", role: "option", title: entry.title }, element("div", "", where), element("div", "", snippet));
 }
 
 function openHit(index) {

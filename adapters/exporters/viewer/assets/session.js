@@ -1,6 +1,8 @@
 // The address, the header, the slider and the keys.
 
 const POLL_MS = 400;
+const FIRST_LINKS = 6;
+const unfoldedNotes = new Set();
 const readingPane = () => (view.tab === "explain" ? $("findings") : pane);
 let savingAddress;
 
@@ -13,7 +15,7 @@ function rememberPosition() {
 function saveAddress() {
   clearTimeout(savingAddress);
   const position = held.isOpening || !pane.clientHeight ? history.state?.position : readingPosition();
-  history.replaceState({ position }, "", `#${queryString(view)}`);
+  history.replaceState({ position, opened: openedTexts(), match: activeMatch() }, "", `#${queryString(view)}`);
 }
 
 // With `reopens`, the transcript goes to the chosen event even if that is the one that it was already at.
@@ -79,6 +81,14 @@ function openEvent(seq) {
   go({ ...atEvent(seq), at: sliderAt(seq) }, { reopens: true });
 }
 
+function noteElement({ text, events, count: all }, index) {
+  const shown = unfoldedNotes.has(index) ? events : events.slice(0, FIRST_LINKS);
+  const onclick = () => (unfoldedNotes.add(index), drawHeader());
+  const rest = all > shown.length && `and ${count(all - shown.length)} more`;
+  const links = shown.map((seq) => [" ", link({}, () => atEvent(seq), `#${seq}`)]);
+  return element("span", "", text, links, rest && [" ", shown.length < events.length ? element("button", { class: "link", onclick }, rest) : rest]);
+}
+
 function drawHeader() {
   const { damage, session, notes, events, hash, checking } = head;
   document.title = `${session} · rlmlog`;
@@ -91,14 +101,15 @@ function drawHeader() {
   refill($("labels"), Object.entries(head.labels).map(label));
   $("live").hidden = !head.live;
   const progress = head.outlined < events ? ` ${Math.floor((100 * head.outlined) / events)}%` : "";
-  $("verdict").textContent = checking ? `Checking…${progress}` : damage ? `✕ Damaged at event ${count(damage.seq)}` : `✓ Verified · ${hash.slice(0, 8)}`;
+  const verified = ["✓ Verified", element("span", { id: "hash-start" }, ` · ${hash.slice(0, 8)}`)];
+  refill($("verdict"), checking ? `Checking…${progress}` : damage ? `✕ Damaged at event ${count(damage.seq)}` : verified);
   $("verdict").className = checking ? "" : damage ? "failed" : "verified";
   const showing = events ? `shows only events 1 to ${count(events)}` : "has no event to show";
   const holds = `The hash chain, the rules and the accounts hold over ${plural(head.outlined, "event")}${checking ? " so far" : ""}.`;
   const imported = head.mode === "imported" ? " The chain starts at the import: it says nothing of the source files before then." : "";
   $("finding").textContent = damage ? `Verification failed, so this page ${showing}: ${damage.message}` : holds + imported;
   $("damage").textContent = damage ? $("finding").textContent : "";
-  refill($("notes"), notes.map(({ text, links }) => element("span", "", text, links.map(({ seq, label }) => [" ", link({}, () => atEvent(seq), label)]))));
+  refill($("notes"), notes.map(noteElement));
   [$("damage").hidden, $("notes").hidden] = [!damage, !notes.length];
   $("last-hash").hidden = !events;
   $("hash").textContent = hash;
@@ -124,7 +135,7 @@ async function poll() {
     if (head.events && (was.events !== head.events || was.outlined !== head.outlined || was.checking !== head.checking)) {
       searchWhatWasAdded();
       loadFindings();
-      await Promise.all([drawSlider(), pane.hidden || refreshTranscript(was.live || head.live).catch(report)]);
+      await Promise.all([drawSlider(), pane.hidden || refreshTranscript().catch(report)]);
     }
   }
   setTimeout(poll, POLL_MS);
@@ -195,6 +206,7 @@ function listen() {
     drawFindings();
     slide();
   }).observe(document.body);
+  new ResizeObserver(stayAtEnd).observe(pane);
 }
 
 async function start() {
@@ -203,7 +215,15 @@ async function start() {
   systemIsDark.addEventListener("change", repaint);
   if (source.isFile) $("store-links").remove();
   else $("home").href = "../";
-  head = await source.heading();
+  // A session that is not there, or cannot be read, may be later.
+  while (!(head = await source.heading().catch(report))) {
+    $("verdict").hidden = true;
+    await new Promise((wake) => setTimeout(wake, 2 * POLL_MS));
+  }
+  $("verdict").hidden = false;
+  report(null);
+  for (const [key, state] of history.state?.opened ?? []) opened.set(key, state);
+  earlierMatch = history.state?.match;
   drawHeader();
   if (!source.isFile) setTimeout(poll, POLL_MS);
   if (!head.events) return;

@@ -3,6 +3,9 @@
 const SLIDE = 20;
 const pane = $("transcript");
 const held = { agent: "", entries: [], starts: true, ends: true, isOpening: false };
+const PAST_THE_END = 2 ** 50;
+// Whether the reader is at the end. Only scrolling up ends that: the pane also shrinks, as when the tree grows.
+const follow = { isOn: false, scrollTop: 0 };
 // By agent: the entry at the top of the pane when the reader left, and how far from the top it was.
 const positions = new Map();
 // By seq: an entry's element, and all that it was made from.
@@ -45,6 +48,7 @@ function drawEntries(entries = held.entries) {
   if (hadFocus && !pane.contains(document.activeElement)) pane.focus();
   markEntries();
   if (position) returnTo(position);
+  follow.scrollTop = pane.scrollTop;
 }
 
 function redrawEntry(seq) {
@@ -76,19 +80,20 @@ async function openTranscript(position) {
   const turn = ++opening;
   if (held.agent && !held.isOpening && pane.clientHeight) positions.set(held.agent, readingPosition());
   const agent = view.agent || (view.event ? "" : "root");
+  follow.isOn = false;
   position ??= view.event ? null : positions.get(agent);
   held.isOpening = true;
   try {
     const page = await ask(agent, position?.seq ?? (view.event || 1), position?.toEnd ? 2 * SLIDE : SLIDE / 2, SLIDE);
+    await Promise.all(page.entries.filter((entry) => isOpenedFar(page.agent, entry)).map((entry) => loadWhole(page.agent, entry)));
     if (turn !== opening) return;
     const isInSight = page.agent === held.agent && drawn.has(view.event);
     if (page.agent !== held.agent) drawEntries([]);
     Object.assign(held, { agent: page.agent, starts: page.starts, ends: page.ends });
     drawEntries(page.entries);
-    if (page.agent !== chosenAgent().id) {
-      view.agent = page.agent;
-      revealAgent();
-    }
+    const was = chosenAgent();
+    view.agent = page.agent;
+    if (chosenAgent() !== was) revealAgent();
     const article = currentEntry() && drawn.get(currentEntry().seq).article;
     if (position?.toEnd) pane.scrollTop = pane.scrollHeight;
     else if (position) returnTo(position);
@@ -101,11 +106,12 @@ async function openTranscript(position) {
   } finally {
     if (turn === opening) held.isOpening = false;
   }
+  noteFollowing();
   rememberPosition();
   await slide();
 }
 
-const openEnd = () => openTranscript({ seq: head.events + 1, toEnd: true }).catch(report);
+const openEnd = () => openTranscript({ seq: PAST_THE_END, toEnd: true }).catch(report);
 
 const slide = coalesced(async () => {
   const [turn, reserve, { agent, entries }] = [opening, pane.clientHeight, held];
@@ -123,20 +129,31 @@ const slide = coalesced(async () => {
 });
 
 // For when the log has grown: a call in sight may have got its result. A reader at the end stays at the end.
-async function refreshTranscript(wasLive) {
+async function refreshTranscript() {
   const [turn, { agent, entries }] = [opening, held];
   if (held.isOpening) return;
-  const follows = () => wasLive && held.ends && below() < 8;
-  const page = await (follows() ? ask(agent, head.events + 1, Math.max(entries.length, 2 * SLIDE), 0) : ask(agent, entries[0]?.seq ?? 1, 0, entries.length + 1));
-  if (turn !== opening || entries !== held.entries) return;
-  const staysAtEnd = follows();
+  const follows = follow.isOn;
+  const page = await (follows ? ask(agent, PAST_THE_END, Math.max(entries.length, 3 * SLIDE), 0) : ask(agent, entries[0]?.seq ?? 1, 0, entries.length + 1));
+  if (turn !== opening || (!follows && entries !== held.entries)) return;
+  if (follows && !follow.isOn) return refreshTranscript();
   Object.assign(held, { starts: page.starts, ends: page.ends });
   drawEntries(page.entries);
-  if (staysAtEnd) pane.scrollTop = pane.scrollHeight;
+  stayAtEnd();
   await slide();
 }
 
-pane.addEventListener("scroll", slide);
+function stayAtEnd() {
+  if (!follow.isOn) return;
+  pane.scrollTop = pane.scrollHeight;
+  follow.scrollTop = pane.scrollTop;
+}
+
+function noteFollowing() {
+  follow.isOn = held.ends && (below() < 8 || (follow.isOn && pane.scrollTop >= follow.scrollTop));
+  follow.scrollTop = pane.scrollTop;
+}
+
+pane.addEventListener("scroll", () => (noteFollowing(), slide()));
 pane.addEventListener("scrollend", () => rememberPosition());
 pane.addEventListener("keydown", (press) => {
   if (press.key !== "Home" && press.key !== "End") return;

@@ -61,19 +61,20 @@ function arrangeTree() {
   drawTree();
 }
 
-function nameElement({ name, differsAt, isNamesake, id }) {
+function nameElement({ name, differsAt, isNamesake, id }, isMarked = true) {
   const word = name.slice(0, differsAt).search(/[\p{L}\p{N}]{0,12}$/u);
-  const match = firstMatch(name);
+  const match = isMarked && firstMatch(name);
   const split = match ? match.index : word > 8 && !isNamesake ? word : 0;
   return [
     split && element("span", "start", name.slice(0, split)),
-    element("span", "end", marked(name.slice(split))),
+    element("span", "end", isMarked ? marked(name.slice(split)) : name.slice(split)),
     isNamesake && element("span", "id", id.slice(-6)),
   ];
 }
 
 function treeRow(agent) {
-  const name = element("span", { class: "name", title: agent.name }, element("span", "twisty"), nameElement(agent));
+  const depth = agent.depth > DEEPEST_INDENT && element("span", "depth", `level ${agent.depth}`);
+  const name = element("span", { class: "name", title: agent.name }, element("span", "twisty"), depth, nameElement(agent));
   name.style.paddingLeft = `${Math.min(agent.depth, DEEPEST_INDENT) * 12}px`;
   const asleep = agent.residency === "passivated" ? " asleep" : "";
   const figures = agent.own && [
