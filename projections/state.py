@@ -6,7 +6,7 @@ from msgspec import Struct, field
 
 from rlmlog.core import missing
 from rlmlog.core.errors import InvalidInput
-from rlmlog.core.events import Status
+from rlmlog.core.events import Event, Message, Metered, Status
 from rlmlog.core.format.scanner import Tail
 from rlmlog.core.state import Agent, Residency, RuleState
 from rlmlog.core.usage import NOTHING, UNKNOWN, Tally, Usage, total
@@ -147,6 +147,14 @@ class State(RuleState, kw_only=True):
         """The parent's children in the order of their spawns, without the deleted ones."""
         children = (self.agents[child] for child in self.agent(parent).children)
         return [Child.of(child) for child in children if child.status != "deleted"]
+
+    def usage_of(self, event: Event) -> Usage | None:
+        """What a model call cost, as last corrected. None for any other event."""
+        if not isinstance(event, Metered):
+            return None
+        # In an import, a reply without usage is copied context or the rest of an earlier reply.
+        is_call = not isinstance(event, Message) or (event.role == "assistant" and self.mode != "imported")
+        return self.corrections.get(event.seq, event.usage or (NOTHING if is_call else None))
 
     def message(self, seq: int) -> MessageBill:
         """The bill of an assistant message. Other messages cost nothing themselves."""

@@ -35,7 +35,7 @@ def _row(log: IndexedLog, event: Event) -> list[object]:
         agent.parent,
         describe(event, log.state) + ("" if event.erased else erasure_mark(source)),
         getattr(event, "model", None),
-        *usage_cells(UNKNOWN if is_open_gap or event.seq in log.state.calls else log.usage(event)),
+        *usage_cells(UNKNOWN if is_open_gap or event.seq in log.state.calls else log.state.usage_of(event)),
         log.inherited(event),
         event.erased or source.erased,
         _fitted(text_of(source) if isinstance(event, MessageSent) else content(event)),

@@ -10,9 +10,10 @@ from typing import Any
 from rlmlog.adapters.exporters.json_text import as_json, elements, members
 from rlmlog.core import events
 from rlmlog.core.usage import UNKNOWN, Usage
+from rlmlog.projections.links import ToolRun
 from rlmlog.projections.state import Node
 from rlmlog.projections.transcript import text_of
-from rlmlog.runtime.audit.indexed_log import IndexedLog, ToolCallRun
+from rlmlog.runtime.audit.indexed_log import IndexedLog
 
 _Json = dict[str, Any]
 _INTERNAL, _CLIENT, _STATUS_ERROR = 1, 3, 2
@@ -47,11 +48,12 @@ class _Trace:
             yield from self._agent(node)
             parent = {"parentSpanId": self._span_id(node.id)}
             for event in log.events_of(node.id, (events.Metered, events.ModelCalled)):
-                usage, runs = UNKNOWN if event.seq in log.state.calls else log.usage(event), log.tool_runs(event)
+                usage = UNKNOWN if event.seq in log.state.calls else log.state.usage_of(event)
+                runs = log.tool_runs(event)
                 if usage is not None:
                     yield b"," + as_json(self._chat(event, usage, has_tools=bool(runs)) | parent)
-                for run in runs:
-                    yield b"," + as_json(self._tool(event, run) | parent)
+                for call, run in runs:
+                    yield b"," + as_json(self._tool(event, call, run) | parent)
 
     def _agent(self, node: Node) -> Iterator[bytes]:
         log = self._log
@@ -69,7 +71,7 @@ class _Trace:
         noted = log.events_of(node.id, _NOTED)
         yield from elements({"timeUnixNano": _nanoseconds(one.at), "name": f"rlmlog.{one.type}"} for one in noted)
         spawner = log.spawners.get(node.id)
-        parent = _tool_key(*spawner) if spawner else log.state.agents[node.id].parent
+        parent = _tool_key(spawner.turn, spawner.id) if spawner else log.state.agents[node.id].parent
         yield b"],%b}" % members(parentSpanId=self._span_id(parent)) if parent else b"]}"
 
     def _chat(self, event: events.Event, usage: Usage, *, has_tools: bool) -> _Json:
@@ -103,8 +105,8 @@ class _Trace:
         span = self._span(f"{began.seq}", "chat", model, began.agent, times, attributes, error, is_erased)
         return span | {"kind": _CLIENT}
 
-    def _tool(self, turn: events.Event, run: ToolCallRun) -> _Json:
-        call, result = run.call, self._log.event(run.result) if run.result else None
+    def _tool(self, turn: events.Event, call: events.ToolCall, run: ToolRun) -> _Json:
+        result = self._log.event(run.result) if run.result else None
         attributes: dict[str, object] = {
             "gen_ai.tool.name": call.name,
             "gen_ai.tool.call.id": call.id,

@@ -133,7 +133,7 @@ def _step(log: IndexedLog, event: events.Event) -> _Json | None:
         case _:
             return None
     if step["source"] == "agent":
-        usage, thinking = log.usage(event), thinking_of(event) or None
+        usage, thinking = log.state.usage_of(event), thinking_of(event) or None
         step |= _given(model_name=event.model, llm_call_count=int(usage is not None))
         if usage is None:
             step["extra"] |= _given(thinking=thinking)  # The format allows reasoning only on a call.
@@ -159,13 +159,13 @@ def _mail_text(log: IndexedLog, mail: events.Event) -> str:
 
 def _tools(log: IndexedLog, turn: events.Event) -> _Json:
     calls, results = [], []
-    for run in log.tool_runs(turn):
-        arguments = parse_arguments(run.call.arguments)
-        readable = {"raw": run.call.arguments} if arguments is None else arguments
-        calls.append({"tool_call_id": run.call.id, "function_name": run.call.name, "arguments": readable})
+    for call, run in log.tool_runs(turn):
+        arguments = parse_arguments(call.arguments)
+        readable = {"raw": call.arguments} if arguments is None else arguments
+        calls.append({"tool_call_id": call.id, "function_name": call.name, "arguments": readable})
         if run.result and isinstance(result := log.event(run.result), events.ToolResult):
             extra = {"outcome": result.outcome, **_erasure(result)}
-            results.append({"source_call_id": run.call.id, "content": text_of(result), "extra": extra})
+            results.append({"source_call_id": call.id, "content": text_of(result), "extra": extra})
     return _given(tool_calls=calls or None, observation={"results": results} if results else None)
 
 

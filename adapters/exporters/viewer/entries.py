@@ -12,8 +12,9 @@ from rlmlog.adapters.presentation.plain_text import safe
 from rlmlog.core import events
 from rlmlog.core.events import Event
 from rlmlog.core.tool_use import tool_use
-from rlmlog.core.usage import NOTHING, Usage
-from rlmlog.projections.outline import Outline, ToolRun
+from rlmlog.core.usage import Usage
+from rlmlog.projections.links import ToolRun
+from rlmlog.projections.outline import Outline
 from rlmlog.projections.state import State
 from rlmlog.projections.transcript import as_turn, text_of
 from rlmlog.projections.tree_history import TreeHistory
@@ -224,9 +225,7 @@ class Wording:
 
     def _bill(self, call: events.Metered) -> str:
         state = self._state
-        # In an import, a reply without usage is copied context or the rest of an earlier reply.
-        is_call = not isinstance(call, events.Message) or (call.role == "assistant" and state.mode != "imported")
-        if (usage := state.corrections.get(call.seq, call.usage or (NOTHING if is_call else None))) is None:
+        if (usage := state.usage_of(call)) is None:
             return ""
         caused = state.message(call.seq).usage if call.seq in state.attributions else None
         with_children = f"{dollars(caused)} with the work that it delegated" if caused and caused.cost_usd else ""
