@@ -3,8 +3,9 @@
 import asyncio
 import os
 import time
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from rlmlog.adapters.exporters.viewer.findings import findings
@@ -14,6 +15,7 @@ from rlmlog.core.errors import DamagedLog, RlmlogError
 from rlmlog.core.ports.store import Closing, Store
 from rlmlog.core.text import check_session_id
 from rlmlog.runtime.audit.verification import verify
+from rlmlog.runtime.log.priority import Priority, at_priority
 from rlmlog.stores.threads import in_thread
 
 T = TypeVar("T")
@@ -30,14 +32,18 @@ class OpenView:
         self.view, self._epoch = SessionView(store, session), os.urandom(8).hex()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._began = time.monotonic()
-        self._reading = self._start(self._first_pass())
+        self._reading = self._start(self._first_pass)
         self._looking_ahead: asyncio.Task[None] | None = None
         self._checking: asyncio.Task[None] | None = None
         self._explaining: tuple[int, asyncio.Task[dict[str, object]]] | None = None
         self._check_due, self._is_vouched_for = float("inf"), False
 
-    def _start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        self._tasks.add(task := asyncio.create_task(work))
+    def _start(self, work: Callable[[], Awaitable[T]]) -> asyncio.Task[T]:
+        async def in_its_turn() -> T:
+            with at_priority(Priority.LONG):
+                return await work()
+
+        self._tasks.add(task := asyncio.create_task(in_its_turn()))
         task.add_done_callback(self._ended)
         return task
 
@@ -68,7 +74,7 @@ class OpenView:
             return
         await asyncio.wait([self._reading], timeout=_PATIENCE_SECONDS)
         if not self._reading.done():
-            self._looking_ahead = self._looking_ahead or self._start(self.view.look_ahead())
+            self._looking_ahead = self._looking_ahead or self._start(self.view.look_ahead)
             await asyncio.wait([self._reading, self._looking_ahead], return_when=asyncio.FIRST_COMPLETED)
         if self._reading.done() and not self._reading.cancelled():
             self._reading.result()
@@ -79,12 +85,12 @@ class OpenView:
             return
         awaited = []
         if not self.view.damage:
-            self._reading = self._start(self.view.advance())
+            self._reading = self._start(self.view.advance)
             awaited.append(self._reading)
         if recheck and time.monotonic() - self._began > 2 * _PATIENCE_SECONDS:
             self._check_due, self._is_vouched_for = 0, False
         if time.monotonic() > self._check_due and (self._checking is None or self._checking.done()):
-            self._checking = self._start(self._check())
+            self._checking = self._start(self._check)
         if self._checking and not self._is_vouched_for and (recheck or self.view.damage):
             awaited.append(self._checking)
         if awaited:
@@ -106,7 +112,7 @@ class OpenView:
             return await in_thread(lambda: findings(found), abandon=True)
 
         if self._explaining is None or (self._explaining[1].done() and self._explaining[0] != view.state.seq):
-            self._explaining = view.state.seq, self._start(work(view.state.seq))
+            self._explaining = view.state.seq, self._start(partial(work, view.state.seq))
         await asyncio.wait([task := self._explaining[1]])
         if task.cancelled():
             raise RlmlogError(f"session {view.session} changed while it was being read: ask again")

@@ -22,6 +22,7 @@ from rlmlog.core.ports.store import Store
 from rlmlog.core.spellings import unescapings
 from rlmlog.runtime.catalogue.follower import Edition, Follower, edition_of
 from rlmlog.runtime.catalogue.listing import NO_LEDGER
+from rlmlog.runtime.log.priority import Priority, at_priority, give_way
 from rlmlog.runtime.log.reading import Scan, head_at
 
 Places = Iterator[tuple[int, int, int]]
@@ -138,13 +139,14 @@ class SearchIndex:
         follower = self._follower
         while True:
             version = follower.version
-            with contextlib.suppress(RlmlogError, OSError):
-                await follower.give_way()
-                await follower.ask(self._update)
-            for entry in [entry for entry in self._newest_first if entry.words is _ANY_WORD and entry.head]:
-                await self._read(entry)
-                if follower.version != version:
-                    break
+            with at_priority(Priority.SPARE):
+                with contextlib.suppress(RlmlogError, OSError):
+                    await give_way()
+                    await follower.ask(self._update)
+                for entry in [entry for entry in self._newest_first if entry.words is _ANY_WORD and entry.head]:
+                    await self._read(entry)
+                    if follower.version != version:
+                        break
             await follower.changed(version, None)
 
     async def _update(self, catalogue: Catalogue) -> None:
@@ -194,7 +196,8 @@ class SearchIndex:
         ends, line_ends = text.ends[:], text.line_ends[:]
         if room < text.size:
             return None
-        await self._follower.give_way()
+        await asyncio.sleep(0)
+        await give_way()
         async with contextlib.aclosing(Scan(self._store, entry.session, len(ends) - 1, bodies=True).batches()) as scan:
             async for events, lines in scan:
                 for event, line in zip(events, lines, strict=True):
@@ -209,7 +212,6 @@ class SearchIndex:
                     head = split(line)[1].decode()
                 if len(ends) > last:
                     break
-                await self._follower.give_way()
         text = _Text(head, b"".join(pieces), ends, line_ends, b" ".join([text.vocabulary, *words]))
         return text if text.size <= room else None
 

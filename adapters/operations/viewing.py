@@ -10,7 +10,7 @@ import re
 import time
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import aclosing, contextmanager, suppress
+from contextlib import aclosing, suppress
 
 from msgspec import Raw
 
@@ -30,6 +30,7 @@ from rlmlog.projections.transcript import text_of
 from rlmlog.projections.tree_history import TreeHistory, figures
 from rlmlog.runtime.audit.verification import Verifier
 from rlmlog.runtime.log import reading
+from rlmlog.runtime.log.priority import Priority, at_priority
 from rlmlog.runtime.log.replay import replay
 from rlmlog.stores.word_search import holds, lines_holding
 
@@ -49,8 +50,6 @@ class SessionView:
         self.damage: DamagedLog | None = None
         self._start()
         self._ahead: State | None = None
-        self._readers, self._pass_may_go_on = 0, asyncio.Event()
-        self._pass_may_go_on.set()
         self.is_read = False
         self.is_abandoned = False
         """No more of the log will be read, so nothing may wait for that."""
@@ -91,22 +90,10 @@ class SessionView:
             history.take(event)
             state.goes_on = False
 
-        await self._verifier.advance(take, until=until, turn=self._pass_may_go_on)
-
-    @contextmanager
-    def _ahead_of_the_pass(self) -> Iterator[None]:
-        """For reading that someone waits for."""
-        self._readers += 1
-        self._pass_may_go_on.clear()
-        try:
-            yield
-        finally:
-            self._readers -= 1
-            if not self._readers:
-                self._pass_may_go_on.set()
+        await self._verifier.advance(take, until=until)
 
     async def look_ahead(self) -> None:
-        with self._ahead_of_the_pass(), suppress(DamagedLog):  # The pass will get there.
+        with at_priority(Priority.BRIEF), suppress(DamagedLog):  # The pass will get there.
             if await self.store.snapshot(self.session):
                 state = await replay(self.store, self.session)
                 self._ahead = None if self.is_read or self.damage else state
@@ -129,9 +116,13 @@ class SessionView:
                 raise StoreError(f"session {self.session} changed while it was being read: ask again")
             await asyncio.sleep(_WAIT_SECONDS)
 
+    async def _fetch(self, seqs: Iterable[int]) -> dict[int, Event]:
+        with at_priority(Priority.BRIEF):
+            return await reading.fetch(self.store, self.session, seqs)
+
     async def heading(self) -> dict[str, object]:
         first = self.state.first_prompt
-        title = text_of((await reading.fetch(self.store, self.session, [first]))[first]) if first else ""
+        title = text_of((await self._fetch([first]))[first]) if first else ""
         return heading(self.store.location, self.session, self.state, self.outline, self.history, title, self.damage)
 
     async def tree(self, at: int) -> dict[str, object]:
@@ -155,7 +146,7 @@ class SessionView:
         """
         if self._ahead is None:
             await self._reach(seq)
-        with self._ahead_of_the_pass():
+        with at_priority(Priority.BRIEF):
             outline = self.outline if seq <= self.outline.last or self._ahead is None else await self._nearby(seq)
         agent = agent or outline.agent_of(self._checked(seq))
         if agent not in self.state.agents:
@@ -196,8 +187,7 @@ class SessionView:
         events: dict[int, Event] = {}
         wanted = {seq for _, seq in rows}
         while wanted:
-            with self._ahead_of_the_pass():
-                events |= (found := await reading.fetch(self.store, self.session, wanted))
+            events |= (found := await self._fetch(wanted))
             wanted = {seq for event in found.values() for seq in needs(outline, event)} - events.keys()
         wording = Wording(self.state, outline, self.history, events)
         return [wording.entry(agent, seq) for agent, seq in rows]
@@ -225,7 +215,7 @@ class SessionView:
                     break
             else:
                 after = last
-        found = await reading.fetch(self.store, self.session, filter(None, seqs))
+        found = await self._fetch(filter(None, seqs))
         rows = [*dict.fromkeys(row for event in found.values() for row in self._showing(event))]
         pattern = re.compile(re.escape(text), re.IGNORECASE)
         entries = zip(rows, await self.worded(rows), strict=True)

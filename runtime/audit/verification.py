@@ -1,6 +1,5 @@
 """Checking a whole log: its chain, its rules and its accounts. No cache is trusted."""
 
-import asyncio
 import re
 from collections.abc import Callable
 from contextlib import aclosing
@@ -68,17 +67,10 @@ class Verifier:
         self.state, self.audit = State(), _Audit()
         self.noted_at: int | None = None
 
-    async def advance(
-        self,
-        each: Callable[[Event], None] | None = None,
-        *,
-        until: int | None = None,
-        turn: asyncio.Event | None = None,
-    ) -> None:
+    async def advance(self, each: Callable[[Event], None] | None = None, *, until: int | None = None) -> None:
         """`each` gets every event that holds, just after it is folded. With `until`, the rest is left unread.
 
-        It pauses while `turn` is not set. The checks whose cost follows the whole session's size are made only
-        at the end of the first pass.
+        The checks whose cost follows the whole session's size are made only at the end of the first pass.
         """
         store, session, state = self._store, self._session, self.state
         scan, is_first_pass = Scan(store, session, state.seq, bodies=False), not state.seq
@@ -91,8 +83,6 @@ class Verifier:
                     raise DamagedLog(session, state.seq + 1, problem, await store.locate(session, state.seq + 1))
                 if state.seq == until:
                     return
-                if turn:
-                    await turn.wait()
         state.tail = tail = await tails.judge(store, session, state.seq, scan.tail, snapshot)
         if tail and not tail.harmless:
             hint = "" if tail.is_loss else ". If a crash cut it, the next writer records that and goes on"

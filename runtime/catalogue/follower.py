@@ -16,6 +16,7 @@ from rlmlog.core.errors import InvalidInput, StoreError
 from rlmlog.core.ports.catalogue import Catalogue, CatalogueUnavailable
 from rlmlog.core.ports.store import Store, check_store
 from rlmlog.runtime.catalogue.refreshing import ask_afresh, progress
+from rlmlog.runtime.log.priority import Priority, at_priority
 
 T = TypeVar("T")
 Question = Callable[[Catalogue], Awaitable[T]]
@@ -132,8 +133,7 @@ class Follower:
         self._checking: asyncio.Task[None] | None = None
         self._checks, self._began, self._took, self._due = 0, 0.0, 0.0, 0.0
         self._seen: dict[str, object] = {"live": set()}
-        self._news, self._unasked, self._questions = asyncio.Event(), asyncio.Event(), 0
-        self._unasked.set()
+        self._news = asyncio.Event()
         self._kept: dict[Hashable, tuple[Any, int]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -169,15 +169,8 @@ class Follower:
         """The sessions that a process is writing."""
         return await self.ask(lambda catalogue: live_sessions(self._store, catalogue))
 
-    async def give_way(self) -> None:
-        """For work in the background: wait until no question is being answered."""
-        await asyncio.sleep(0)
-        await self._unasked.wait()
-
     async def ask(self, question: Question[T]) -> T:
-        self._questions += 1
-        self._unasked.clear()
-        try:
+        with at_priority(Priority.LONG):
             for _ in range(_ATTEMPTS):
                 if (check := await self._good_enough()) is None:
                     break
@@ -190,10 +183,6 @@ class Follower:
                 if self._latest is check:
                     self._latest = None
             return await ask_afresh(self._store, question, calls=True)
-        finally:
-            self._questions -= 1
-            if not self._questions:
-                self._unasked.set()
 
     async def remembered(self, key: Hashable, work: Callable[[], Awaitable[T]], rows: Callable[[T], int]) -> T:
         kept = self._kept  # An erasure replaces it, so what was worked out before one is not kept after it.
@@ -244,7 +233,8 @@ class Follower:
         progress.set(self._progress)
         try:
             erasures = await self._erasures()
-            catalogue, edition = await ask_afresh(self._store, found, calls=True)
+            with at_priority(Priority.LONG):
+                catalogue, edition = await ask_afresh(self._store, found, calls=True)
             erasures = edition.generation if catalogue is self._store.catalogue() else erasures
             if not self._latest or (self._latest.generation, self._latest.erasures) != (edition.generation, erasures):
                 self._kept = {}

@@ -14,6 +14,7 @@ from rlmlog.core.ports.provider import Turn
 from rlmlog.core.ports.store import Store, check_store
 from rlmlog.core.text import check_session_id, map_strings
 from rlmlog.projections.transcript import as_turn
+from rlmlog.runtime.log.priority import give_way
 
 Batch = tuple[list[Event], list[bytes]]
 
@@ -70,6 +71,7 @@ class Scan:
                     yield batch
                 if scanner.damaged:
                     break
+                await give_way()
         self.tail = scanner.end() if scanner else None
 
 
