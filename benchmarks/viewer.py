@@ -75,6 +75,8 @@ STORE_STEPS = {
     "sessions by cost": "location.hash = `#/sessions?sort=cost&offset=${50 * n}`",
     "sessions of a user": "location.hash = `#/sessions?label=user=u${n}`",
     "sessions by id": "location.hash = `#/sessions?q=a${n}f`",
+}
+SEARCH_STEPS = {
     "search, with hits": "location.hash = `#/search?q=${'a small question'.slice(0, 4 + n)}`",
     "search, with none": "location.hash = `#/search?q=absent${n}`",
 }
@@ -114,10 +116,17 @@ def serving(location):
     command = [RLMLOG, "serve", "--no-open", "--store", location]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
         try:
-            yield server.stdout.readline().strip()
+            yield server.stdout.readline().strip(), psutil.Process(server.pid)
             report("the server's memory", f"{psutil.Process(server.pid).memory_info().rss / 1e6:.0f} MB")
         finally:
             server.terminate()
+
+
+def until_idle(server):
+    began = time.perf_counter()
+    while server.cpu_percent(2) > 50:
+        pass
+    report("then, until it has all text in memory", f"{time.perf_counter() - began:.0f} s")
 
 
 def screen(page, what, address, *selectors, target=1):
@@ -137,9 +146,9 @@ def steps(page, actions):
 
 def session(location, options):
     with browser_page() as page:
-        with serving(location) as address:
+        with serving(location) as (address, _):
             screen(page, "the first screen", f"{address}session/large", ".entry", ".row .total")
-        with serving(location) as address:
+        with serving(location) as (address, _):
             deep = f"{address}session/large#event={options.events * 9 // 10}"
             screen(page, "the first screen, at an event near the end", deep, ".entry.current", ".row .total")
             screen(page, "then, until it is verified", None, "#verdict.verified", target=None)
@@ -149,9 +158,11 @@ def session(location, options):
 
 
 def store(location, options):
-    with browser_page() as page, serving(location) as address:
+    with browser_page() as page, serving(location) as (address, server):
         screen(page, "the first screen", address, ".tile", "#spend .chart", "#dearest tr")
         steps(page, STORE_STEPS)
+        until_idle(server)
+        steps(page, SEARCH_STEPS)
 
 
 def file(location, options):
@@ -176,8 +187,8 @@ def search(projects, directory):
     auditing.point_agentsview_at(projects, directory / "home")
     (directory / "home").mkdir()
     everywhere = dict.fromkeys(("include_children", "include_automated", "include_one_shot"), "true")
-    with serving(location) as ours, auditing.agentsview_server(directory / "agentsview.log") as theirs:
-        time.sleep(20)
+    with serving(location) as (ours, server), auditing.agentsview_server(directory / "agentsview.log") as theirs:
+        until_idle(server)
         print("rlmlog; agentsview's search for a fragment; its search for whole words")
         for query in (*auditing.QUERIES, "CheckpointID", "deadlock"):
             contenders = {
