@@ -87,8 +87,8 @@ class Disk:
         return result
 
     def open(self, path: str, *, write: bool = False) -> int:
-        """For writing, the file is created if it is missing, and keeps its content."""
-        return os.open(path, os.O_RDWR | os.O_CREAT if write else os.O_RDONLY, 0o600)
+        """For writing, the file is created if it is missing, and keeps its content. A named pipe is not waited for."""
+        return os.open(path, os.O_RDWR | os.O_CREAT if write else os.O_RDONLY | os.O_NONBLOCK, 0o600)
 
     def close(self, fd: int) -> None:
         if fd in _locked:
@@ -124,6 +124,7 @@ class Disk:
     def stamps(self, directory: str, folders: list[str], name: str) -> list[str]:
         """The size and modification time of each folder's file of that name, or nothing if it is missing or empty.
 
+        One that cannot be looked at has a stamp too, so that it is listed and reading it says why.
         This loop bounds the speed of listing a large store.
         """
         stamps, stat = [], os.stat
@@ -134,6 +135,9 @@ class Disk:
                     stamps.append(f"{found.st_size} {found.st_mtime_ns}" if found.st_size else "")
                 except (FileNotFoundError, NotADirectoryError):
                     stamps.append("")
+                except OSError as error:
+                    # A store at the top of a volume has the file system's own folder, which only root may enter.
+                    stamps.append("" if error.errno == errno.ELOOP or folder == "lost+found" else "0 unreadable")
         return stamps
 
     def try_lock(self, fd: int) -> bool:

@@ -148,7 +148,7 @@ class JsonlStore(Store):
     def _without_log(self, ids: list[str], logs: list[str]) -> Iterator[str]:
         """What a killed fork or a deleted log has left is listed too, or nothing could remove it."""
         for session in compress(ids, map(not_, logs)):
-            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            with contextlib.suppress(OSError):
                 if has_remains(self.disk.names(f"{self.path}/{session}")):
                     yield session
 

@@ -1,7 +1,7 @@
 """Writing one SQLite file.
 
 While anyone writes, the file is in WAL mode with an fsync for each commit. The last writer to leave turns it back
-into one plain file, which reads from read-only media.
+into one plain file, which reads from read-only media, unless another program keeps its tables there in WAL mode.
 
 SQLite before 3.51.3 can lose commits when one connection writes while another checkpoints. Checkpoints happen inside
 a commit or a close, so every writer holds one file lock across those.
@@ -49,6 +49,7 @@ _PRAGMAS = (
     "secure_delete = ON",
 )
 _OUR_TREES = r"SELECT rootpage FROM sqlite_master WHERE tbl_name LIKE 'rlmlog\_%' ESCAPE '\' AND rootpage"
+_OTHER_TABLES = "SELECT 1 FROM sqlite_master WHERE NOT (tbl_name GLOB 'rlmlog_*' OR tbl_name GLOB 'sqlite_*')"
 
 
 class FilesChanged(StoreError):
@@ -70,7 +71,7 @@ class DatabaseWriter:
         self._lock: int | None = None
         self._registration: int | None = None
         self._turn = PerLoop(asyncio.Lock)
-        self._held_up = False
+        self._held_up = self._set_wal_mode = False
         self._in_use = threading.Lock()
         disconnect_at_forks(self)
 
@@ -208,7 +209,8 @@ class DatabaseWriter:
             self._files.raw.close()
         if self._registration is not None:
             os.close(self._registration)
-        self._files, self._registration, self.has_written = None, None, False
+        self._files = self._registration = None
+        self.has_written = self._set_wal_mode = False
 
     def _set_anchor(self) -> None:
         self._anchor = self._anchor or connect(self.path, "ro", sqlite3.Connection)
@@ -224,9 +226,12 @@ class DatabaseWriter:
         connection = connect(self.path, "rw", sqlite3.Connection)
         try:
             ready = has_layout(self.path, connection)
+            if connection.execute("PRAGMA encoding").fetchall() != [(b"UTF-8",)]:
+                raise StoreError(f"{self.path} keeps its text as UTF-16, which would garble a log: name another file")
             for pragma in _PRAGMAS:
                 connection.execute(f"PRAGMA {pragma}").fetchall()
             if _journal_mode(connection) != b"wal":
+                self._set_wal_mode = True
                 if os.path.getsize(self.path):
                     _journal_mode(connection, "MEMORY")
                 if _journal_mode(connection, "WAL") != b"wal":
@@ -253,7 +258,8 @@ class DatabaseWriter:
         with contextlib.suppress(sqlite3.Error):  # Someone else is still connected.
             # A reader that outlasts us cannot do this, and the file alone would lack the latest commits.
             connection.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
-            _journal_mode(connection, "MEMORY")
+            if self._set_wal_mode or not connection.execute(_OTHER_TABLES).fetchall():
+                _journal_mode(connection, "MEMORY")
         connection.close()
         self._connection = self._anchor = None
         self._forget_files()

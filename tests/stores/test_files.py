@@ -75,6 +75,29 @@ async def test_read_only_media_can_be_read_and_refuses_a_writer_clearly(location
         assert script(location.replace(str(tmp_path), media), reader).communicate()[0].startswith("15\ncannot write")
 
 
+@pytest.mark.parametrize("location", ["jsonl:{}/sessions"], indirect=True)
+async def test_a_folder_that_cannot_be_entered_hides_no_other_session(location, tmp_path, script):
+    await write(location)
+    with tempfile.TemporaryDirectory() as media:
+        shutil.copytree(tmp_path, media, dirs_exist_ok=True)
+        for path in (Path(media), *Path(media).rglob("*")):
+            path.chmod(0o555)
+        (store := Path(media, "sessions")).chmod(0o755)
+        (store / "loop").symlink_to("loop")
+        for name in ("lost+found", "theirs"):
+            (store / name).mkdir(0)
+        reader = """
+            from rlmlog import sessions
+            await sessions(open_store("memory:"))
+            import concurrent.futures.thread
+            if os.getuid() == 0:
+                os.setuid(65534)
+            print(sorted((one.session, one.status, one.total.complete) for one in await sessions(store)))
+        """
+        listed = script(location.replace(str(tmp_path), media), reader).communicate()[0]
+    assert listed == "[('s', 'running', False), ('theirs', 'damaged', False)]\n"
+
+
 async def test_every_file_is_private_under_a_lax_umask(location, tmp_path):
     def modes():
         return {(path.is_dir(), stat.S_IMODE(path.stat().st_mode)) for path in tmp_path.rglob("*")}

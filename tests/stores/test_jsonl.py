@@ -218,3 +218,10 @@ async def test_an_edit_below_the_snapshot_of_a_closed_log_is_found_without_verif
         log.write_bytes(log.read_bytes().replace(b"early", b"earlier"))
         with pytest.raises(errors.DamagedLog, match="event 2"):
             await replay(store, "s")
+
+
+async def test_a_named_pipe_in_place_of_a_log_is_not_waited_for(store, tmp_path):
+    (tmp_path / "sessions/s").mkdir(parents=True)
+    os.mkfifo(tmp_path / "sessions/s/events.jsonl")
+    with pytest.raises(errors.StoreError, match="cannot read"):
+        await replay(store, "s")

@@ -175,3 +175,26 @@ def test_a_full_disk_still_reads_and_a_write_says_why_it_failed(tmp_path, kind):
     done = subprocess.run(command, capture_output=True, text=True, env=clean_environment())
     assert "free some space" in done.stderr
     assert done.stdout.startswith("s: ok") and done.stdout.endswith("\nf\n"), done.stderr
+
+
+async def test_a_database_in_utf_16_is_refused_and_left_as_it_is(path):
+    with contextlib.closing(sqlite3.connect(path)) as theirs:
+        theirs.executescript("PRAGMA encoding = 'UTF-16'; CREATE TABLE orders (id)")
+    before = path.read_bytes()
+    async with open_store(path) as store:
+        with pytest.raises(rlmlog.errors.StoreError, match="UTF-16"):
+            await Session.open(store, "s")
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("mode", ["wal", "delete"])
+async def test_another_programs_database_keeps_its_journal_mode(path, mode):
+    with contextlib.closing(sqlite3.connect(path)) as theirs:
+        theirs.executescript(f"PRAGMA journal_mode = {mode}; CREATE TABLE orders (id)")
+    for text in "ab":
+        async with open_store(path) as store, Session.open(store, "s") as session:
+            await session.record("root", "user", text)
+    async with open_store(path) as store:
+        assert await texts(store) == ["a", "b"]
+    with contextlib.closing(sqlite3.connect(path)) as theirs:
+        assert theirs.execute("PRAGMA journal_mode").fetchall() == [(mode,)]
