@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import copy
 import itertools
 import re
 import secrets
+import traceback
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import Any, Literal, NamedTuple, Self
@@ -97,6 +99,8 @@ class _Outcome(NamedTuple):
     result: Any
     turns: dict[str, list[tuple[str, str]]]
     """By agent, each entry of its context as its role and its words."""
+    unread: dict[str, list[str]]
+    statuses: dict[str, str]
     counts: Counter[str]
     has_parallel_calls: bool
 
@@ -121,12 +125,16 @@ async def fuzz_app(
     for done, point in enumerate(points := [only] if only else list(every), 1):
         store, session = _CrashingStore(point), _new_id()
         await _until_the_crash(app, store, session, patience)
-        if store.crashed_at is not None:
+        if store.crashed_at is None:
+            report.unsteady += {"the number of commits"}.difference(report.unsteady)
+        else:
             report.crashes += 1
             if problem := await _second_run(app, store.restarted(), session, patience, (clean, twin), report):
                 report.failures.append(AppFailure(point, store.crashed_at, problem))
         if progress:
             progress(done, len(points))
+    if not report.crashes:
+        raise InvalidInput("later runs ended before their crash: key what the app keeps between runs by the session id")
     return report
 
 
@@ -142,14 +150,37 @@ def _new_id() -> str:
     return f"fuzz-{secrets.token_hex(6)}"
 
 
+class _Quit(Exception):
+    """Stands for its cause, which would have ended the fuzzer along with the app."""
+
+
+async def _run(app: App, store: MemoryStore, session: str) -> Any:
+    try:
+        return await app(store, session)
+    except (SystemExit, asyncio.CancelledError) as error:
+        if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise _Quit from error
+
+
+def _described(error: BaseException) -> str:
+    """With the last line of the app's own file that it came through."""
+    error = error.__cause__ if isinstance(error, _Quit) and error.__cause__ else error
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
+    places = [f" at {frame.filename}:{frame.lineno}" for frame in frames if frame.filename == frames[0].filename]
+    return f"{error!r:.500}{places[-1] if places else ': it must be async def NAME(store, session_id)'}"
+
+
+def _broken(error: BaseException) -> InvalidInput:
+    return InvalidInput(f"the app fails without any crash, with {_described(error)}")
+
+
 async def _clean_run(app: App, store: MemoryStore) -> _Outcome:
     session = _new_id()
     try:
-        result = await app(store, session)
+        result = await _run(app, store, session)
     except Exception as error:
-        raise InvalidInput(
-            f"the app fails without any crash, with {error!r:.500}: it must be async def NAME(store, session_id)"
-        ) from error
+        raise _broken(error) from error
     return await _outcome(store, session, result)
 
 
@@ -162,13 +193,18 @@ async def _until_the_crash(app: App, store: _CrashingStore, session: str, patien
             task.cancel()
 
     store.on_crash = lambda: cancel() if asyncio.get_running_loop() is loop else loop.call_soon_threadsafe(cancel)
-    run = asyncio.ensure_future(app(store, session))
+    run = asyncio.ensure_future(_run(app, store, session))
     try:
         await asyncio.wait([run], timeout=patience)
     finally:
         if not run.done():
             cancel()
         run.add_done_callback(lambda _: run.cancelled() or run.exception())
+    if store.crashed_at is None:
+        if not run.done():
+            raise InvalidInput(f"the app hangs without any crash: a run took over {patience:.0f} s")
+        if not run.cancelled() and (error := run.exception()):
+            raise _broken(error) from error
 
 
 async def _second_run(
@@ -178,17 +214,19 @@ async def _second_run(
     cut_off = [name for name, event in latest.items() if isinstance(event, StepStarted)]
     try:
         async with asyncio.timeout(patience) as deadline:
-            result = await app(store, session)
+            result = await _run(app, store, session)
     except Exception as error:
         if cut_off and _is_unknown_outcome(error):
             report.stopped += [
                 name for name in (one.replace(session, "SESSION") for one in cut_off) if name not in report.stopped
             ]
             return None
-        return (
-            f"the next run took over {patience:.0f} s" if deadline.expired() else f"the next run raised {error!r:.500}"
-        )
-    return _difference(await _outcome(store, session, result), *cleans)
+        if deadline.expired():
+            return f"the next run took over {patience:.0f} s"
+        return f"the next run raised {_described(error)}"
+    got = await _outcome(store, session, result)
+    # An app that deals with a step's unknown outcome itself never finishes that step, or the calls in it.
+    return _difference(got, *cleans) or _unfinished(got, *cleans, counted=not cut_off)
 
 
 def _is_unknown_outcome(error: BaseException) -> bool:
@@ -207,6 +245,8 @@ async def _outcome(store: MemoryStore, session: str, result: Any) -> _Outcome:
     """Without the random ids of the session, its agents and their tool calls."""
     names, counts, flying, is_parallel = {session: "SESSION"}, Counter[str](), 0, False
     turns: dict[str, list[tuple[str, str]]] = {}
+    unread: dict[str, list[str]] = {}
+    statuses: dict[str, str] = {}
 
     def steady(text: str) -> str:
         return re.sub(f"{session}|sub-[0-9a-f]{{8}}", lambda found: names.get(found[0], found[0]), text)
@@ -223,6 +263,8 @@ async def _outcome(store: MemoryStore, session: str, result: Any) -> _Outcome:
             turns.setdefault(title, []).extend(
                 (turn.role, steady(text)) for turn, text in zip(said, words, strict=True)
             )
+            unread[title] = sorted(steady(mail.text) for mail in await reading.turns(store, name, list(agent.inbox)))
+            statuses[title] = agent.status
     async for event in _events(store):
         flying += isinstance(event, ModelCalled) - (isinstance(event, Message | CallEnded) and event.call is not None)
         is_parallel |= flying > 1
@@ -230,13 +272,18 @@ async def _outcome(store: MemoryStore, session: str, result: Any) -> _Outcome:
             counts["steps"] += 1
         elif isinstance(event, Message | CallEnded) and event.usage and getattr(event, "outcome", "ok") == "ok":
             counts["paid calls"] += 1
-    return _Outcome(_without(result, steady), turns, counts, is_parallel)
+    return _Outcome(_without(result, steady), turns, unread, statuses, counts, is_parallel)
 
 
 def _without(value: Any, steady: Callable[[str], str]) -> Any:
-    """A value that holds one of the run's ids is compared as it prints."""
+    """A value that holds one of the run's ids is compared as it prints. Others are copied, as later runs go on."""
     printed = repr(value)
-    return value if steady(printed) == printed else steady(printed)
+    if steady(printed) != printed:
+        return steady(printed)
+    with contextlib.suppress(Exception):
+        if _is_equal(kept := copy.deepcopy(value), value):
+            return kept
+    return value
 
 
 def _unsteady(clean: _Outcome, twin: _Outcome) -> list[str]:
@@ -244,6 +291,7 @@ def _unsteady(clean: _Outcome, twin: _Outcome) -> list[str]:
         f"some words of {agent}"
         for agent in clean.turns
         if _ordered(clean, agent, clean) != _ordered(twin, agent, clean)
+        or clean.unread[agent] != twin.unread.get(agent)
     ]
 
 
@@ -266,11 +314,23 @@ def _difference(got: _Outcome, clean: _Outcome, twin: _Outcome) -> str | None:
     if _is_equal(clean.result, twin.result) and not _is_equal(got.result, clean.result):
         return f"its result is {got.result!r:.{_SHOWN}}, where a clean run gives {clean.result!r:.{_SHOWN}}"
     for agent in {**clean.turns, **got.turns}:
-        rows = itertools.zip_longest(
-            *(_ordered(one, agent, clean) for one in (got, clean, twin)), fillvalue=("nothing", "")
-        )
+        rows = itertools.zip_longest(*(_ordered(one, agent, clean) for one in (got, clean, twin)), fillvalue=("", ""))
         for place, (has, should, also) in enumerate(rows, 1):
             if has != should == also or has[0] != should[0] == also[0]:
-                found, wanted = (f"{role} {words!r:.{_SHOWN}}" for role, words in (has, should))
+                found, wanted = (f"{one[0]} {one[1]!r:.{_SHOWN}}" if one[0] else "nothing" for one in (has, should))
                 return f"entry {place} of {agent} is {found}, where a clean run has {wanted}"
+    return None
+
+
+def _unfinished(got: _Outcome, clean: _Outcome, twin: _Outcome, *, counted: bool) -> str | None:
+    """What no transcript shows: work that was skipped, an agent that was not ended, and mail that nobody has read."""
+    for what, usual in (clean.counts & twin.counts).items():
+        if counted and got.counts[what] < usual:
+            return f"it skips work: {got.counts[what]} {what}, where a clean run has {usual}"
+    for agent, status in clean.statuses.items():
+        if (found := got.statuses.get(agent, "missing")) != status == twin.statuses.get(agent):
+            return f"{agent} ends as {found}, where a clean run leaves it {status}"
+        has, should, also = (one.unread.get(agent, []) for one in (got, clean, twin))
+        if has != should == also or len(has) != len(should) == len(also):
+            return f"the unread mail of {agent} is {has!r:.{_SHOWN}}, where a clean run leaves {should!r:.{_SHOWN}}"
     return None

@@ -54,8 +54,10 @@ def fuzz(
 
     Without --store or --factory, the clock, disk, kernels and provider are simulated, and no file is touched.
     """
-    if app is not None or crash is not None:
-        if app is None or store or factory or checks or plan:
+    if crash is not None and app is None:
+        raise InvalidInput("--crash is a point in a run of your own program: name that with --app MODULE:NAME")
+    if app is not None:
+        if store or factory or checks or plan or seed is not None:
             raise InvalidInput("--app takes --crash and --json, and runs on a store in memory: leave out other flags")
         _fuzz_app(app, crash, as_json)
     invariants = [_function(name) for name in checks]
@@ -103,9 +105,13 @@ def _fuzz_app(name: str, crash: str | None, as_json: bool) -> NoReturn:
 
     # What the app prints must not mix with the report.
     with contextlib.redirect_stdout(sys.stderr), _progress(None) as advance:
-        report = asyncio.run(
-            apps.fuzz_app(_function(name), crash=crash, progress=lambda done, due: advance(f"crash {done} of {due}"))
-        )
+        app = _function(name)
+        try:
+            report = asyncio.run(
+                apps.fuzz_app(app, crash=crash, progress=lambda done, due: advance(f"crash {done} of {due}"))
+            )
+        except SystemExit as error:  # Its status would pass for ours.
+            raise InvalidInput(f"a task of the app raised {error!r}, so nothing was checked: return instead") from None
     for failure in report.failures:
         say(f"{failure}\n  reproduce: {again(failure)}")
     for step in report.stopped:
@@ -128,6 +134,8 @@ def _function(name: str) -> Callable[..., Any]:
         sys.path.append(os.getcwd())
     try:
         found: object = pkgutil.resolve_name(name)
+    except SystemExit:
+        raise InvalidInput(f"importing {name} exits: put its script under if __name__ == '__main__'") from None
     except Exception as error:
         raise InvalidInput(f"cannot load {name} ({error}): give MODULE:NAME, importable from here") from None
     if not callable(found):

@@ -1,7 +1,11 @@
 """Fuzzing a user's own program."""
 
+import asyncio
+import contextlib
+import itertools
 import json
 import shlex
+import sys
 import uuid
 from pathlib import Path
 
@@ -94,3 +98,82 @@ async def test_an_app_that_cannot_be_fuzzed_is_told_why():
     ]:
         with pytest.raises(errors.InvalidInput, match=why):
             await fuzz_app(app, crash=crash)
+
+
+async def mails_twice(session, is_new):
+    await session.send(None, "root", "Hello")
+
+
+async def skips_its_spend(session, is_new):
+    if is_new:
+        await session.spend("root", Usage(5))
+
+
+async def skips_its_end(session, is_new):
+    if is_new:
+        await session.finish("root")
+
+
+async def exits(session, is_new):
+    if not is_new:
+        sys.exit(0)
+
+
+async def is_cancelled(session, is_new):
+    if not is_new:
+        raise asyncio.CancelledError
+
+
+async def returns_a_shared_list(session, is_new, shared=[]):  # noqa: B006
+    shared[:] = [is_new]
+    return shared
+
+
+@pytest.mark.parametrize(
+    ("rest", "problem"),
+    [
+        (mails_twice, "the unread mail of root"),
+        (skips_its_spend, "it skips work: 0 paid calls"),
+        (skips_its_end, "root ends as running, where a clean run leaves it done"),
+        (exits, f"raised SystemExit(0) at {__file__}:"),
+        (is_cancelled, "raised CancelledError() at"),
+        (returns_a_shared_list, "its result is [False], where a clean run gives [True]"),
+    ],
+)
+async def test_a_fault_that_no_transcript_shows_is_reported(rest, problem):
+    async def app(store, session_id):
+        async with Session.open(store, session_id) as session:
+            is_new = not await session.context("root")
+            await session.record("root", "user", "Go", key="go")
+            return await rest(session, is_new)
+
+    assert problem in (await fuzz_app(app)).failures[0].problem
+
+
+async def test_an_app_may_settle_a_step_that_was_cut_off_itself():
+    async def app(store, session_id):
+        async with Session.open(store, session_id) as session:
+            with contextlib.suppress(errors.OutcomeUnknown):
+                await session.step("pay", int)
+
+    assert (await assert_recovers(app)).crashes == 6
+
+
+@pytest.mark.parametrize(("later", "why"), [(int, "ended before their crash"), ({}.popitem, "without any crash")])
+async def test_an_app_that_never_gets_to_a_crash_does_not_pass(later, why):
+    runs = itertools.count()
+
+    async def app(store, session_id):
+        if next(runs) >= 2:
+            return later()
+        async with Session.open(store, session_id):
+            return 0
+
+    with pytest.raises(errors.InvalidInput, match=why):
+        await fuzz_app(app)
+
+
+@pytest.mark.parametrize("ending", ["sys.exit()", "async def checkout(*_): await asyncio.create_task(leave())"])
+def test_an_exit_of_the_app_is_not_taken_for_a_pass(tmp_path, ending):
+    source = f"import asyncio, sys\nasync def leave(): sys.exit()\n{ending}"
+    assert "exit" in fuzz(tmp_path, source, status=2).stderr.lower()
