@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import itertools
+from collections import UserList
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
@@ -114,6 +115,15 @@ class StoreConformance(ProcessConformance):
             assert await read_lines(store, start=start) == written[start - 1 :]
 
     @_in_a_loop
+    async def test_an_append_takes_any_sequence(self, new_store: Opener) -> None:
+        """A fork's lines are not a list."""
+        store, written = new_store(), sample_lines(1, 6)
+        async with await store.writer("s") as writer:
+            await writer.append(1, UserList(written[:3]))
+            await writer.append(4, tuple(written[3:]))
+        assert await read_lines(new_store()) == written
+
+    @_in_a_loop
     async def test_a_line_of_megabytes_is_kept_whole(self, new_store: Opener) -> None:
         written = [*sample_lines(1, 1), *sample_lines(2, 1, "é" * 2**21), *sample_lines(3, 1)]
         await write_lines(new_store(), written)
@@ -131,14 +141,14 @@ class StoreConformance(ProcessConformance):
 
     @_in_a_loop
     async def test_sessions_written_at_once_stay_apart(self, new_store: Opener) -> None:
-        store, names = new_store(), ["a", "a-1", "a_1", "a.b", "7", "x@y+z=1:2", "n" * 128]
+        store, names = new_store(), ["a", "a-1", "a_1", "a.b", "7", "x@y+z=1:2", "n" * 128, "n" * 127 + "m"]
 
-        async def write(name: str) -> None:
-            async with await store.writer(name) as writer:
+        async def write(name: str, writer: Writer) -> None:
+            async with writer:
                 for seq in range(1, 6):
                     await writer.append(seq, sample_lines(seq, 1, name))
 
-        await asyncio.gather(*map(write, names))
+        await asyncio.gather(*map(write, names, await asyncio.gather(*map(store.writer, names))))
         assert sorted(await store.sessions()) == sorted(names)
         for name in names:
             assert await read_lines(store, name) == [line for seq in range(1, 6) for line in sample_lines(seq, 1, name)]
