@@ -60,7 +60,7 @@ def text_of(event):
 
 def fold(events):
     agents = {"root": {"parent": None, "status": "waiting" if events[0]["mode"] == "run" else "running", "context": []}}
-    calls, gaps = {}, {}
+    calls, gaps, unknown = {}, {}, {}
     for event in events:
         kind, agent = event["type"], agents.get(event["agent"])
         if kind == "spawned":
@@ -69,9 +69,8 @@ def fold(events):
             agent["status"] = event.get("status", "deleted")
         elif kind in ("message", "tool_result", "message_delivered"):
             agent["context"].append(event.get("sent", event["seq"]))
-        elif kind == "late_tool_result":
-            same = (seq for seq in reversed(agent["context"]) if events[seq - 1].get("tool_call") == event["tool_call"])
-            agent["context"].remove(next(same))
+        elif kind == "late_tool_result" and event["tool_call"] in unknown.get(event["agent"], {}):
+            agent["context"].remove(unknown[event["agent"]].pop(event["tool_call"]))
             agent["context"].append(event["seq"])
         elif kind == "compacted":
             agent["context"][: event["replaces"]] = [event["seq"]]
@@ -79,10 +78,17 @@ def fold(events):
             del gaps[event["closes"]]
         elif kind in ("gap", "model_called"):
             gaps[event["seq"]] = (event["agent"], {"complete": event.get("reason") == "in_usage"})
+        if kind == "tool_result" and event["outcome"] == "unknown":
+            unknown.setdefault(event["agent"], {})[event["tool_call"]] = event["seq"]
+        elif kind == "compacted" or event.get("role") == "assistant":
+            unknown.pop(event["agent"], None)
         if kind in ("message", "call_ended") and "call" in event:
             del gaps[event["call"]]
         if kind in ("message", "call_ended", "usage_corrected") and "usage" in event:
             calls[event.get("of", event["seq"])] = (event["agent"], event["usage"])
+    last = {event["type"]: event["seq"] for event in events}
+    if events[0]["mode"] == "imported" and "forked" not in last and last.get("imported", -1) < max(calls, default=0):
+        gaps["import"] = ("root", {"complete": False})
     for agent in agents.values():
         agent["total"] = {**dict.fromkeys(BUCKETS, 0), "cost_usd": Decimal(0), "complete": True}
     for spender, usage in (*calls.values(), *gaps.values()):

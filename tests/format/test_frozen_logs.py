@@ -19,15 +19,21 @@ from rlmlog.runtime.agents.requests import rebuild
 pytestmark = pytest.mark.anyio
 
 HERE = Path(__file__).parent
-FROZEN = HERE / "frozen/format-1"
-LATER = HERE / "frozen/after-0.1.0"  # The event types that format 1 has gained since.
-SESSIONS = ("run", "embedded", "imported")
-each_session = pytest.mark.parametrize("session", SESSIONS)
+LATER = HERE / "frozen/after-0.1.0"  # Written between releases 0.1.0 and 0.2.0.
+EXPECTED = {path.parent.name: json.loads(path.read_text()) for path in sorted(HERE.glob("frozen/*/expected.json"))}
+each_session = pytest.mark.parametrize(
+    ("release", "session"), [(release, session) for release, sessions in EXPECTED.items() for session in sessions]
+)
+
+
+@pytest.fixture
+def release():
+    return "format-1"
 
 
 @pytest.fixture(params=["jsonl", "sqlite.db"])
-def location(request, tmp_path):
-    return shutil.copytree(FROZEN, tmp_path / "frozen") / request.param
+def location(request, release, tmp_path):
+    return shutil.copytree(HERE / "frozen" / release, tmp_path / "frozen") / request.param
 
 
 def outline(state):
@@ -48,8 +54,8 @@ def read_independently(location, session):
 
 
 @each_session
-async def test_a_frozen_log_folds_to_the_same_state_and_takes_new_events(location, session):
-    expected = json.loads((FROZEN / "expected.json").read_text())[session]
+async def test_a_frozen_log_folds_to_the_same_state_and_takes_new_events(location, release, session):
+    expected = EXPECTED[release][session]
     async with open_store(location) as store:
         state = (await verify(store, session)).state
         assert (outline(state), state.unknown_types) == (expected, {})
@@ -59,12 +65,14 @@ async def test_a_frozen_log_folds_to_the_same_state_and_takes_new_events(locatio
         assert (await verify(store, session, head=state.head)).noted_at == state.seq
 
 
-async def test_every_frozen_request_is_rebuilt_to_its_recorded_hash(location):
+@pytest.mark.parametrize(("release", "runs"), [("format-1", ["run"]), ("release-0.2.0", ["saved", "paused"])])
+async def test_every_frozen_request_is_rebuilt_to_its_recorded_hash(location, runs):
     async with open_store(location) as store:
-        calls = [event async for event in events(store, "run") if event.type == "model_called" and not event.erased]
-        models = {json.loads(await rebuild(store, "run", call.seq, render))["model"] for call in calls}
+        found = [(run, event) for run in runs async for event in events(store, run)]
+        calls = [(run, event) for run, event in found if event.type == "model_called" and not event.erased]
+        models = {json.loads(await rebuild(store, run, call.seq, render))["model"] for run, call in calls}
     assert models == {"gpt-5", "claude-sonnet-4-5"}
-    assert {call.purpose for call in calls} == {"turn", "compaction", "model_call", "llm_query"}
+    assert {call.purpose for _, call in calls} == {"turn", "compaction", "model_call", "llm_query"}
 
 
 async def test_frozen_requests_that_quote_their_context_are_rebuilt(tmp_path):
@@ -100,10 +108,16 @@ async def test_frozen_approvals_say_who_allowed_what_and_what_still_waits(tmp_pa
         assert [request.code for request in await approvals(store, "approved")] == ["print('again')"]
 
 
-def test_the_frozen_logs_and_the_format_page_have_every_event_type():
-    logs = [*FROZEN.glob("jsonl/*/events.jsonl"), *LATER.glob("*/events.jsonl")]
-    lines = (line for log in logs for line in log.read_bytes().splitlines())
-    assert {json.loads(line)["type"] for line in lines} == EVENT_TYPES.keys()
+def test_every_event_type_is_in_a_frozen_store():
+    def types(pattern):
+        logs = HERE.glob(f"frozen/{pattern}/**/events.jsonl")
+        return {json.loads(line)["type"] for log in logs for line in log.read_bytes().splitlines()}
+
+    assert types("*") == EVENT_TYPES.keys()
+    assert types("release-0.2.0") >= types("format-1") | types("after-0.1.0")
+
+
+def test_the_format_page_has_every_event_type_and_field():
     page = (HERE.parents[1] / "docs/log-format.md").read_text()
     named = set(re.findall(r"`(?:body\.)?(\w+)`", page))
     fields = {field for kind in EVENT_TYPES.values() for field in kind.__struct_fields__}
@@ -112,6 +126,15 @@ def test_the_frozen_logs_and_the_format_page_have_every_event_type():
 
 @each_session
 async def test_the_format_page_is_enough_to_write_a_reader(location, session):
+    await assert_read_alike(location, session)
+
+
+@pytest.mark.parametrize("log", sorted(HERE.glob("frozen/*-0.1.0/**/events.jsonl")), ids=lambda log: log.parent.name)
+async def test_that_reader_agrees_on_every_other_frozen_log(log):
+    await assert_read_alike(log.parents[1], log.parent.name)
+
+
+async def assert_read_alike(location, session):
     found = json.loads(read_independently(location, session).stdout)
     async with open_store(location) as store:
         state = await replay(store, session)
@@ -125,6 +148,18 @@ async def test_the_format_page_is_enough_to_write_a_reader(location, session):
         assert Decimal(agent["total"]["cost_usd"]) == (node.total.cost_usd or 0)
         assert {**agent["total"], "cost_usd": None} == {**figures(node.total.as_json()), "cost_usd": None}
     assert len(nodes) == len(found["agents"])
+
+
+@pytest.mark.parametrize("release", ["release-0.2.0"])
+@pytest.mark.parametrize("location", ["jsonl"], indirect=True)
+async def test_that_reader_knows_an_import_that_was_cut_short(location):
+    lines = (log := location / "imported/events.jsonl").read_bytes().splitlines(keepends=True)
+    call = next(seq for seq, line in enumerate(lines, 1) if b'"usage":' in line)
+    log.write_bytes(b"".join(lines[:call]))
+    for cache in log.parent.glob("*.cache"):
+        cache.unlink()
+    assert not json.loads(read_independently(location, "imported").stdout)["agents"]["root"]["total"]["complete"]
+    await assert_read_alike(location, "imported")
 
 
 @pytest.mark.parametrize("location", ["jsonl"], indirect=True)
