@@ -14,7 +14,6 @@ from rlmlog.core.errors import InvalidInput, SessionLocked
 from rlmlog.core.ports.store import Store
 from rlmlog.runtime.log.clock import SYSTEM_CLOCK
 from rlmlog.runtime.session.session import BaseSession
-from rlmlog.stores.memory import MemoryStore
 from rlmlog.testkit.acknowledgements import Claim, frequent_snapshots, read_back, recover_twice, watch
 from rlmlog.testkit.invariants import History, Invariant, Outcome, audit, check_all
 from rlmlog.testkit.plans import MOST_CRASHES
@@ -40,7 +39,7 @@ def check_usable(opener: Opener) -> None:
             raise InvalidInput(f"the factory cannot be called ({error}): --store is its one argument") from None
         if not isinstance(store, Store):
             raise InvalidInput(f"the factory must return an rlmlog.Store, not {type(store).__name__}")
-        if isinstance(store, MemoryStore):
+        if store.in_memory:
             raise InvalidInput("a memory store dies with its process: name a store that lasts, or none to simulate")
         await store.close()
         await _remove(opener, _new_session())
