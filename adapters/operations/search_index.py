@@ -19,7 +19,7 @@ from rlmlog.core.events import Event, Redacted
 from rlmlog.core.format.lines import split
 from rlmlog.core.ports.catalogue import Catalogue
 from rlmlog.core.ports.store import Store
-from rlmlog.core.spellings import unescapings
+from rlmlog.runtime.audit.colour_codes import readings
 from rlmlog.runtime.catalogue.follower import Edition, Follower, edition_of
 from rlmlog.runtime.catalogue.listing import NO_LEDGER
 from rlmlog.runtime.log.reading import Scan, head_at
@@ -217,5 +217,5 @@ class SearchIndex:
 def _searchable(event: Event) -> bytes:
     """Each line, once, of each way in which a search reads the event."""
     texts = {passage.text for views in passages(event) for passage in views}
-    lines = {line for text in texts for spelling in unescapings(text) for line in fold(spelling).splitlines()}
+    lines = {line for text in texts for spelling in readings(text) for line in fold(spelling).splitlines()}
     return b"\n".join([*lines, b""])

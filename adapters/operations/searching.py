@@ -17,8 +17,8 @@ from rlmlog.core.format.scanner import decode_alone
 from rlmlog.core.ports.catalogue import Catalogue, Rows
 from rlmlog.core.ports.store import Found, Store
 from rlmlog.core.required_words import DISGUISES, required_phrases, required_words, telling_words
-from rlmlog.core.spellings import unescapings
 from rlmlog.core.text import valid_unicode
+from rlmlog.runtime.audit.colour_codes import STORED_ESCAPE, readings
 from rlmlog.runtime.catalogue.days import Day, Period, Zone
 from rlmlog.runtime.catalogue.follower import ask, follower_of
 from rlmlog.runtime.catalogue.listing import (
@@ -153,14 +153,14 @@ async def _candidates(
     store: Store, catalogue: Catalogue, where: Where, matcher: "_Matcher", lengths: dict[str, int]
 ) -> AsyncGenerator[Found, None]:
     """The lines that may match, in the order of hits. `lengths` gets each session's count of events beforehand."""
-    async with aclosing(_readings(store, catalogue, where, matcher, lengths)) as readings:
-        async for reading in readings:
-            async with aclosing(reading):
-                async for found in reading:
+    async with aclosing(_scans(store, catalogue, where, matcher, lengths)) as scans:
+        async for scan in scans:
+            async with aclosing(scan):
+                async for found in scan:
                     yield found
 
 
-async def _readings(
+async def _scans(
     store: Store, catalogue: Catalogue, where: Where, matcher: "_Matcher", lengths: dict[str, int]
 ) -> AsyncGenerator[AsyncGenerator[Found, None], None]:
     if (index := indexes.get(follower_of(store))) is None:
@@ -232,7 +232,8 @@ class _Matcher:
         try:
             with warnings.catch_warnings(action="ignore"):  # Of syntax that a later Python may read otherwise.
                 self._pattern = re.compile(source, re.MULTILINE | (0 if case_sensitive else re.IGNORECASE))
-                self.words, self._required = telling_words(source), required_words(source)
+                words, self._required = telling_words(source), required_words(source)
+                self.words = [*words, STORED_ESCAPE] if words else []
                 self.phrases = required_phrases(source)
         except (re.error, RecursionError, OverflowError) as error:
             raise InvalidInput(f"{text!r:.80} is no regular expression: {error}") from None
@@ -240,14 +241,14 @@ class _Matcher:
     def may_match(self, line: bytes) -> bool:
         if self._kinds <= {*SCOPES["calls"]} and b'"tool_calls":' not in line and not line.startswith(b'{"type":"mcp_'):
             return False
-        return self._has_words(line) or any(holds(line, sign) for sign in DISGUISES)
+        return self._has_words(line) or any(holds(line, sign) for sign in (*DISGUISES, STORED_ESCAPE))
 
     def _has_words(self, text: bytes) -> bool:
         return all(any(holds(text, word) for word in words) for words in self._required)
 
     def _search(self, text: str) -> re.Match[str] | None:
-        """Also in JSON or Python that the text quotes, and in lines that end as on Windows."""
-        for spelling in unescapings(text):
+        """Also in JSON or Python that the text quotes, across colour codes, and in lines that end as on Windows."""
+        for spelling in readings(text):
             if not self._has_words(spelling.encode(errors="replace")):  # That is much quicker than the pattern.
                 continue
             if match := self._pattern.search(spelling) or (

@@ -14,6 +14,7 @@ from rlmlog.core.events import Event
 from rlmlog.core.ports.store import Store
 from rlmlog.core.progress import Progress, no_progress
 from rlmlog.core.spellings import unescaped
+from rlmlog.runtime.audit.colour_codes import uncoloured
 from rlmlog.runtime.catalogue.days import Day, Zone
 from rlmlog.runtime.catalogue.listing import sessions
 from rlmlog.runtime.log import tails
@@ -170,7 +171,7 @@ def _id_of(text: str) -> str:
 def _texts(event: Event) -> list[str]:
     body = event.body
     texts = [body.text, body.name, *(call.arguments for call in body.tool_calls), *_strings(body.data)]
-    return [unescaped(text) for text in texts if text]
+    return [uncoloured(unescaped(text)) for text in texts if text]
 
 
 def _strings(data: Any) -> Iterator[str]:

@@ -5,9 +5,9 @@ import unicodedata
 from collections.abc import Collection, Sequence
 from itertools import repeat
 
+from rlmlog.runtime.audit.colour_codes import uncoloured
+
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-# Only the codes that set colours, clear to the line's end or hide the cursor. Any other could hide text, and is shown.
-_COLOUR_CODES = re.compile(r"\x1b\[(?:[0-9;:]*m|0?K|\?25[hl])")
 
 
 def safe(text: str) -> str:
@@ -18,7 +18,7 @@ def safe(text: str) -> str:
 
 def readable(text: str) -> str:
     """As `safe`, without a terminal's colour codes."""
-    return safe(_COLOUR_CODES.sub("", text) if "\x1b" in text else text)
+    return safe(uncoloured(text))
 
 
 def one_line(text: str, width: int) -> str:

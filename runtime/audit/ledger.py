@@ -15,8 +15,8 @@ from rlmlog.core.errors import DamagedLog, SessionLocked, SessionNotFound, Store
 from rlmlog.core.events import ROOT, Body, Custom
 from rlmlog.core.masking import Secrets
 from rlmlog.core.ports.store import Store
-from rlmlog.core.spellings import Spellings, unescapings
 from rlmlog.projections.transcript import REDACTED
+from rlmlog.runtime.audit.colour_codes import ColouredSpellings, readings
 from rlmlog.runtime.catalogue.listing import LEDGER
 from rlmlog.runtime.log.clock import SYSTEM_CLOCK
 from rlmlog.runtime.log.journal import Journal
@@ -72,7 +72,7 @@ class Ledger(Struct):
         return self.removed.get(id_digest(session)) if self.removed else None
 
     def erased_in(self, text: str) -> Iterator[str]:
-        for spelling in unescapings(text):
+        for spelling in readings(text):
             sketched = (raw := _bytes(spelling)).translate(_TWO_BITS)
             yield from filter(None, (one.find(raw, sketched) for one in self.erased))
 
@@ -92,7 +92,7 @@ class WithErasures(Secrets):
 
     def _redacted(self, text: str) -> str:
         found = {*self._ledger.erased_in(text)}
-        return Spellings(found, cut=True).replace(REDACTED, text) if found else text
+        return ColouredSpellings(found, cut=True).replace(REDACTED, text) if found else text
 
 
 def id_digest(session: str) -> str:

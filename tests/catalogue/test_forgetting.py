@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import random
+import string
 from pathlib import Path
 
 import pytest
@@ -62,6 +64,30 @@ async def test_a_text_leaves_every_session_and_the_catalogue_and_no_import_bring
     assert [hit.snippet for hit in await rlmlog.search(store, "Again")] == ["Again: [redacted]!"]
     assert len(await rlmlog.sessions(store)) == 6 and await rlmlog.search(store, "canary") == []
     assert b"canary" not in stored(location, tmp_path)
+
+
+async def test_a_key_that_colour_codes_split_is_found_erased_and_kept_out(store, location, tmp_path):
+    rest = "".join(random.Random(1).choices(string.ascii_letters + string.digits, k=36))
+    shown = f"\x1b[35m.env\x1b[m: \x1b[01;31m\x1b[Kgh\x1b[m\x1b[Kp_{rest[:9]}\x1b[1m{rest[9:]}\x1b[m end"
+    source = transcript(tmp_path / "in", "first", shown, json.dumps(shown))
+    await rlmlog.import_transcripts(store, source)
+    hits = await rlmlog.search(store, f"p_{rest}")
+    assert [hit.snippet.strip('"') for hit in hits] == [f".env: ghp_{rest} end"] * 2
+    assert len(await rlmlog.search(store, r"\x1b\[35m", regex=True)) == 2
+    [found] = (await rlmlog.secrets(store)).secrets
+    assert [place.seq for place in found.places] == [hit.seq for hit in hits]
+
+    assert (await rlmlog.redact_all(store, secret=found.id)).in_sources == [source]
+    await rlmlog.import_transcripts(store, transcript(tmp_path / "in", "later", shown))
+    assert len(await rlmlog.search(store, ".env: [redacted] end")) == 3
+    assert rest[9:].encode() not in stored(location, tmp_path)
+
+
+async def test_a_session_that_has_only_the_beginning_of_a_text_is_erased_too(store):
+    async with Session.open(store, "cut") as session:
+        await session.record("root", "user", "Use key-canary-01234…")
+    assert [*(await rlmlog.redact_all(store, text="key-canary-0123456789abcdef")).sessions] == ["cut"]
+    assert [hit.snippet for hit in await rlmlog.search(store, "Use")] == ["Use [redacted]…"]
 
 
 async def test_a_session_that_is_in_use_is_named_and_the_others_are_erased(store):
