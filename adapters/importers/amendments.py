@@ -32,10 +32,14 @@ def fit_late_steps(agents: list[steps.SourceAgent], logged: LoggedSteps) -> None
         agent.steps = kept[::-1]
 
 
-def drop_pruned_text(transcript: steps.Transcript, keys: Container[str], logged: LoggedSteps, until: str) -> None:
-    """Of the steps before that time which the log lacks, such as those of a child that was missing, keep the spend."""
-    for agent in transcript.agents if until else ():
-        transcript.title, kept, is_old = "", [], False
+def drop_pruned_text(transcript: steps.Transcript, keys: Container[str], logged: LoggedSteps, until: str) -> bool:
+    """Of the steps before that time which the log lacks, such as those of a child that was missing, keep the spend.
+
+    Returns whether that left anything out.
+    """
+    has_dropped = False
+    for agent in transcript.agents:
+        kept, is_old = [], False
         for step in reversed(agent.steps):
             is_old = is_old or "" < step.at <= until
             if not is_old or step.key in keys or step.key in logged.events:
@@ -44,7 +48,9 @@ def drop_pruned_text(transcript: steps.Transcript, keys: Container[str], logged:
                 kept.append(replace(step, parts=[]))
             elif isinstance(step, steps.EndStep):
                 kept.append(replace(step, reason=""))
+        has_dropped |= kept[::-1] != agent.steps
         agent.steps, agent.name = kept[::-1], "" if is_old else agent.name
+    return has_dropped
 
 
 def last_ending(agent: steps.SourceAgent) -> steps.EndStep | None:

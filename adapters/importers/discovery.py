@@ -110,6 +110,8 @@ class _Search:
     def add(self, given: str) -> None:
         path = os.path.realpath(os.path.expanduser(given))
         if not os.path.exists(path):
+            if os.path.exists(given):  # Such as /dev/stdin, whose real path is a pipe's name.
+                raise InvalidInput(f"{given} is not a regular file: save it as one first")
             raise InvalidInput(f"{given} does not exist: give a transcript, or a folder that holds some")
         if not os.path.isdir(path):
             self._look(path, named=True)

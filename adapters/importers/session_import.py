@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 from typing import Literal, TypeVar
 
 from msgspec import Struct, field, to_builtins
@@ -15,7 +16,7 @@ from rlmlog.adapters.importers.import_index import UNSETTLED
 from rlmlog.adapters.importers.importer import IMPORTERS
 from rlmlog.adapters.importers.labels import SOURCE_CHANGED, Labels
 from rlmlog.adapters.importers.logged_steps import LoggedSteps
-from rlmlog.adapters.importers.session_links import SPAN, SessionLinks, openings, span
+from rlmlog.adapters.importers.session_links import SPAN, SessionLinks, history_mark, openings, span
 from rlmlog.adapters.importers.source_changes import Audit, audit
 from rlmlog.adapters.importers.steps import FORK_GAP, Source, Transcript
 from rlmlog.adapters.importers.updating import update
@@ -28,10 +29,12 @@ from rlmlog.core.usage import UNKNOWN, Usage
 from rlmlog.runtime.audit.ledger import Ledger, WithErasures
 from rlmlog.runtime.log.clock import SYSTEM_CLOCK, Clock, timestamp
 from rlmlog.runtime.log.journal import Journal
+from rlmlog.runtime.session.opening import when_unlocked
 from rlmlog.stores.threads import in_thread
 
 T = TypeVar("T")
 
+_REPEATS_PRUNED = "It repeats the history of a session that was pruned. Of that time, only its spend is imported."
 _SALTS_A_DRAW = 1024
 _QUICK_BYTES = 2**20
 """A source up to this size is read in about 5 ms, which is as long as a thread would keep the event loop waiting."""
@@ -76,6 +79,11 @@ class ImportOptions(Struct):
     live_since_ns: int | None = None
     """A file that has changed since this time is still being written, so half a line at its end is no gap."""
     restore: bool = False
+
+    @property
+    def lock_seconds(self) -> float:
+        """How long to wait for a session's writer, which may be another import. A watch tries again by itself."""
+        return 0 if self.live_since_ns else 1
 
 
 class ImportPlan(Struct):
@@ -162,7 +170,8 @@ async def import_session(store: Store, source: Source, stamp: str, plan: ImportP
         outcome.parts = [part for part in transcript.parts if part != source.session]
         outcome.parts += openings(source, transcript) + span(source, transcript)
         undated = timestamp(datetime.fromtimestamp(source.files[0].modified_ns / 1e9, UTC))
-        async with await Journal.open(store, source.session, clock=_ImportClock()) as journal:
+        opening = partial(Journal.open, store, source.session, clock=_ImportClock())
+        async with await when_unlocked(opening, options.lock_seconds) as journal:
             before, known = journal.state.seq, journal.state.last_import
             is_settled = known is not None and missing.FORK not in journal.state.gap_reasons.values()
             if source.fork_of and is_settled and session_links.source_of(source.session):
@@ -170,8 +179,15 @@ async def import_session(store: Store, source: Source, stamp: str, plan: ImportP
             logged = await _logged(journal, source.size)
             found = await _off_the_loop(source, lambda: _examine(source, transcript, logged))
             journal.secrets = WithErasures(store.secrets, plan.ledger)
-            if before and (pruned := plan.ledger.removal_of(source.session)) and logged.has_erasures:
+            pruned = plan.ledger.removal_of(source.session)
+            if pruned and pruned.text_until and logged.has_erasures:
                 drop_pruned_text(transcript, journal.state.keys, logged, pruned.text_until)
+                transcript.title = ""
+            history = plan.ledger.removal_of(history_mark(source.link, outcome.parts))
+            # A session that has a record of its own is here because it was restored, or is dealt with above.
+            is_due = not pruned and (before or not options.restore)
+            if history and is_due and drop_pruned_text(transcript, journal.state.keys, logged, history.text_until):
+                transcript.title, outcome.remarks = "", [*outcome.remarks, _REPEATS_PRUNED]
             outcome.audit, outcome.remarks = found, [*outcome.remarks, *found.findings]
             outcome.gaps, outcome.ended_at = await update(
                 journal,

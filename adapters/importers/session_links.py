@@ -135,5 +135,13 @@ def span(source: Source, transcript: Transcript) -> list[str]:
     return [f"{SPAN}{min(times)}{SPAN}{max(times)}"] if times else []
 
 
+def history_mark(link: str, parts: Iterable[str]) -> str:
+    """Shared by the sessions that begin with the same history. It is no session's id.
+
+    The time of the first call is part of it, as a relay may give all calls one id.
+    """
+    return CALL_LINK + link + SPAN + next((part.split(SPAN)[1] for part in parts if part.startswith(SPAN)), "")
+
+
 def _day(at: str) -> int:
     return date.fromisoformat(at[:10]).toordinal()

@@ -33,6 +33,7 @@ from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.log.summaries import Summary
 from rlmlog.runtime.pricing.table import staleness
 from rlmlog.runtime.session.arguments import one_or_several
+from rlmlog.runtime.session.opening import when_unlocked
 from rlmlog.stores.disk import check_path
 from rlmlog.stores.threads import in_thread
 
@@ -108,7 +109,7 @@ async def import_found(
             one.session: one
             for one in await import_all(store, jobs, ImportPlan(session_links, options, ledger), advance)
         }
-        await _settle(store, jobs, outcomes, session_links)
+        await _settle(store, jobs, outcomes, session_links, options.lock_seconds)
     due_sessions = {session for session, stamp in now.items() if done_with.get(session) != stamp}
     unread = due_sessions - {source.session for source, _ in jobs}
     for summary in stored if options.labels else ():
@@ -192,7 +193,7 @@ def _plan(
 
 
 async def _settle(
-    store: Store, jobs: list[Job], outcomes: dict[str, SessionImport], session_links: SessionLinks
+    store: Store, jobs: list[Job], outcomes: dict[str, SessionImport], session_links: SessionLinks, wait: float
 ) -> None:
     """Count once each call that related sessions have in common, and only then mark those sessions as imported."""
     waiting = {job[0].session: job for job in jobs if (one := outcomes[job[0].session]).ties and not one.error}
@@ -202,10 +203,12 @@ async def _settle(
     for family in session_links.families({session: outcomes[session].ties for session in waiting}):
         members = family & waiting.keys()
         try:
-            for session, settled in (await shared_calls.settle(store, family, session_links)).items():
+            # All of it is tried again, as the other writer may have settled some of the same calls.
+            settling = partial(shared_calls.settle, store, family, session_links)
+            for session, settled in (await when_unlocked(settling, wait)).items():
                 _tell(session, settled, outcomes, members)
             for session in members:
-                async with await Journal.open(store, session) as journal:
+                async with await when_unlocked(partial(Journal.open, store, session), wait) as journal:
                     await conclude(journal, *waiting[session], outcomes[session])
         except RlmlogError as error:
             for session in members:

@@ -6,7 +6,7 @@ from datetime import date
 from msgspec import Struct
 
 from rlmlog.adapters.operations.agent_files import remove_files
-from rlmlog.adapters.operations.removing import removals, remove_locked
+from rlmlog.adapters.operations.removing import pruned_history, removals, remove_locked
 from rlmlog.adapters.operations.spend import usage
 from rlmlog.core.errors import InvalidInput, RlmlogError, StoreError
 from rlmlog.core.ports.catalogue import Catalogue
@@ -76,7 +76,9 @@ async def prune(
     done = Pruning([], planned.failed)
     records = []
     for one in planned.sessions:
-        records += removals(one.session, one.fingerprint, min(limit, one.updated_at) if keep_spend else "")
+        until = min(limit, one.updated_at)
+        records += removals(one.session, one.fingerprint, until if keep_spend else "")
+        records += pruned_history(one.session, one.fingerprint, until)
     await remember(store, records)
     async with store.erasing_in_bulk():
         for count, one in enumerate(planned.sessions, 1):

@@ -2,6 +2,8 @@
 
 from contextlib import suppress
 
+from rlmlog.adapters.importers.session_links import history_mark
+from rlmlog.adapters.importers.steps import CALL_LINK
 from rlmlog.adapters.operations.agent_files import remove_files
 from rlmlog.core.errors import DamagedLog, NewerFormat, SessionNotFound
 from rlmlog.core.ports.store import Store, Writer
@@ -33,6 +35,14 @@ async def remove_locked(store: Store, session: str, writer: Writer) -> None:
     await remove_files(store, session)  # First, so that a killed removal leaves a session to remove again.
     async with forgetting(store, session):
         await writer.remove()
+
+
+def pruned_history(session: str, fingerprint: str | None, until: str) -> list[RemovedSession]:
+    """For the sessions that are resumed or forked from an imported one, and so repeat its text."""
+    if not fingerprint:
+        return []
+    link, *parts = fingerprint.partition(" ")[2].split(" ")
+    return [RemovedSession(id_digest(history_mark(link if link.startswith(CALL_LINK) else session, parts)), "", until)]
 
 
 def removals(session: str, fingerprint: str | None, text_until: str = "") -> list[RemovedSession]:

@@ -30,11 +30,11 @@ _TWO_BITS = bytes(b"abcd"[(byte ^ byte >> 2 ^ byte >> 4) & 3] for byte in range(
 
 class RemovedSession(Struct, frozen=True, tag="removed"):
     digest: str
-    """Of its id."""
+    """Of its id, or of the mark of a pruned history that other sessions may repeat."""
     stamp: str
     """Of its source files, as they were last imported."""
     text_until: str = ""
-    """If it was kept for its spend: the time up to which its text is gone."""
+    """For a history, or a session that was kept for its spend: the time up to which its text is gone."""
 
 
 class ErasedText(Struct, frozen=True, tag="erased"):

@@ -165,6 +165,28 @@ async def test_pruning_goes_by_the_last_activity_and_is_not_undone(store, locati
     assert {verdict.problem async for verdict in rlmlog.verify_all(store)} == {None}
 
 
+@pytest.mark.parametrize("keep_spend", [False, True])
+async def test_a_resumed_session_does_not_bring_back_the_text_of_a_pruned_one(store, location, tmp_path, keep_spend):
+    def source(session, *more, first=2):
+        claude = Claude(session)
+        lines = [claude.user(1, f"{SECRET} {first}"), claude.reply(first, id="same", tokens=100)]
+        lines += [line for n in more for line in (claude.user(n, f"Later {n}"), claude.reply(n + 1, tokens=1))]
+        return write(tmp_path / f"in/{session}.jsonl", *lines)
+
+    await rlmlog.import_transcripts(store, source("old"))
+    await rlmlog.prune(store, before="2100-01-01", keep_spend=keep_spend)
+    for more in ((10,), (10, 20)):
+        [outcome] = (await rlmlog.import_transcripts(store, source("resumed", *more))).sessions
+        assert "was pruned" in outcome.remarks[0] and not outcome.changes
+        assert len(await rlmlog.search(store, "Later")) == len(more)
+        assert (await rlmlog.usage(store)).total.input == 100 + len(more)
+        assert b"canary" not in stored(location, tmp_path)
+    await rlmlog.import_transcripts(store, source("unrelated", first=3))
+    await rlmlog.import_transcripts(store, source("wanted", 30), restore=True)
+    await rlmlog.import_transcripts(store, source("wanted", 30, 40))
+    assert {hit.session for hit in await rlmlog.search(store, SECRET)} == {"unrelated", "wanted"}
+
+
 async def test_prune_asks_first_and_spares_what_changed_meanwhile_or_cannot_be_read(tmp_path):
     await audited.review(tmp_path)
     await audited.review(tmp_path, "broken")

@@ -184,7 +184,7 @@ class ApiCalls:
         if call := next(iter(self._shortfalls[agent.id].values()), None):
             problem = "the usage falls short here, and perhaps later too"
             reasons = "; ".join(map(str, (call.reply.usage or NOTHING).reasons))
-            agent.gap("provisional", missing.IN_USAGE, f"{call.place}: {problem}. Missing: {reasons}")
+            agent.gap("provisional", missing.IN_USAGE, f"{call.place}: {problem}. Missing from this call: {reasons}")
         else:
             agent.gaps.pop("provisional", None)
 

@@ -1,5 +1,6 @@
 """Importing again: grown, moved, interrupted, redacted and forked sources."""
 
+import asyncio
 import itertools
 import os
 import shutil
@@ -136,6 +137,15 @@ async def test_a_fork_does_not_miss_the_children_of_its_original(auditor, tmp_pa
         await auditor.load(tmp_path)
         assert (auditor.inputs, auditor.gaps) == ({"z": 105, "f": 1}, [])
         assert auditor.states["f"].tree.total.complete
+
+
+async def test_two_imports_at_once_both_succeed(auditor, tmp_path):
+    for session in ("first", "resumed"):
+        claude = Claude(session)
+        write(tmp_path / f"in/{session}.jsonl", claude.user(1, "go"), claude.reply(2, tokens=100))
+    reports = await asyncio.gather(*(import_transcripts(auditor.store, [tmp_path / "in"]) for _ in range(2)))
+    assert [one.error for report in reports for one in report.sessions] == [None] * 4
+    assert [(report.total.input, report.total.complete) for report in reports] == [(100, True)] * 2
 
 
 async def test_a_session_that_another_writer_has_fails_and_is_imported_next_time(auditor, tmp_path):
