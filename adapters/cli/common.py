@@ -15,6 +15,7 @@ import click
 
 from rlmlog.adapters.cli.terminal import progress_line, say
 from rlmlog.core.errors import InvalidInput
+from rlmlog.core.ports.store import Store
 from rlmlog.projections.state import State
 from rlmlog.runtime.catalogue import refreshing
 from rlmlog.runtime.catalogue.listing import find_session
@@ -110,6 +111,11 @@ def _point(ctx: click.Context, param: click.Parameter, text: str | None) -> Poin
 at_option = click.option(
     "--at", metavar="SEQ|TIME", callback=_point, help="Stop at this event, or this ISO time (local if it has no zone)."
 )
+
+
+async def or_no_sessions(store: Store, nothing_found: str) -> str:
+    """Finding nothing in a mistyped store must not pass for an answer."""
+    return nothing_found if await store.sessions() else "This store has no sessions: check --store."
 
 
 def report_oddities(state: State) -> None:

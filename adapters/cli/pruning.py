@@ -4,7 +4,7 @@ from datetime import datetime
 
 import click
 
-from rlmlog.adapters.cli.common import confirm, json_option, store_command
+from rlmlog.adapters.cli.common import confirm, json_option, or_no_sessions, store_command
 from rlmlog.adapters.cli.filters import DAY, Filters, filter_options
 from rlmlog.adapters.cli.terminal import progress_line, say, show, show_json
 from rlmlog.adapters.operations import pruning
@@ -50,7 +50,7 @@ async def prune(
     elif ids:
         show("\n".join([*ids * dry_run, f"{'Would remove' if dry_run else 'Removed'} {words(found)}."]))
     else:
-        say(f"Nothing from before {before:%Y-%m-%d} is left to prune.")
+        say(await or_no_sessions(store, f"Nothing from before {before:%Y-%m-%d} is left to prune."))
     if ids and found.beyond_reach:
         say(found.beyond_reach)
     for session, why in found.failed.items():

@@ -105,9 +105,11 @@ async def _from_all(store: Store, texts: list[str], yes: bool, dry_run: bool, as
     if events and not dry_run:
         say(_SEPARATE)
     if report.sources_gone:
-        say(f"Not searched: {counted(report.sources_gone, 'source file')} that were moved or deleted since the import.")
+        say(f"Not searched: {counted(report.sources_gone, 'source file')} no longer found at the path on record.")
     _finish(report.in_sources * (not as_json), report.beyond_reach * bool(events), remains)
     if not report.sessions and not report.in_sources:
+        if not await store.sessions():
+            raise InvalidInput("this store has no sessions: check --store")
         raise InvalidInput("no session holds that text: check its spelling and its case")
 
 

@@ -2,7 +2,7 @@
 
 import click
 
-from rlmlog.adapters.cli.common import json_option, prices_option, store_command
+from rlmlog.adapters.cli.common import json_option, or_no_sessions, prices_option, store_command
 from rlmlog.adapters.cli.terminal import say, show, show_json
 from rlmlog.adapters.operations import repricing
 from rlmlog.adapters.presentation.amounts import counted, dollars
@@ -41,7 +41,7 @@ async def reprice(store: Store, references: tuple[str, ...], prices: str | None,
         show(
             f"{'Would correct' if dry_run else 'Corrected'} {calls}, from {was} to {now}."
             if changed
-            else "No cost changes."
+            else await or_no_sessions(store, "No cost changes.")
         )
     if report.unused:
         say(f"note: no call is of the model {', '.join(report.unused)}: rlmlog usage --by model lists the names")

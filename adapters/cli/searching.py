@@ -6,7 +6,7 @@ from itertools import groupby
 
 import click
 
-from rlmlog.adapters.cli.common import json_option, store_command
+from rlmlog.adapters.cli.common import json_option, or_no_sessions, store_command
 from rlmlog.adapters.cli.filters import Filters, filter_options, limit_option, page_size
 from rlmlog.adapters.cli.terminal import say, show_json
 from rlmlog.adapters.operations import searching
@@ -65,7 +65,7 @@ async def search(
         sessions = counted(len({hit.session for hit in hits}), "session")
         say(f"\n{counted(len(hits), 'hit')} in {sessions}. To see the first in its place: {shlex.join(opening)}")
     else:
-        say("Nothing matches.")
+        say(await or_no_sessions(store, "Nothing matches."))
     if len(found) > len(hits):
         say("There are more: --limit 0 shows all.")
     for session, why in found.damaged.items():

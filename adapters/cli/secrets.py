@@ -4,8 +4,8 @@ from collections import defaultdict
 
 import click
 
-from rlmlog.adapters.cli.common import json_option, store_command
-from rlmlog.adapters.cli.filters import Filters, filter_options, is_filtered
+from rlmlog.adapters.cli.common import json_option, or_no_sessions, store_command
+from rlmlog.adapters.cli.filters import Filters, filter_options
 from rlmlog.adapters.cli.terminal import progress_line, say, show, show_json
 from rlmlog.adapters.operations.secrets import FoundSecret, secrets
 from rlmlog.adapters.presentation.amounts import counted, first_few
@@ -31,7 +31,7 @@ async def secrets_command(store: Store, filters: Filters, as_json: bool) -> None
     elif report.sessions:
         say(f"No likely secrets in {counted(report.sessions, 'session')}.")
     else:
-        say("No session matches." if is_filtered(filters) else "This store has no sessions: check --store.")
+        say(await or_no_sessions(store, "No session matches."))
     for session, reason in report.damaged.items():
         say(f"rlmlog: {session} was not scanned to its end: {reason}")
     if report.damaged:

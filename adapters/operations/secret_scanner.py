@@ -17,7 +17,6 @@ _SECRET_HALF = re.compile(r"-(?:secret|secret-access-key|security-token|passphra
 _OF_PASSWORDS = re.compile("assignment|authorization|curl-auth|credential-uri|password|passphrase")
 # Many rules want a space or a quote after a key, as in source code. In prose and URLs, these end one too.
 _ENDINGS = bytes.maketrans(b",)]}<>&*|:?!\x1b", b" " * 13)
-_COLOUR = re.compile(rb"\x1b\[[\d;]{0,20}[mK]")
 # The rest of a value that is in quotes or tags, or else of its word.
 _REST_OF_VALUE = {
     **{quote: re.compile(rb"[^\n]{0,200}?(?=%c(?:[\s,;:.)}\]]|$))" % quote) for quote in b"\"'`"},
@@ -57,7 +56,6 @@ def matches(text: str) -> list[Match]:
     """Each is a part of the text as it stands, so that it can be erased. No two overlap."""
     # With NULs, Kingfisher might take the text for UTF-16, and its offsets would be those of another text.
     raw = f" {text}\n".encode(errors="replace").replace(b"\0", b" ")
-    raw = _COLOUR.sub(lambda code: b" " * len(code[0]), raw)
     found = _scanner().scan(raw)
     spaced = raw.translate(_ENDINGS).replace(b". ", b"  ").replace(b".\n", b" \n").replace(b'."', b' "')
     spaced_only = [one for one in _scanner().scan(spaced) if not _OF_PASSWORDS.search(one.rule_id)]

@@ -187,6 +187,19 @@ async def test_a_resumed_session_does_not_bring_back_the_text_of_a_pruned_one(st
     assert {hit.session for hit in await rlmlog.search(store, SECRET)} == {"unrelated", "wanted"}
 
 
+@pytest.mark.parametrize(
+    ("words", "status"),
+    [
+        ("search x", 0),
+        ("prune --before 20260101", 0),
+        ("redact --all --text abcd", 2),
+        ("copy --all --to memory:", 2),
+    ],
+)
+def test_a_mistyped_store_does_not_pass_for_a_clean_one(tmp_path, words, status):
+    assert "store has no sessions" in command(*words.split(), "--store", tmp_path / "typo", status=status).stderr
+
+
 async def test_prune_asks_first_and_spares_what_changed_meanwhile_or_cannot_be_read(tmp_path):
     await audited.review(tmp_path)
     await audited.review(tmp_path, "broken")

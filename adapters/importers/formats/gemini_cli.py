@@ -54,6 +54,9 @@ def read(source: Source) -> Transcript:
     root = histories[ROOT]
     said = [one for one in root.entries.values() if isinstance(one, ChatMessage) and one.type == "user"]
     typed = (one.typed for one in said if one.typed and not one.typed.startswith(_NOT_PROMPTS))
+    if root.metadata.get("summary"):
+        problem = "a model wrote the chat's summary, and that call has no usage on record"
+        root.agent.gap("summary", missing.NO_USAGE, f"{source.files[0].path}: {problem}")
     title = str(root.metadata.get("summary") or next(typed, ""))
     return Transcript(list(agents.values()), title=title, workplace=_workplace(said, Path(source.files[0].path)))
 

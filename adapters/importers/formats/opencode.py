@@ -56,9 +56,12 @@ def read(source: Source) -> Transcript:
             if id != source.session:
                 agents.setdefault(id, SourceAgent(id, thread.agent.id, missing=lost)).tool_call = call
     root, agents[ROOT].name = threads[0], ""
-    title = root.prompt if root.title.startswith("New session - ") else root.title or root.prompt
+    title = "" if root.title.startswith("New session - ") else root.title
+    if title and root.began_in_version_1 and root.agent.parent is None:
+        problem = "OpenCode 1 has a model write the title, and records no usage for that"
+        root.agent.gap("title", missing.NO_USAGE, f"{root.path}: {problem}")
     remarks = [_OVERPRICED] * any(thread.is_overpriced for thread in threads)
-    return Transcript(list(agents.values()), remarks, title=title, workplace=root.workplace)
+    return Transcript(list(agents.values()), remarks, title=title or root.prompt, workplace=root.workplace)
 
 
 def _created(record: Record) -> str:
@@ -128,6 +131,10 @@ class _Thread:
         self._compactions: dict[str, str | None] = {}
         self._is_copy = self._is_last = self._has_ended = False
         records = self._merge(files)
+        # A fork takes its title from its source, and version 2 counts the title's call in its totals.
+        self.began_in_version_1 = (
+            bool(records) and "role" in records[0].info and _created(records[0]) >= agent.started_at
+        )
         paths = (path for record in records if isinstance(path := record.info.get("path"), dict))
         self.workplace = usual or self._workplace(next(paths, {"cwd": session.directory}))
         self._here = Workplace(session.directory) if session.directory != self.workplace.directory else self.workplace

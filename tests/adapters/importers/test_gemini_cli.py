@@ -68,6 +68,7 @@ async def test_the_title_and_the_folder_are_not_boilerplate(transcript_of, tmp_p
     write(tmp_path / "shop/.project_root", "/src/cart")
     read = transcript_of(write(tmp_path / "shop/chats/s.jsonl", header(), prompt, {"$set": {"summary": "Cart"}}))
     assert (read.title, read.workplace.directory) == ("Cart", "/src/cart")
+    assert read.agents[0].reasons["summary"] == "no_usage"
 
 
 @pytest.mark.parametrize("order", [*itertools.permutations(range(3))])

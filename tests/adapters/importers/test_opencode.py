@@ -57,7 +57,8 @@ def reply(n, parts, **fields):
 
 def session(id, *messages, n=0, **fields):
     """In the shape of an export."""
-    info = {"id": f"ses_{id}", "title": "Cart", "directory": "/src", "version": "1.19.5", "time": {"created": ms(n)}}
+    info = {"id": f"ses_{id}", "title": "New session - 1", "directory": "/src", "version": "1.19.5"}
+    info["time"] = {"created": ms(n)}
     numbered = [
         {
             "info": {"id": f"msg_{id}{m}", **message},
@@ -121,7 +122,19 @@ async def test_each_layout_gives_the_whole_story(auditor, transcript_of, tmp_pat
     assert [one.tool_call for one in await auditor.events("spawned")] == ["call-task"]
     assert sorted(one.outcome for one in await auditor.events("tool_result")) == ["error", "ok"]
     assert [one.body.text for one in await auditor.events("compacted")] == ["ok"]
-    assert (transcript_of(path).title, transcript_of(path).workplace.directory) == ("Cart", "/src")
+    assert transcript_of(path).workplace.directory == "/src"
+
+
+async def test_the_call_that_wrote_a_title_is_marked_as_missing_but_not_in_a_fork(auditor, transcript_of, tmp_path):
+    shared = user(1), reply(2, step(100))
+    path = write(tmp_path / "z.json", session("z", *shared, title="Cart"))
+    write(tmp_path / "fork.json", session("fork", *shared, n=10, title="Cart (fork #1)"))
+    await auditor.load(tmp_path)
+    assert transcript_of(path).title == "Cart"
+    assert {id: state.tree.total.missing for id, state in auditor.states.items()} == {
+        "ses_z": (("no_usage", 1),),
+        "ses_fork": (),
+    }
 
 
 @pytest.mark.parametrize("order", [*itertools.permutations(range(3))])

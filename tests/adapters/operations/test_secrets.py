@@ -49,7 +49,7 @@ ENCODED = base64.b64encode(f"token: {GITHUB}\n".encode()).decode()
         ("<password>{}</password>", PASSWORD + "(x", "assignment"),
         ("**Password:** `{}`", PASSWORD, "assignment"),
         ("postgres://app:{}@db.acme.io/app", f"{PASSWORD}@{made_up(9)}", "url-password"),
-        ("\x1b[32m{}\x1b[0m", "sk-" + "proj-" + made_up(48), "sk-key"),
+        ("{}\x1b[2J", "sk-" + "proj-" + made_up(48), "sk-key"),
         ("Authorization: Bearer {}", made_up(40), "authorization-header"),
         ("$ cat id\n{}\n$", PEM, "private-key"),
         ("data: {}", ENCODED, "github-pat in base64"),
