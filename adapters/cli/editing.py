@@ -9,7 +9,6 @@ from rlmlog.adapters.cli.terminal import say, show, show_json
 from rlmlog.adapters.operations.copying import Copied, copy_all
 from rlmlog.adapters.operations.copying import copy as copy_session
 from rlmlog.adapters.operations.removing import remove
-from rlmlog.core.errors import InvalidInput
 from rlmlog.core.ports.store import Store
 from rlmlog.runtime.audit import copying
 from rlmlog.runtime.catalogue.listing import find_session
@@ -58,7 +57,7 @@ async def copy(
     if everything and (reference or name):
         raise click.UsageError("--all takes no SESSION and no --as")
     if everything and not await store.sessions():
-        raise InvalidInput("this store has no sessions to copy: check --store")
+        say("This store has no sessions to copy: check --store.")
     async with contextlib.nullcontext(store) if to is None else open_store(to) as target:
         if everything:
             copies = [_show_copy(one, as_json) async for one in copy_all(store, target, salvage=salvage)]

@@ -27,6 +27,7 @@ from rlmlog.core.events import (
     ToolResult,
 )
 from rlmlog.core.ports.store import Store
+from rlmlog.runtime.audit.redaction import leaves
 from rlmlog.runtime.log.reading import Scan
 
 WHOLE_OUTPUT = "\n\n[The whole output, from its side file]\n"
@@ -166,7 +167,7 @@ def _texts_of(content: steps.Content) -> list[str]:
 def _texts_of_event(event: Event) -> list[str]:
     body = event.body
     if isinstance(event, Custom):
-        return list(_leaves(body.data))
+        return _texts_in(body.data)
     thinking = body.data.get("thinking", "") if isinstance(body.data, dict) else ""
     return _texts_of(steps.Content(body.text, thinking, body.tool_calls))
 
@@ -182,13 +183,9 @@ def _texts_of_step(step: steps.SourceStep) -> list[str]:
         case steps.CompactionStep():
             return [step.summary]
         case steps.NoteStep():
-            return list(_leaves(step.data))
+            return _texts_in(step.data)
     return []
 
 
-def _leaves(data: Any) -> Iterator[str]:
-    if isinstance(data, dict | list | tuple):
-        for item in data.values() if isinstance(data, dict) else data:
-            yield from _leaves(item)
-    else:
-        yield str(data)
+def _texts_in(data: Any) -> list[str]:
+    return [*map(str, leaves(data))][::-1]

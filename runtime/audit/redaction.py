@@ -197,7 +197,8 @@ def in_base64(text: str) -> Iterator[str]:
             yield core.decode()
 
 
-def _leaves(data: Any) -> Iterator[Any]:
+def leaves(data: Any) -> Iterator[Any]:
+    """The values in nested data, the last first, without None."""
     pending = [data]
     while pending:
         value = pending.pop()
@@ -250,7 +251,7 @@ class _Eraser:
         self._models_changed = False
 
     def take(self, event: Event, line: bytes) -> None:
-        if any(self._mask(fact) != fact for fact in _leaves([getattr(event, name, None) for name in _NAMING_FACTS])):
+        if any(self._mask(fact) != fact for fact in leaves([getattr(event, name, None) for name in _NAMING_FACTS])):
             self.found.in_facts.append(event.seq)
         self.found.sources += sources_named_in(event)
         # An interrupted redaction, or torn bytes that were moved aside, can hold text that the log does not.
@@ -297,7 +298,7 @@ class _Eraser:
         return [shape.structure(event, body.data) for shape in self._shapes]
 
     def _hides_it(self, data: Any) -> bool:
-        return any(map(self._is_in, _leaves(data)))
+        return any(map(self._is_in, leaves(data)))
 
     def _is_in(self, leaf: Any) -> bool:
         if isinstance(leaf, bytes):

@@ -193,7 +193,7 @@ async def test_a_resumed_session_does_not_bring_back_the_text_of_a_pruned_one(st
         ("search x", 0),
         ("prune --before 20260101", 0),
         ("redact --all --text abcd", 2),
-        ("copy --all --to memory:", 2),
+        ("copy --all --to memory:", 0),
     ],
 )
 def test_a_mistyped_store_does_not_pass_for_a_clean_one(tmp_path, words, status):
