@@ -56,13 +56,15 @@ async def prune(
     if (day := checked_day(before, "before")) is None:
         raise InvalidInput("before must be a date, such as 2027-01-31")
     wanted, period = check_labels(labels), Period.of(since, until, tz)
-    limit = as_time(period.start_of(day))
+    limit, last_active = as_time(period.start_of(day)), dict[str, str]()
 
     async def plan(catalogue: Catalogue) -> Pruning:
         where = sessions_where(catalogue, wanted, period)
         where.add(f"last_active < {where.mark(limit)} AND damage = ''")
         where.add("has_text = 1" if keep_spend else "TRUE")
         old = await summaries(catalogue, f"WHERE {where} ORDER BY last_active, id", where.arguments)
+        query = f"SELECT id, last_active FROM @.sessions WHERE {where}"
+        last_active.update(await catalogue.query(query, *where.arguments))
         damaged = await catalogue.query("SELECT id, damage FROM @.sessions WHERE damage <> '' ORDER BY id")
         return Pruning(old, {session: f"its age is unknown, as it is damaged: {why}" for session, why in damaged})
 
@@ -76,9 +78,8 @@ async def prune(
     done = Pruning([], planned.failed)
     records = []
     for one in planned.sessions:
-        until = min(limit, one.updated_at)
-        records += removals(one.session, one.fingerprint, until if keep_spend else "")
-        records += pruned_history(one.session, one.fingerprint, until)
+        records += removals(one.session, one.fingerprint, min(limit, one.updated_at) if keep_spend else "")
+        records += pruned_history(one.session, one.fingerprint, last_active.get(one.session, ""))
     await remember(store, records)
     async with store.erasing_in_bulk():
         for count, one in enumerate(planned.sessions, 1):

@@ -174,6 +174,7 @@ async def test_a_resumed_session_does_not_bring_back_the_text_of_a_pruned_one(st
         return write(tmp_path / f"in/{session}.jsonl", *lines)
 
     await rlmlog.import_transcripts(store, source("old"))
+    await rlmlog.redact(store, "old", text="claude-code")  # This must not move the end of the history.
     await rlmlog.prune(store, before="2100-01-01", keep_spend=keep_spend)
     for more in ((10,), (10, 20)):
         [outcome] = (await rlmlog.import_transcripts(store, source("resumed", *more))).sessions
