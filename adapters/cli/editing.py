@@ -56,6 +56,8 @@ async def copy(
         raise click.UsageError("say where to: --to STORE. To branch within a store, use rlmlog fork")
     if everything and (reference or name):
         raise click.UsageError("--all takes no SESSION and no --as")
+    if everything and not await store.sessions():
+        say("This store has no sessions to copy: check --store.")
     async with contextlib.nullcontext(store) if to is None else open_store(to) as target:
         if everything:
             copies = [_show_copy(one, as_json) async for one in copy_all(store, target, salvage=salvage)]

@@ -32,11 +32,11 @@ from rlmlog.core.events import (
 from rlmlog.core.format import lines
 from rlmlog.core.ports.data_shapes import DataShape
 from rlmlog.core.ports.store import Store
-from rlmlog.core.spellings import Spellings
 from rlmlog.projections.fold import BrokenRule, fold
 from rlmlog.projections.state import State
 from rlmlog.projections.transcript import REDACTED
 from rlmlog.runtime.agents.requests import Recipe
+from rlmlog.runtime.audit.colour_codes import ColouredSpellings
 from rlmlog.runtime.catalogue.rows import without_text
 from rlmlog.runtime.log.clock import SYSTEM_CLOCK
 from rlmlog.runtime.log.journal import Journal
@@ -197,7 +197,8 @@ def in_base64(text: str) -> Iterator[str]:
             yield core.decode()
 
 
-def _leaves(data: Any) -> Iterator[Any]:
+def leaves(data: Any) -> Iterator[Any]:
+    """The values in nested data, the last first, without None."""
     pending = [data]
     while pending:
         value = pending.pop()
@@ -239,7 +240,7 @@ class _Eraser:
         self.found, self._wholes, self._shapes, self._salt = Redaction(), wholes, shapes, salt
         self.replacements = replacements
         self.may_have_left_traces = False
-        self.texts, self._mask = texts, partial(Spellings(texts, cut=True).replace, REDACTED)
+        self.texts, self._mask = texts, partial(ColouredSpellings(texts, cut=True).replace, REDACTED)
         self._encoded = [core for text in texts for core in in_base64(text)]
         self._numbers = {text for text in texts if re.fullmatch(r"-?[\d.]+", text)}
         self._state = State()
@@ -250,7 +251,7 @@ class _Eraser:
         self._models_changed = False
 
     def take(self, event: Event, line: bytes) -> None:
-        if any(self._mask(fact) != fact for fact in _leaves([getattr(event, name, None) for name in _NAMING_FACTS])):
+        if any(self._mask(fact) != fact for fact in leaves([getattr(event, name, None) for name in _NAMING_FACTS])):
             self.found.in_facts.append(event.seq)
         self.found.sources += sources_named_in(event)
         # An interrupted redaction, or torn bytes that were moved aside, can hold text that the log does not.
@@ -297,7 +298,7 @@ class _Eraser:
         return [shape.structure(event, body.data) for shape in self._shapes]
 
     def _hides_it(self, data: Any) -> bool:
-        return any(map(self._is_in, _leaves(data)))
+        return any(map(self._is_in, leaves(data)))
 
     def _is_in(self, leaf: Any) -> bool:
         if isinstance(leaf, bytes):

@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import random
+import string
 from pathlib import Path
 
 import pytest
@@ -62,6 +64,30 @@ async def test_a_text_leaves_every_session_and_the_catalogue_and_no_import_bring
     assert [hit.snippet for hit in await rlmlog.search(store, "Again")] == ["Again: [redacted]!"]
     assert len(await rlmlog.sessions(store)) == 6 and await rlmlog.search(store, "canary") == []
     assert b"canary" not in stored(location, tmp_path)
+
+
+async def test_a_key_that_colour_codes_split_is_found_erased_and_kept_out(store, location, tmp_path):
+    rest = "".join(random.Random(1).choices(string.ascii_letters + string.digits, k=36))
+    shown = f"\x1b[35m.env\x1b[m: \x1b[01;31m\x1b[Kgh\x1b[m\x1b[Kp_{rest[:9]}\x1b[1m{rest[9:]}\x1b[m end"
+    source = transcript(tmp_path / "in", "first", shown, json.dumps(shown))
+    await rlmlog.import_transcripts(store, source)
+    hits = await rlmlog.search(store, f"p_{rest}")
+    assert [hit.snippet.strip('"') for hit in hits] == [f".env: ghp_{rest} end"] * 2
+    assert len(await rlmlog.search(store, r"\x1b\[35m", regex=True)) == 2
+    [found] = (await rlmlog.secrets(store)).secrets
+    assert [place.seq for place in found.places] == [hit.seq for hit in hits]
+
+    assert (await rlmlog.redact_all(store, secret=found.id)).in_sources == [source]
+    await rlmlog.import_transcripts(store, transcript(tmp_path / "in", "later", shown))
+    assert len(await rlmlog.search(store, ".env: [redacted] end")) == 3
+    assert rest[9:].encode() not in stored(location, tmp_path)
+
+
+async def test_a_session_that_has_only_the_beginning_of_a_text_is_erased_too(store):
+    async with Session.open(store, "cut") as session:
+        await session.record("root", "user", "Use key-canary-01234…")
+    assert [*(await rlmlog.redact_all(store, text="key-canary-0123456789abcdef")).sessions] == ["cut"]
+    assert [hit.snippet for hit in await rlmlog.search(store, "Use")] == ["Use [redacted]…"]
 
 
 async def test_a_session_that_is_in_use_is_named_and_the_others_are_erased(store):
@@ -137,6 +163,42 @@ async def test_pruning_goes_by_the_last_activity_and_is_not_undone(store, locati
     after = await rlmlog.usage(store, by=["project", "day"])
     assert after.rows == before.rows if keep_spend else after.total.cost_usd == 2
     assert {verdict.problem async for verdict in rlmlog.verify_all(store)} == {None}
+
+
+@pytest.mark.parametrize("keep_spend", [False, True])
+async def test_a_resumed_session_does_not_bring_back_the_text_of_a_pruned_one(store, location, tmp_path, keep_spend):
+    def source(session, *more, first=2):
+        claude = Claude(session)
+        lines = [claude.user(1, f"{SECRET} {first}"), claude.reply(first, id="same", tokens=100)]
+        lines += [line for n in more for line in (claude.user(n, f"Later {n}"), claude.reply(n + 1, tokens=1))]
+        return write(tmp_path / f"in/{session}.jsonl", *lines)
+
+    await rlmlog.import_transcripts(store, source("old"))
+    await rlmlog.redact(store, "old", text="claude-code")  # This must not move the end of the history.
+    await rlmlog.prune(store, before="2100-01-01", keep_spend=keep_spend)
+    for more in ((10,), (10, 20)):
+        [outcome] = (await rlmlog.import_transcripts(store, source("resumed", *more))).sessions
+        assert "was pruned" in outcome.remarks[0] and not outcome.changes
+        assert len(await rlmlog.search(store, "Later")) == len(more)
+        assert (await rlmlog.usage(store)).total.input == 100 + len(more)
+        assert b"canary" not in stored(location, tmp_path)
+    await rlmlog.import_transcripts(store, source("unrelated", first=3))
+    await rlmlog.import_transcripts(store, source("wanted", 30), restore=True)
+    await rlmlog.import_transcripts(store, source("wanted", 30, 40))
+    assert {hit.session for hit in await rlmlog.search(store, SECRET)} == {"unrelated", "wanted"}
+
+
+@pytest.mark.parametrize(
+    ("words", "status"),
+    [
+        ("search x", 0),
+        ("prune --before 20260101", 0),
+        ("redact --all --text abcd", 2),
+        ("copy --all --to memory:", 0),
+    ],
+)
+def test_a_mistyped_store_does_not_pass_for_a_clean_one(tmp_path, words, status):
+    assert "store has no sessions" in command(*words.split(), "--store", tmp_path / "typo", status=status).stderr
 
 
 async def test_prune_asks_first_and_spares_what_changed_meanwhile_or_cannot_be_read(tmp_path):
