@@ -1,4 +1,4 @@
-"""Finding a text also where JSON or Python has escaped it.
+"""Finding a text also where JSON or Python has escaped it, or where a program such as grep has put colour codes in it.
 
 Encoders differ in what they escape: Go writes & as \\u0026, PHP writes / as \\/, and hex digits come in either case. So
 no list of spellings is whole. Instead the escapes are undone in what is searched, and each find is traced back.
@@ -17,6 +17,10 @@ _ESCAPE = re.compile(
     rf"""(\\(?:u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}}"""
     rf"""|u{_HEX}{{4}}|x{_HEX}{{2}}|U00(?:0{_HEX}|10){_HEX}{{4}}|[\\/"'bfnrt]))"""
 )
+# Only the codes that set colours, clear to the line's end or hide the cursor. Any other could hide text.
+_COLOUR_CODE = re.compile(r"(\x1b\[(?:[0-9;:]*m|0?K|\?25[hl]))")
+STORED_ESCAPE = "\\u001b"
+"""How each colour code starts in a stored line."""
 _SHORTEST_BEGINNING = 12
 _ELLIPSIS = re.compile(r"\s{0,2}\[?(?:\.\.\.|…)")
 _PLAIN = re.compile("[A-Za-z0-9]+")
@@ -46,8 +50,9 @@ class Spellings:
 
     @property
     def signs(self) -> list[str]:
-        """Whatever has a spelling has one of these. There are none if some text has no letter or digit of ASCII."""
-        longest = {max(_PLAIN.findall(text), key=len, default="") for text in self._texts}
+        """Any JSON with a spelling has one of these. There are none if some text has no letter or digit of ASCII."""
+        beginnings = (self._beginnings.get(text, text) for text in self._texts)
+        longest = {max(_PLAIN.findall(text), key=len, default="") for text in beginnings}
         return [*longest, *_PLAIN_ESCAPED] if all(longest) else []
 
     def are_in(self, read: Callable[[int], bytes]) -> bool:
@@ -56,9 +61,10 @@ class Spellings:
         exact, signs = [text.encode(errors="surrogatepass") for text in self._texts], [*map(str.encode, self.signs)]
         while overlap and (more := read(_PIECE_BYTES)):
             piece = piece[-overlap:] + more
-            for start, stop in _around(piece, signs, overlap) if signs else [(0, len(piece))]:
+            for start, stop in _around(piece, [*signs, b"\x1b["], overlap) if signs else [(0, len(piece))]:
                 near = piece[start:stop]
-                if any(text in near for text in exact) or (b"\\" in near and self.spans(near.decode(errors="replace"))):
+                may_hide = b"\\" in near or b"\x1b[" in near
+                if any(text in near for text in exact) or (may_hide and self.spans(near.decode(errors="replace"))):
                     return True
         return False
 
@@ -67,11 +73,27 @@ class Spellings:
 
     def spans(self, text: str) -> list[tuple[int, int]]:
         """Where each spelling starts and stops, in order."""
-        if not (self._texts and ("\\" in text or any(map(text.__contains__, self._starts)))):
+        if not (self._texts and ("\\" in text or "\x1b" in text or any(map(text.__contains__, self._starts)))):
             return []
         return sorted(self._spans(text, self._levels))
 
     def _spans(self, text: str, levels: int) -> Iterator[tuple[int, int]]:
+        yield from self._as_written(text)
+        yield from self._across_colours(text)
+        yield from self._across_escapes(text, levels)
+
+    def _across_colours(self, text: str) -> Iterator[tuple[int, int]]:
+        if "\x1b" not in text or len(pieces := _COLOUR_CODE.split(text)) == 1:
+            return
+        if found := list(self._as_written("".join(pieces[::2]))):
+            plain_starts, codes_before = ([*accumulate(map(len, pieces[side::2]), initial=0)] for side in (0, 1))
+
+            def traced(position: int) -> int:
+                return position + codes_before[bisect_right(plain_starts, position) - 1]
+
+            yield from ((traced(start), traced(stop - 1) + 1) for start, stop in found)
+
+    def _as_written(self, text: str) -> Iterator[tuple[int, int]]:
         for sought in self._texts:
             start = text.find(sought)
             while start >= 0:
@@ -83,6 +105,8 @@ class Spellings:
                 stop = start + sum(takewhile(bool, map(eq, sought, text[start : start + len(sought)])))
                 yield from [(start, stop)] if _ELLIPSIS.match(text, stop) else ()
                 start = text.find(beginning, stop)
+
+    def _across_escapes(self, text: str, levels: int) -> Iterator[tuple[int, int]]:
         if not levels or "\\" not in text or len(pieces := _ESCAPE.split(text)) == 1:
             return
         # Plain stretches and escapes alternate. An escape becomes one character, so no find starts or ends inside one.
@@ -115,6 +139,18 @@ def unescapings(text: str) -> Iterator[str]:
             return
         pieces[1::2] = map(_character, pieces[1::2])
         yield (text := "".join(pieces))
+
+
+def uncoloured(text: str) -> str:
+    return _COLOUR_CODE.sub("", text) if "\x1b" in text else text
+
+
+def readings(text: str) -> Iterator[str]:
+    """Each of `unescapings`, first without its colour codes if it has any."""
+    for spelling in unescapings(text):
+        if (plain := uncoloured(spelling)) != spelling:
+            yield plain
+        yield spelling
 
 
 def unescaped(text: str) -> str:

@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 import click
+from click.core import ParameterSource
 
 from rlmlog.adapters.cli.common import json_option
 from rlmlog.adapters.cli.terminal import say, show, show_json
@@ -57,7 +58,9 @@ def fuzz(
     if crash is not None and app is None:
         raise InvalidInput("--crash is a point in a run of your own program: name that with --app MODULE:NAME")
     if app is not None:
-        if store or factory or checks or plan or seed is not None:
+        source = click.get_current_context().get_parameter_source
+        is_sized = any(source(name) is ParameterSource.COMMANDLINE for name in ("seed", "runs", "jobs"))
+        if store or factory or checks or plan or is_sized:
             raise InvalidInput("--app takes --crash and --json, and runs on a store in memory: leave out other flags")
         _fuzz_app(app, crash, as_json)
     invariants = [_function(name) for name in checks]

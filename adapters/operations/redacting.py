@@ -20,7 +20,7 @@ from rlmlog.core.errors import InvalidInput, RlmlogError, StoreError, TextRemain
 from rlmlog.core.format.scanner import decode_alone
 from rlmlog.core.ports.store import Store
 from rlmlog.core.progress import Progress, no_progress
-from rlmlog.runtime.audit.colour_codes import ColouredSpellings
+from rlmlog.core.spellings import Spellings
 from rlmlog.runtime.audit.ledger import remember_texts
 from rlmlog.runtime.audit.redaction import Redaction, check_texts, erase, in_base64, sources_named_in
 from rlmlog.runtime.audit.shared_spend import relatives
@@ -124,7 +124,7 @@ class _Survey:
 
     def __init__(self, store: Store, texts: list[str]) -> None:
         self._store, self._texts = store, texts
-        self._spellings = ColouredSpellings(texts, _LINE_LEVELS, cut=True)
+        self._spellings = Spellings(texts, _LINE_LEVELS, cut=True)
         self._encoded = [core for text in texts for core in in_base64(text)]
         self.listed: set[str] = set()
         self.holders: set[str] = set()
@@ -189,7 +189,7 @@ def _files_of(source: str) -> list[str]:
 
 
 def _holding(sources: Iterable[str], texts: Sequence[str]) -> list[Path]:
-    found, spellings = [], ColouredSpellings(texts, _LINE_LEVELS)
+    found, spellings = [], Spellings(texts, _LINE_LEVELS)
     for path in sorted({path for source in {*sources} for path in _files_of(source)}) if texts else ():
         with suppress(OSError, *source_files.CANNOT_UNPACK), source_files.opened(path) as file:
             found += [Path(path)] * spellings.are_in(file.read)

@@ -19,7 +19,7 @@ from rlmlog.core.events import Event, Redacted
 from rlmlog.core.format.lines import split
 from rlmlog.core.ports.catalogue import Catalogue
 from rlmlog.core.ports.store import Store
-from rlmlog.runtime.audit.colour_codes import readings
+from rlmlog.core.spellings import readings
 from rlmlog.runtime.catalogue.follower import Edition, Follower, edition_of
 from rlmlog.runtime.catalogue.listing import NO_LEDGER
 from rlmlog.runtime.log.priority import Priority, at_priority, give_way

@@ -17,8 +17,8 @@ from rlmlog.core.format.scanner import decode_alone
 from rlmlog.core.ports.catalogue import Catalogue, Rows
 from rlmlog.core.ports.store import Found, Store
 from rlmlog.core.required_words import DISGUISES, required_phrases, required_words, telling_words
+from rlmlog.core.spellings import STORED_ESCAPE, readings
 from rlmlog.core.text import valid_unicode
-from rlmlog.runtime.audit.colour_codes import STORED_ESCAPE, readings
 from rlmlog.runtime.catalogue.days import Day, Period, Zone
 from rlmlog.runtime.catalogue.follower import ask, follower_of
 from rlmlog.runtime.catalogue.listing import (

@@ -13,8 +13,7 @@ from rlmlog.core.errors import InvalidInput, RlmlogError, SessionNotFound
 from rlmlog.core.events import Event
 from rlmlog.core.ports.store import Store
 from rlmlog.core.progress import Progress, no_progress
-from rlmlog.core.spellings import unescaped
-from rlmlog.runtime.audit.colour_codes import uncoloured
+from rlmlog.core.spellings import uncoloured, unescaped
 from rlmlog.runtime.catalogue.days import Day, Zone
 from rlmlog.runtime.catalogue.listing import sessions
 from rlmlog.runtime.log import tails

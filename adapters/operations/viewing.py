@@ -24,6 +24,7 @@ from rlmlog.core.events import Custom, Event, MessageSent, Spawned
 from rlmlog.core.format.lines import seq_of
 from rlmlog.core.ports.store import Store
 from rlmlog.core.required_words import DISGUISES
+from rlmlog.core.spellings import STORED_ESCAPE
 from rlmlog.projections.outline import Outline
 from rlmlog.projections.state import State
 from rlmlog.projections.transcript import text_of
@@ -39,7 +40,7 @@ _FIRST_CHARACTERS = 4000
 _SEARCH_SECONDS, _MOST_MATCHES = 0.03, 60
 _WAIT_SECONDS = 0.02
 # A line with one of these may show any word: it is escaped, or colour codes part its letters.
-_DISGUISES = [*DISGUISES, "\\u001b"]
+_DISGUISES = [*DISGUISES, STORED_ESCAPE]
 
 
 class SessionView:

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Collection, Sequence
 from itertools import repeat
 
-from rlmlog.runtime.audit.colour_codes import uncoloured
+from rlmlog.core.spellings import uncoloured
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 

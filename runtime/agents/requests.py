@@ -143,7 +143,8 @@ async def rebuild(
     call = await fetch(getattr(await fetch(seq), "call", None) or seq)
     if not isinstance(call, ModelCalled):
         raise InvalidInput(
-            f"event {seq} is not a model call that rlmlog made: rlmlog replay {session} --type model_called lists them"
+            f"event {seq} is not a model call that rlmlog made: rlmlog replay {session} --type model_called lists "
+            "those. An imported session has none"
         )
     if call.erased:
         raise RequestRedacted(

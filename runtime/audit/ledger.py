@@ -15,8 +15,8 @@ from rlmlog.core.errors import DamagedLog, SessionLocked, SessionNotFound, Store
 from rlmlog.core.events import ROOT, Body, Custom
 from rlmlog.core.masking import Secrets
 from rlmlog.core.ports.store import Store
+from rlmlog.core.spellings import Spellings, readings
 from rlmlog.projections.transcript import REDACTED
-from rlmlog.runtime.audit.colour_codes import ColouredSpellings, readings
 from rlmlog.runtime.catalogue.listing import LEDGER
 from rlmlog.runtime.log.clock import SYSTEM_CLOCK
 from rlmlog.runtime.log.journal import Journal
@@ -92,7 +92,7 @@ class WithErasures(Secrets):
 
     def _redacted(self, text: str) -> str:
         found = {*self._ledger.erased_in(text)}
-        return ColouredSpellings(found, cut=True).replace(REDACTED, text) if found else text
+        return Spellings(found, cut=True).replace(REDACTED, text) if found else text
 
 
 def id_digest(session: str) -> str:

@@ -32,11 +32,11 @@ from rlmlog.core.events import (
 from rlmlog.core.format import lines
 from rlmlog.core.ports.data_shapes import DataShape
 from rlmlog.core.ports.store import Store
+from rlmlog.core.spellings import Spellings
 from rlmlog.projections.fold import BrokenRule, fold
 from rlmlog.projections.state import State
 from rlmlog.projections.transcript import REDACTED
 from rlmlog.runtime.agents.requests import Recipe
-from rlmlog.runtime.audit.colour_codes import ColouredSpellings
 from rlmlog.runtime.catalogue.rows import without_text
 from rlmlog.runtime.log.clock import SYSTEM_CLOCK
 from rlmlog.runtime.log.journal import Journal
@@ -240,7 +240,7 @@ class _Eraser:
         self.found, self._wholes, self._shapes, self._salt = Redaction(), wholes, shapes, salt
         self.replacements = replacements
         self.may_have_left_traces = False
-        self.texts, self._mask = texts, partial(ColouredSpellings(texts, cut=True).replace, REDACTED)
+        self.texts, self._mask = texts, partial(Spellings(texts, cut=True).replace, REDACTED)
         self._encoded = [core for text in texts for core in in_base64(text)]
         self._numbers = {text for text in texts if re.fullmatch(r"-?[\d.]+", text)}
         self._state = State()

@@ -6,7 +6,15 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from rlmlog.core.errors import DamagedLog, ErasedSince, HeadMissing, NewerFormat, SealBroken, SessionNotFound
+from rlmlog.core.errors import (
+    DamagedLog,
+    ErasedSince,
+    HeadMissing,
+    NewerFormat,
+    SealBroken,
+    SessionNotFound,
+    StoreError,
+)
 from rlmlog.core.ports.store import Store, check_store
 from rlmlog.runtime.audit.verification import Verified, verify
 from rlmlog.runtime.log.reading import head_at
@@ -73,14 +81,15 @@ async def _verdict(store: Store, session: str, sealed: SealedSession | None) -> 
         return Verdict(session, None, "rewritten" if is_as_long else "shortened", str(error))
     except DamagedLog as error:
         return Verdict(session, None, "damaged", str(error), [error.seq])
-    except NewerFormat as error:
-        return Verdict(session, None, "damaged", str(error))
     except SessionNotFound:
         if sealed:
             return Verdict(session, None, "removed", f"session {session} had {sealed.events:,} events, and is gone")
         if session in await store.sessions():
             return Verdict(session, None, "damaged", f"session {session} has no events, but has left files: rm it")
         return None
+    except StoreError as error:
+        await store.stamps()  # It raises if the whole store is out of reach, which says nothing of this session.
+        return Verdict(session, None, "damaged", str(error))
 
 
 async def heads(store: Store, now: str) -> Seal:

@@ -1,3 +1,4 @@
+import io
 import json
 import random
 
@@ -46,3 +47,11 @@ def test_a_text_is_found_under_three_levels_of_any_json_encoder(seed):
         for _ in range(levels):
             left = json.loads(f'"{left}"')
         assert left == "before # after"
+
+
+@pytest.mark.parametrize("split", ["sk-\x1b[01;31m\x1b[Klive\x1b[m\x1b[K-4f9a", "s\x1b[1mk-li\x1b[0mve-4\x1b[32mf9a"])
+def test_colour_codes_inside_a_text_hide_it_neither_in_output_nor_in_a_file(split):
+    spellings = Spellings(["sk-live-4f9a"])
+    assert spellings.replace("*", f"\x1b[1mkey {split}.") == "\x1b[1mkey *."
+    assert spellings.are_in(io.BytesIO(f"{' ' * 5000}{split}\n".encode()).read)
+    assert not spellings.are_in(io.BytesIO(split.replace("9", "8").encode()).read)

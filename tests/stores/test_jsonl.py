@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from rlmlog import Session, Usage, errors, events, replay, sessions
+from rlmlog import Session, Usage, errors, events, replay, sessions, verify_all
 from rlmlog.core.format import lines
 from rlmlog.runtime.audit.verification import verify
 from rlmlog.stores.disk import Disk
@@ -225,3 +225,10 @@ async def test_a_named_pipe_in_place_of_a_log_is_not_waited_for(store, tmp_path)
     os.mkfifo(tmp_path / "sessions/s/events.jsonl")
     with pytest.raises(errors.StoreError, match="cannot read"):
         await replay(store, "s")
+
+
+async def test_a_log_that_cannot_be_read_does_not_end_the_check_of_the_others(store, tmp_path):
+    (tmp_path / "sessions/a/events.jsonl/inside").mkdir(parents=True)
+    async with Session.open(store, "b"):
+        pass
+    assert [(one.session, one.problem) async for one in verify_all(store)] == [("a", "damaged"), ("b", None)]
