@@ -112,11 +112,16 @@ def _user_block(turn: Turn) -> Json:
     }
 
 
+def _layout(kept: Json, conversation: _Conversation | None) -> list[Json]:
+    """Empty if the API would refuse its thinking."""
+    if not kept or (conversation and kept.get("after") != conversation.digest()):
+        return []
+    layout: list[Json] = map_strings(kept.get("blocks", []), valid_unicode)
+    return layout if kept.get("seal") == _seal(layout) else []
+
+
 def _reply_blocks(turn: Turn, conversation: _Conversation | None) -> list[Json]:
-    kept = section(turn.data, "anthropic")
-    layout = map_strings(kept.get("blocks", []), valid_unicode)
-    if kept.get("seal") != _seal(layout) or (conversation and kept.get("after") != conversation.digest()):
-        layout = []
+    layout = _layout(section(turn.data, "anthropic"), conversation)
     # Whatever the layout has no place for comes after it.
     layout += [{"type": "text", "length": len(turn.text)}, *[{"type": "tool_use"}] * len(turn.tool_calls)]
     text, calls, blocks = turn.text, iter(turn.tool_calls), []

@@ -29,7 +29,6 @@ _BROKEN_OFF = ("error", "abort", "insufficient_system_resource")
 _PAUSE = "[reading new messages]"
 _NEXT_MESSAGE = "\n\n[next message]\n\n"
 _IMAGES_FOLLOW = "[host] These are the images that your cells displayed."
-# A chat template may have opened the tag itself.
 
 
 def body(model: str, request: Request) -> Json:
@@ -54,13 +53,19 @@ def _messages(request: Request) -> list[Json]:
         return list(map(_message, request.turns))
     messages: list[Json] = []
     for is_reply, group in groupby(request.turns, lambda turn: turn.role == "assistant"):
-        turns = list(group)
-        messages += (_message(turn) for turn in turns if turn.role != "user")
-        # Only a user's message can hold an image.
-        images = [] if is_reply else [image for turn in turns for image in images_in(turn.data)]
-        texts = [_IMAGES_FOLLOW] * bool(images) + [turn.text for turn in turns if turn.role == "user"]
-        if texts:
-            content: str | list[Json] = _NEXT_MESSAGE.join(texts)
+        if is_reply:
+            messages += map(_message, group)
+            continue
+        turns, texts, images = list(group), [], []
+        for turn in turns:
+            if turn.role == "user":
+                texts.append(turn.text)
+            else:
+                messages.append(_message(turn))
+            if turn.data:
+                images += images_in(turn.data)
+        if texts or images:  # Only a user's message can hold an image.
+            content: str | list[Json] = _NEXT_MESSAGE.join([_IMAGES_FOLLOW] * bool(images) + texts)
             if images:
                 shown = ({"type": "image_url", "image_url": {"url": image.url}} for image in images)
                 content = [{"type": "text", "text": content}, *shown]

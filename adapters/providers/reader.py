@@ -22,6 +22,7 @@ from rlmlog.core.usage import MAX_TOKENS, Terms, Usage
 
 # What some models leave on a tool's name: a namespace, or the marker of a channel.
 _NAME_BLEMISH = re.compile(r"^\s*(functions\.)?|\s*(<\|.*)?$", re.DOTALL)
+# A chat template may have opened the tag itself.
 _THOUGHT = re.compile(r"\s*<think>(.*?)(?:</think>\s*|\Z)|((?:(?!<think>|```).)*?)\n</think>\n\s*", re.DOTALL)
 # Unlike msgspec, the standard decoder takes the lone surrogates that some servers send.
 _decode = json.JSONDecoder(parse_constant=lambda _: None).decode

@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from rlmlog.core.events import ToolCall
@@ -20,6 +21,7 @@ _NO_RESULT = "[no result was recorded]"
 _NOT_IN_NAME = re.compile("[^A-Za-z0-9_-]")
 # The standard encoder, as its output does not change between releases.
 _dump = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+_read_strings = msgspec.json.Decoder(dict[str, str]).decode
 
 
 def encode(value: Any) -> bytes:
@@ -64,17 +66,17 @@ class _History:
         text = turn.text if turn.text.strip() else ""
         if turn.role == "assistant":
             self.yield_to_assistant()
-            calls = tuple(self._call(call) for call in turn.tool_calls)
+            calls = tuple(map(self._call, turn.tool_calls))
             data = turn.data if turn.model in (None, self.model) else None
             self.turns.append(Turn("assistant", text or ("" if calls else EMPTY), calls, data=data))
         elif turn.role == "tool" and (ids := self.awaited.get(turn.tool_call)):
-            shown = turn.data if images_in(turn.data) else None
+            shown = turn.data if turn.data and images_in(turn.data) else None
             self.turns.append(Turn("tool", text or EMPTY, (), ids.pop(0), turn.is_error, shown))
         else:
             self.held.append(Turn("user", text or EMPTY))
 
     def yield_to_assistant(self) -> None:
-        for ids in self.awaited.values():
+        for ids in filter(None, self.awaited.values()):
             self.turns += [Turn("tool", _NO_RESULT, tool_call=id, is_error=True) for id in ids]
         self.turns += self.held
         self.awaited, self.held = {}, []
@@ -92,7 +94,12 @@ class _History:
 
 def _arguments(text: str) -> str:
     """A JSON object, as servers parse past arguments: the model's own text wherever that will do."""
-    value = parse_arguments(text, strict=True)
+    try:
+        _read_strings(text)  # Every turn checks every past call. This settles the usual one, and refuses surrogates.
+    except (msgspec.DecodeError, UnicodeError):
+        value = parse_arguments(text, strict=True)
+    else:
+        return text
     if value is None:
         return _dump({"invalid_json": text} if text.strip() else {})
     unescaped = _dump(value)

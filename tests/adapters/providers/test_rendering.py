@@ -59,6 +59,20 @@ def test_recorded_requests_still_render_to_the_same_bytes(model, digest):
     assert sha256(b"".join(render(any_request(model, seed)) for seed in range(200))).hexdigest()[:16] == digest
 
 
+def test_past_arguments_go_back_as_they_are_only_if_they_are_valid_json_and_unicode():
+    def sent(arguments):
+        turns = [Turn("assistant", "", (ToolCall("a", "ipython", arguments),))]
+        messages = json.loads(render(Request(model="openai/m", system=None, turns=turns)))["messages"]
+        return messages[1]["tool_calls"][0]["function"]["arguments"]
+
+    for kept in (' { "a" : "é\\ud83d\\ude00\\u0000" }\n', '{"a": "1", "a": "2"}', '{"a": [1]}'):
+        assert sent(kept) == kept
+    for lone in ("\\ud83d", "\\ude00", "\ud83d"):
+        assert sent(f'{{"a": "{lone}"}}') == '{"a":"\ufffd"}'
+    for invalid in ('{"a": "\t"}', '{"a": "1",}', '{"a": "1"} x', '\ufeff{"a": "1"}', '{"a": "\\x"}'):
+        assert json.loads(sent(invalid)) == {"invalid_json": invalid}
+
+
 async def test_mail_stays_in_order_and_after_the_results(chat):
     calls = (ToolCall("a", "ipython"), ToolCall("b", "ipython"))
     turns = [Turn("user", "summary"), Turn("assistant", "both", calls), Turn("tool", "A", tool_call="a")]
