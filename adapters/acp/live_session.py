@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from acp import Client, RequestError, schema
 
 from rlmlog.adapters.acp import contract
-from rlmlog.adapters.acp.updates import Update, UpdateStream, usage_update
+from rlmlog.adapters.acp.updates import Update, UpdateStream, stopped, usage_update
 from rlmlog.adapters.config.sources import Config
 from rlmlog.adapters.operations import running
 from rlmlog.adapters.operations.approving import ApprovalRequest, Decision
@@ -39,6 +39,7 @@ class Stop(NamedTuple):
 
 
 _CANCELLED = Stop("cancelled", "cancelled")
+_Outgoing = list[Event] | str | BaseException
 
 
 class LiveSession:
@@ -47,8 +48,9 @@ class LiveSession:
         self._updates = UpdateStream(run.state)
         self._own_prompts: set[int] = set()
         run.approver = self._ask_permission
-        # Durable events and streamed text, in the order in which they came.
-        self._outbox: asyncio.Queue[list[Event] | str] = asyncio.Queue()
+        # Durable events, streamed text and failures, in the order in which they came.
+        self._outbox: asyncio.Queue[_Outgoing] = asyncio.Queue()
+        self._prompt_waits = False
         self._turn: asyncio.Task[Stop] | None = None
         self._cancels = self._cancels_before_turn = 0
         self._last: Stop | None = None
@@ -98,7 +100,7 @@ class LiveSession:
             return _CANCELLED
         # Staged before anything is awaited, so that a cancel right behind the prompt finds it.
         self._own_prompts.add(self._run.stage(SendCommand(text))[0].seq)
-        self._cancels_before_turn = cancels
+        self._cancels_before_turn, self._prompt_waits = cancels, True
         self._turn = turn = asyncio.create_task(self._take_turn())
         turn.add_done_callback(lambda _: turn.cancelled() or turn.exception())
         try:
@@ -134,6 +136,7 @@ class LiveSession:
             await self._run.result()
         except Exception as error:
             failure = error
+        self._prompt_waits = False
         await self._outbox.join()
         self._last = None
         is_cancelled = self._run.state.root.status == "cancelled"
@@ -158,6 +161,8 @@ class LiveSession:
             self._outbox.put_nowait(news)
         elif isinstance(news, TextDelta) and news.agent == ROOT:
             self._outbox.put_nowait(news.text)
+        elif news is None and not self._prompt_waits and (failure := self._run.failure):
+            self._outbox.put_nowait(failure)
 
     async def _send(self, update: Update) -> None:
         await self._client.session_update(session_id=self.id, update=update)
@@ -175,15 +180,17 @@ class LiveSession:
             finally:
                 self._outbox.task_done()
 
-    async def _tell(self, news: list[Event] | str) -> None:
+    async def _tell(self, news: _Outgoing) -> None:
         stream = self._updates
         if isinstance(news, str):
             updates = list(stream.piece(news))
+        elif isinstance(news, BaseException):
+            updates = [stopped(self._journal.durable, news)]
         else:  # The client shows its own prompts.
             updates = [update for event in news if event.seq not in self._own_prompts for update in stream.tell(event)]
         for update in updates:
             await self._send(update)
-        if not isinstance(news, str) and any(isinstance(event, Metered) for event in news):
+        if isinstance(news, list) and any(isinstance(event, Metered) for event in news):
             await self._tell_usage()
 
     async def _tell_usage(self) -> None:

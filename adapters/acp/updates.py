@@ -158,6 +158,11 @@ def usage_update(state: RuleState) -> schema.UsageUpdate | None:
     )
 
 
+def stopped(seq: int, failure: BaseException) -> Update:
+    """For work that no prompt began, and whose failure therefore has no response to go in."""
+    return schema.AgentMessageChunk(content=_block(f"[The work has stopped: {failure}]"), message_id=f"stopped-{seq}")
+
+
 def _reply(call: int, text: str) -> Update:
     return schema.AgentMessageChunk(content=_block(text), message_id=f"reply-{call}")
 

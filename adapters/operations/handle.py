@@ -71,6 +71,11 @@ class RunHandle:
     def working(self) -> bool:
         return self._work is not None and not self._work.done()
 
+    @property
+    def failure(self) -> BaseException | None:
+        """What `result` would raise, if the agents are at rest."""
+        return None if self._work is None or self.working or self._work.cancelled() else self._work.exception()
+
     async def send(self, message: str, *, to: str = ROOT) -> steering.Receipt:
         """Mail an agent, by its id or name."""
         return await self._commit(SendCommand(message, to))

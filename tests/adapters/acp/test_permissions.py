@@ -1,9 +1,10 @@
 """Approvals as the protocol's permission requests, and commands from outside the client."""
 
 import pytest
-from acp import schema
+from acp import RequestError, schema
 
 import rlmlog
+from rlmlog.adapters.providers.scripted import Answer
 
 pytestmark = pytest.mark.anyio
 
@@ -32,3 +33,22 @@ async def test_the_client_is_asked_before_each_cell_and_hears_of_outside_command
         assert editor.messages(session, "user_message_chunk") == ["from outside"]
     decided = [event for event in await editor.events(session) if event.type == "approval_decided"]
     assert [event.outcome for event in decided] == ["denied", "allowed", "allowed", "allowed"]
+
+
+async def test_the_client_hears_why_work_that_mail_began_has_stopped(own_editor):
+    editor = own_editor
+
+    async def request_permission(**_):
+        raise RequestError.internal_error()
+
+    editor.request_permission, editor.answers["hi"] = request_permission, [Answer(status=401)]
+    async with editor.serving("--approve"), rlmlog.open_store(editor.store) as store:
+        session = await editor.new()
+        await rlmlog.send(store, session, "hi")
+        await editor.until(lambda: editor.messages(session))
+        await rlmlog.send(store, session, "run 1")
+        await editor.until(lambda: len(editor.messages(session)) == 2)
+        with pytest.raises(RequestError, match="still waits"):
+            await editor.prompt(session, "well?")
+        paused, unanswered = editor.messages(session)  # A prompt's own failure is told once, in its response.
+    assert "HTTP 401" in paused and "request for permission" in unanswered
