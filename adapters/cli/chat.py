@@ -162,7 +162,9 @@ class _Conversation:
 
     async def _obey(self, line: str) -> None:
         run, (command, _, rest) = self._run, line.rstrip().partition(" ")
-        if command == "/help":
+        if rest and command in ("/help", "/tree", "/continue", "/exit", "/quit"):
+            note(f"{command} takes no text. To send that line as a message, put a space first.")
+        elif command == "/help":
             note(_HELP)
         elif command == "/tree":
             note(tree_words(run.session, run.state))

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from rlmlog.adapters.cli.common import json_option, session_argument, store_command
+from rlmlog.adapters.cli.hints import next_command
 from rlmlog.adapters.cli.options import context_option, labels_option, settings_options
 from rlmlog.adapters.cli.progress import Progress, note
 from rlmlog.adapters.cli.questions import StdinLines, TerminalApprover
@@ -119,9 +120,7 @@ async def _finish(
 def carry_on_command(command: str, store: Store, session: str, config: Config) -> str:
     """With the flags that the log cannot supply or that the file or environment would undo, and no password."""
     flags = click.get_current_context().params
-    words = ["rlmlog", command, session]
-    if location := flags["store"]:
-        words += ["--store", "STORE" if store.secrets else location]
+    words: list[str] = []
     if flags["config"]:
         words += ["--config", flags["config"]]
     if flags["base_url"] and config.base_url:
@@ -134,4 +133,4 @@ def carry_on_command(command: str, store: Store, session: str, config: Config) -
             continue
         for value in flags[key] if OPTIONS[key].is_list else [flags[key]]:
             words += [f"--{key.replace('_', '-')}", value]
-    return shlex.join(words)
+    return " ".join([next_command(store, command, session), *map(shlex.quote, words)])

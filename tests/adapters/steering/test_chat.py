@@ -113,6 +113,8 @@ def test_each_line_of_a_pipe_is_a_turn_and_silence_leaves_no_session(tmp_path):
         chat = ("chat", "--model", MODEL, *stage.flags, "--session", "s")
         commands.rlmlog(*chat, cwd=tmp_path)
         assert logged(stage) == []
-        done = commands.rlmlog(*chat, "--json", input="one\n\n/to nobody hi\ntwo", cwd=tmp_path)
+        done = commands.rlmlog(
+            *chat, "--json", input="one\n\n/to nobody hi\n/continue so\n/exit now\ntwo", cwd=tmp_path
+        )
     assert [json.loads(line)["answer"] for line in done.stdout.splitlines()] == ["heard one", "heard two"]
-    assert "no agent has" in done.stderr
+    assert "no agent has" in done.stderr and done.stderr.count("takes no text") == 2
