@@ -1,6 +1,7 @@
 """The tasks, threads and processes that cells have left running."""
 
 import asyncio
+import inspect
 import os
 import re
 import threading
@@ -18,8 +19,9 @@ class Background:
         """A shell command may have left a job behind, which is no child of this process."""
 
     def unfinished(self) -> list[str]:
-        codes = (getattr(task.get_coro(), "cr_code", None) for task in asyncio.all_tasks())
-        tasks = Counter(code.co_qualname for code in codes if code and not _KERNELS_OWN.search(code.co_filename))
+        started = (task.get_coro() for task in asyncio.all_tasks())
+        coroutines = (one for one in started if inspect.iscoroutine(one))
+        tasks = Counter(one.__qualname__ for one in coroutines if not _KERNELS_OWN.search(one.cr_code.co_filename))
         found = [f"asyncio tasks of {name} ({count})" for name, count in sorted(tasks.items())]
         threads = (thread for thread in threading.enumerate() if thread not in self._own_threads)
         found += [f"thread {one.name}" for one in threads if not one.daemon and not one.name.startswith(_POOL_THREADS)]

@@ -10,7 +10,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
-from rlmlog.adapters.kernel.wire import HEADER, MAX_CALL_BYTES, cancellation, frame, receive
+from rlmlog.adapters.kernel.wire import HEADER, MAX_CALL_BYTES, PROBE, cancellation, frame, receive
 from rlmlog.core.ports.kernels import MODEL_METHODS
 
 _requests = itertools.count(1)
@@ -80,8 +80,11 @@ def _read(host: socket.socket) -> None:
     try:
         while True:
             request, reply = receive(host)
-            if (answer := _waiting.pop(request, None)) is not None:
-                with suppress(RuntimeError):  # The caller's loop has been closed.
+            with suppress(KeyError, RuntimeError):  # The caller has stopped waiting, or its loop has been closed.
+                if reply == PROBE:
+                    _waiting[request].get_loop().call_soon_threadsafe(_outbox.put, frame(PROBE, request))
+                else:
+                    answer = _waiting.pop(request)
                     answer.get_loop().call_soon_threadsafe(_resolve, answer, reply)
     finally:
         os._exit(1)  # Without a host, calls would wait for ever.

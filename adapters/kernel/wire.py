@@ -32,6 +32,10 @@ def cancellation(request: int) -> bytes:
     return HEADER.pack(0, request)
 
 
+PROBE = {"probe": True}
+"""Sent under a request's id. The event loop that made the request sends it back, unless it is blocked."""
+
+
 async def read_frame(reader: asyncio.StreamReader) -> tuple[int, bytes]:
     """Raises `EOFError` or `OSError` once the stream has ended or can no longer be trusted."""
     size, request = HEADER.unpack(await reader.readexactly(HEADER.size))

@@ -7,6 +7,7 @@ import pytest
 
 import rlmlog
 from rlmlog import Decision, errors, open_store
+from rlmlog.adapters.kernel import call_server
 from rlmlog.adapters.kernel.call_server import CallServer
 from support import commands
 from support.plays import MODEL, cell, staged
@@ -43,6 +44,25 @@ async def test_each_cell_and_tool_call_waits_and_the_wait_is_off_the_cells_clock
     assert all("did not allow it: too risky" in result for result in await stage.results())
     assert await decisions(stage) == [(outcome, "ann") for outcome in ("denied", "allowed", "allowed", "denied")]
     assert (await stage.events("mcp_called"))[0].approval == (await stage.events("approval_requested"))[2].seq
+
+
+async def test_a_wait_in_the_background_does_not_stop_the_clock_of_a_cell_that_hangs(tmp_path, monkeypatch):
+    monkeypatch.setattr(call_server, "PROBE_SECONDS", 0.05)
+
+    async def approve(request):
+        if request.tool:
+            await (asyncio.Event().wait() if request.arguments["amount"] else asyncio.sleep(1.2))
+        return True
+
+    def refund(amount: int):
+        return "refunded"
+
+    start = "task = asyncio.create_task(refund({})); await asyncio.sleep(0.01)\n"
+    cells = [start.format(0), "print(await task)", start.format(1) + "import time; time.sleep(999)"]
+    with staged({"main": [*map(cell, cells), cell(start.format(2)), "done", "done"]}, tmp_path) as stage:
+        await stage.run(tools=[refund], approve=approve, cell_timeout_seconds=0.8)
+    assert [event.outcome for event in await stage.events("tool_result")] == ["ok", "ok", "timeout", "ok"]
+    assert "asyncio tasks of refund (1)" in stage.model.requests[-1].messages[-1].text
 
 
 async def test_an_approver_that_fails_allows_nothing_and_the_request_goes_on_waiting(tmp_path):
@@ -87,7 +107,8 @@ async def test_a_wait_survives_a_kill_and_is_decided_from_another_process(tmp_pa
         async with open_store(stage.store) as store:
             (first,) = await rlmlog.approvals(store, "s")
             assert first.code == "print('one')"
-            commands.rlmlog("approve", "s", first.seq, "--by", "ann", "--store", stage.store)
+            done = commands.rlmlog("approve", "s", first.seq, "--by", "ann", "--store", stage.store)
+            assert f"rlmlog resume s --store {stage.store}" in done.stderr
             with hosted(stage, "resume", "s", stdin=subprocess.PIPE) as host:
                 until(lambda: len(logged(stage, "approval_requested")) == 2)
                 (second,) = await rlmlog.approvals(store, "s")
