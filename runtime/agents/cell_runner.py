@@ -88,6 +88,7 @@ class CellRunner:
         )
         self.require_current()
         live.final_answer = None
+        self._live_agents.save_later(agent, live)
         result = await kernel.execute(code, self._state.settings.cell_timeout_seconds)
         is_repeat = result.outcome == "ok" and result.text.strip() and (code, result.text) == self._last
         self._last, live.unfinished = (code, result.text), result.unfinished

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from rlmlog.core import prompts
+from rlmlog.core.errors import StoreError
 from rlmlog.core.events import ROOT, Body, Event, Message, Placed, Rule, VariablesSaved
 from rlmlog.core.ports.kernels import ExternalTool, HostCall, Kernel, KernelError, Kernels, KernelSpec, Variables
 from rlmlog.core.ports.provider import Turn
@@ -16,6 +17,9 @@ from rlmlog.core.state import Agent
 from rlmlog.runtime.agents.slices import SliceFinder
 from rlmlog.runtime.log.journal import Journal
 
+SAVE_SECONDS = 60.0
+"""How long after a cell its variables are saved, so that a kill of the host loses few."""
+_WORK_PER_SAVE = 20
 _LISTED_NAMES = 60
 
 
@@ -33,6 +37,8 @@ class LiveAgent:
     def __init__(self) -> None:
         self.kernel: Kernel | None = None
         self.kernel_in_use = asyncio.Lock()
+        self.saving: asyncio.Task[None] | None = None
+        self.last_save_took = 0.0
         self.holds = 0
         self.turns: dict[int, Turn] = {}
         self.compaction_asked: str | None = None
@@ -159,6 +165,9 @@ class LiveAgents:
 
     async def close_kernel(self, live: LiveAgent) -> None:
         kernel, live.kernel = live.kernel, None
+        saving, live.saving = live.saving, None
+        if saving is not None:
+            saving.cancel()
         if kernel is not None:
             await kernel.close()
 
@@ -207,6 +216,23 @@ class LiveAgents:
             live.turns = {}
             await self.close_kernel(live)
         self._forget_if_empty(agent, live)
+
+    def save_later(self, agent: Agent, live: LiveAgent) -> None:
+        """For a cell that is about to run. The save comes between cells, and slow ones come less often."""
+
+        async def save() -> None:
+            clock = asyncio.get_running_loop().time
+            await asyncio.sleep(max(SAVE_SECONDS, _WORK_PER_SAVE * live.last_save_took))
+            async with live.kernel_in_use:
+                # Background work may be changing the variables, or may block the kernel until the save's deadline.
+                if agent.last_cell > agent.variables_saved and not live.unfinished and not self._closing:
+                    began = clock()
+                    with contextlib.suppress(StoreError):
+                        await self._save(agent, live, stopping=False)
+                    live.last_save_took = clock() - began
+
+        if live.saving is None or live.saving.done():
+            live.saving = asyncio.create_task(save())
 
     async def save_idle(self) -> None:
         for id, live in list(self._live.items()):

@@ -13,9 +13,11 @@ from rlmlog import Usage, open_store
 from rlmlog.adapters.providers.rendering import render
 from rlmlog.adapters.providers.scripted import Answer
 from rlmlog.core.errors import BadSettings, RunFailed, RunPaused
+from rlmlog.runtime.agents import live_agents
 from rlmlog.runtime.agents.requests import rebuild
 from support.commands import COMMAND, clean_environment, rlmlog
 from support.plays import MODEL, cell, heard, is_summary, staged, task_of
+from support.steering import logged, until
 
 pytestmark = pytest.mark.anyio
 
@@ -263,3 +265,17 @@ async def test_stopping_in_the_middle_of_a_cell_keeps_the_variables(tmp_path):
     interrupted, after = await stage.results()
     assert interrupted.startswith("outcome unknown")
     assert after.split()[-1] == "7"
+
+
+async def test_variables_are_saved_during_a_run_unless_background_work_may_change_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(live_agents, "SAVE_SECONDS", 0)
+
+    def once_saved(_):
+        until(lambda: logged(stage, "variables_saved"))
+        return "done"
+
+    cells = ["x = 1; task = asyncio.create_task(asyncio.sleep(99))", "task.cancel(); await asyncio.wait([task]); y = 2"]
+    with staged({"main": [*map(cell, cells), once_saved]}, tmp_path) as stage:
+        assert await stage.run() == "done"
+    during, _at_the_end = await stage.events("variables_saved")
+    assert during.body.data["kept"] == ["x", "y"]
