@@ -82,7 +82,7 @@ async def chat(
                 await remove_files(store, run.session)
                 await run.journal.remove()
             else:
-                note(f"Carry on with: {carry_on_command('chat', store, run.session, config)}")
+                note(f"Carry on with: {carry_on_command('chat', run.session, config)}")
 
     def stop(number: int) -> None:
         if not (number == signal.SIGINT and conversation and conversation.stop_turn()):

@@ -62,6 +62,7 @@ def store_command(
                     gc.disable()  # Its rows have no cycles, and collecting among many would take a third of its time.
                     signal.signal(signal.SIGINT, signal.default_int_handler)
                 async with open_store(_default_store() if store is None else store) as opened:
+                    click.get_current_context().obj = opened
                     if "session" in inspect.signature(body).parameters:
                         arguments["session"] = await find_session(opened, arguments["session"])
                     await body(opened, **arguments)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import shlex
 import sys
 import tempfile
 import threading
@@ -11,6 +10,7 @@ import threading
 import click
 
 from rlmlog.adapters.cli.common import store_command
+from rlmlog.adapters.cli.hints import next_command
 from rlmlog.adapters.cli.terminal import show
 from rlmlog.adapters.cli.tree import show_tree
 from rlmlog.adapters.config.locations import default_store
@@ -68,8 +68,7 @@ async def demo(store: Store) -> None:
         async with open_store(location) as shared:
             session = await _play(shared, location, cwd)
     if location != scratch:
-        option = f" --store {'STORE' if store.secrets else shlex.quote(given)}" if given else ""
-        show(f"\nLook further with:\n  rlmlog replay {session}{option}\n  rlmlog view {session}{option}")
+        show(f"\nLook further with:\n  {next_command('replay', session)}\n  {next_command('view', session)}")
 
 
 async def _play(store: Store, location: str, cwd: str) -> str:

@@ -4,10 +4,9 @@ import shlex
 
 import click
 
-from rlmlog.core.ports.store import Store
 
-
-def next_command(store: Store, *words: str) -> str:
-    """With the `--store` that this command was given, and no password."""
-    location = click.get_current_context().params["store"]
-    return shlex.join(["rlmlog", *words, *(["--store", "STORE" if store.secrets else location] if location else [])])
+def next_command(*words: str) -> str:
+    """In a `store_command`: with the `--store` that it was given, and no password."""
+    context = click.get_current_context()
+    location = context.params["store"] and ("STORE" if context.obj.secrets else context.params["store"])
+    return shlex.join(["rlmlog", *words, *(["--store", location] if location else [])])

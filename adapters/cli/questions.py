@@ -8,6 +8,7 @@ import termios
 import textwrap
 from collections.abc import Callable
 
+from rlmlog.adapters.cli.hints import next_command
 from rlmlog.adapters.cli.progress import note
 from rlmlog.adapters.operations.approving import ApprovalRequest, Decision
 
@@ -84,8 +85,8 @@ class TerminalApprover:
                 note(request_words(request))
                 if lines and (decision := await self._answer(lines)) is not None:
                     return decision
-                where = f"{request.session} {request.seq}"
-                note(f"No answer can come from stdin. Waiting for: rlmlog approve {where}, or rlmlog deny {where}")
+                yes, no = (next_command(word, request.session, str(request.seq)) for word in ("approve", "deny"))
+                note(f"No answer can come from stdin. Waiting for: {yes}, or {no}")
         never: asyncio.Future[Decision] = asyncio.get_running_loop().create_future()
         return await never
 

@@ -95,7 +95,7 @@ async def _finish(
         task.cancel()
 
     on_stop_signals(stop)
-    command = carry_on_command("resume", store, session, config)
+    command = carry_on_command("resume", session, config)
     try:
         answer = await task
     except asyncio.CancelledError:
@@ -117,7 +117,7 @@ async def _finish(
         show_answer(answer)
 
 
-def carry_on_command(command: str, store: Store, session: str, config: Config) -> str:
+def carry_on_command(command: str, session: str, config: Config) -> str:
     """With the flags that the log cannot supply or that the file or environment would undo, and no password."""
     flags = click.get_current_context().params
     words: list[str] = []
@@ -133,4 +133,4 @@ def carry_on_command(command: str, store: Store, session: str, config: Config) -
             continue
         for value in flags[key] if OPTIONS[key].is_list else [flags[key]]:
             words += [f"--{key.replace('_', '-')}", value]
-    return " ".join([next_command(store, command, session), *map(shlex.quote, words)])
+    return " ".join([next_command(command, session), *map(shlex.quote, words)])

@@ -1,6 +1,5 @@
 """`search`."""
 
-import shlex
 import sys
 from itertools import groupby
 
@@ -8,6 +7,7 @@ import click
 
 from rlmlog.adapters.cli.common import json_option, or_no_sessions, store_command
 from rlmlog.adapters.cli.filters import Filters, filter_options, limit_option, page_size
+from rlmlog.adapters.cli.hints import next_command
 from rlmlog.adapters.cli.terminal import say, show_json
 from rlmlog.adapters.operations import searching
 from rlmlog.adapters.presentation.amounts import counted
@@ -59,11 +59,9 @@ async def search(
         show_json(hits)
     elif hits:
         _show(hits, Period.of(tz=filters["tz"]))
-        where = click.get_current_context().params["store"]
-        opening = ["rlmlog", "replay", hits[0].session, "--around", str(hits[0].seq)]
-        opening += ["--store", where] if where and "://" not in where else []
+        opening = next_command("replay", hits[0].session, "--around", str(hits[0].seq))
         sessions = counted(len({hit.session for hit in hits}), "session")
-        say(f"\n{counted(len(hits), 'hit')} in {sessions}. To see the first in its place: {shlex.join(opening)}")
+        say(f"\n{counted(len(hits), 'hit')} in {sessions}. To see the first in its place: {opening}")
     else:
         say(await or_no_sessions(store, "Nothing matches."))
     if len(found) > len(hits):

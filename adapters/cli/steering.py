@@ -36,7 +36,7 @@ def _delivery_options(body: Callable[..., Any]) -> Callable[..., Any]:
 @_delivery_options
 async def send(store: Store, session: str, message: str, to: str, as_json: bool, **options: Any) -> None:
     """Mail an agent of a session, and return once that is durable. It reads the mail at its next turn."""
-    _report(store, session, await steering.send(store, session, message, to=to, **options), as_json, "Sent")
+    _report(session, await steering.send(store, session, message, to=to, **options), as_json, "Sent")
 
 
 @store_command("cancel")
@@ -47,7 +47,7 @@ async def send(store: Store, session: str, message: str, to: str, as_json: bool,
 async def cancel(store: Store, session: str, agent: str, as_json: bool, **options: Any) -> None:
     """Stop AGENT and its descendants, or the whole run, and return once that is durable."""
     receipt = await steering.cancel(store, session, agent, **options)
-    _report(store, session, receipt, as_json, "Cancelled", leaves_work=agent != ROOT)
+    _report(session, receipt, as_json, "Cancelled", leaves_work=agent != ROOT)
 
 
 @store_command("approvals")
@@ -60,7 +60,7 @@ async def approvals(store: Store, session: str, as_json: bool) -> None:
         show_json(waiting)
     elif waiting:
         show("\n\n".join(map(request_words, waiting)))
-        yes, no = (next_command(store, word, session, "SEQ") for word in ("approve", "deny"))
+        yes, no = (next_command(word, session, "SEQ") for word in ("approve", "deny"))
         say(f"Decide with: {yes}, or {no}")
     else:
         say(f"Nothing in {session} waits for approval.")
@@ -69,7 +69,7 @@ async def approvals(store: Store, session: str, as_json: bool) -> None:
 def _decision_command(name: str, allow: bool, summary: str) -> click.Command:
     async def body(store: Store, session: str, seq: int, as_json: bool, **options: Any) -> None:
         receipt = await steering.decide(store, session, seq, allow, **options)
-        _report(store, session, receipt, as_json, "Allowed" if allow else "Denied")
+        _report(session, receipt, as_json, "Allowed" if allow else "Denied")
 
     body.__doc__ = summary
     decorators: list[Callable[[Any], Any]] = [
@@ -86,9 +86,7 @@ approve = _decision_command("approve", True, "Allow the request SEQ, which `rlml
 deny = _decision_command("deny", False, "Refuse the request SEQ, which `rlmlog approvals` shows.")
 
 
-def _report(
-    store: Store, session: str, receipt: Receipt, as_json: bool, done: str, *, leaves_work: bool = True
-) -> None:
+def _report(session: str, receipt: Receipt, as_json: bool, done: str, *, leaves_work: bool = True) -> None:
     if as_json:
         show_json({"session": session, **receipt._asdict()})
     elif receipt.seq is None:
@@ -96,5 +94,5 @@ def _report(
     elif receipt.live or not leaves_work:
         say(f"{done}, as event {receipt.seq} of {session}.")
     else:
-        resume = next_command(store, "resume", session)
+        resume = next_command("resume", session)
         say(f"{done}, as event {receipt.seq}. The session is not live: carry it on with {resume}")

@@ -9,6 +9,7 @@ import click
 
 from rlmlog.adapters.cli import trees
 from rlmlog.adapters.cli.common import at_option, json_option, report_oddities, session_argument, store_command
+from rlmlog.adapters.cli.hints import next_command
 from rlmlog.adapters.cli.terminal import show, show_json
 from rlmlog.adapters.presentation.amounts import lower_bound_note
 from rlmlog.adapters.presentation.plain_text import safe, table
@@ -65,15 +66,17 @@ def tree_words(session: str, state: State) -> str:
 
 
 def _picture(session: str, state: State, live: bool) -> str:
-    lines = [tree_words(session, state)]
+    lines, resume = [tree_words(session, state)], next_command("resume", session)
     if live:
         lines.append("It is live: a process holds it.")
     elif _has_not_begun(state) and not state.goes_on:
-        lines.append(f"It has not begun. Unless a worker is to take it, start it with: rlmlog resume {session}")
+        lines.append(f"It has not begun. Unless a worker is to take it, start it with: {resume}")
     elif state.mode == "run" and state.agents_at_work and state.first_prompt and not state.goes_on:
-        lines.append(f"It is not live, and its work is unfinished. Carry on with: rlmlog resume {session}")
+        lines.append(f"It is not live, and its work is unfinished. Carry on with: {resume}")
     if state.approvals:
-        lines.append(f"Waiting for approval: {len(state.approvals):,}. See them with: rlmlog approvals {session}")
+        lines.append(
+            f"Waiting for approval: {len(state.approvals):,}. See them with: {next_command('approvals', session)}"
+        )
     return "\n".join(lines)
 
 
