@@ -136,13 +136,18 @@ class ToldTurns:
         return [turn for mark, turn in prompts.items() if mark not in self._ever] + found[::-1]
 
     def tell(self, agent: Agent, turns: list[Turn], new_id: Callable[[], str]) -> Rule:
+        """Each event counts as told at once, or calls that start together would all tell their shared prompt."""
+        for event in self._events(agent, turns, new_id):
+            yield event
+            self.take(event)
+
+    def _events(self, agent: Agent, turns: list[Turn], new_id: Callable[[], str]) -> Rule:
         """An assistant's turn that was not recorded as a reply is the caller's own text, and cost nothing."""
         names = self._tool_names
         for turn in turns:
             waiting = [*agent.open_tools, *agent.unknown_results] if turn.role == "tool" else []
-            if (
-                turn.tool_call not in waiting
-            ):  # Gemini's calls have no ids, and those in a caller's own text lose theirs.
+            # Gemini's calls have no ids, and those in a caller's own text lose theirs.
+            if turn.tool_call not in waiting:
                 waiting = [
                     id
                     for id in waiting
@@ -156,6 +161,5 @@ class ToldTurns:
                 )
                 continue
             calls = tuple(ToolCall(f"given_{new_id()}", call.name, call.arguments) for call in turn.tool_calls)
-            names.update((call.id, call.name) for call in calls)
             ids = tuple(call.id for call in calls)
             yield Message(agent=agent.id, role=turn.role, tool_calls=ids, body=Body(turn.text, "", calls))

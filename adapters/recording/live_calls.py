@@ -29,15 +29,18 @@ class LiveCall(httpx2.AsyncByteStream):
         self, recording: Recording, call: ModelRequest, called: ModelCalled, on_reply: Callable[[Reply], None]
     ) -> None:
         self._recording, self._call, self._called, self._on_reply = recording, call, called, on_reply
-        self._reading, self._has_ended = ReplyReading(call), False
+        self._reading, self._has_ended, self._is_cut_off = ReplyReading(call), False, False
         self._passed_on: list[bytes] = []
 
     def broke(self, error: BaseException) -> None:
         if not self._has_ended:
-            self._has_ended = True
+            self._mark_ended()
+            self._is_cut_off = True
             so_far = self._reading.broken()
             spent = Charge(NOTHING) if was_never_sent(error) else Charge(so_far.usage, so_far.terms)
-            self._recording.failed(self._called, outcome_of(error), spent, error_text(error))
+            self._recording.failed(
+                self._called, outcome_of(error), spent, error_text(error), received=self._reading.received
+            )
 
     async def refused(self, response: httpx2.Response, keys: list[str]) -> None:
         text, status = response.content.decode(errors="replace"), response.status_code
@@ -60,7 +63,8 @@ class LiveCall(httpx2.AsyncByteStream):
         await self._end(served, is_whole=self._reading.problem is None)
 
     def streaming(self, response: httpx2.Response) -> "LiveCall":
-        self._response, self._events = response, self._read(response)
+        self.response, self._events = response, self._read(response)
+        self._recording.streams.add(self)
         self._recording.waits_for_caller(self._called, True)
         return self
 
@@ -81,7 +85,7 @@ class LiveCall(httpx2.AsyncByteStream):
                             pass
         finally:
             self.broke(GeneratorExit("the caller closed the stream before its end"))
-            await self._response.aclose()
+            await self.response.aclose()
 
     async def _read(self, response: httpx2.Response) -> AsyncIterator[bytes]:
         splitter, stream = EventSplitter(), EventStream()
@@ -99,7 +103,7 @@ class LiveCall(httpx2.AsyncByteStream):
             yield bytes(splitter.rest)
         except BaseException as error:
             self.broke(error)
-            if isinstance(error, httpx2.HTTPError):
+            if isinstance(error, httpx2.HTTPError | httpx2.StreamError):
                 self._recording.require_open()
             raise
 
@@ -113,19 +117,26 @@ class LiveCall(httpx2.AsyncByteStream):
         return True
 
     async def _end_stream(self) -> None:
+        if self._is_cut_off:  # By the session's close, with the rest of the reply already on its way.
+            self._recording.require_open()
         if not self._has_ended:
-            served = Served(self._response.status_code, _content_type(self._response), packed(self._passed_on))
+            served = Served(self.response.status_code, _content_type(self.response), packed(self._passed_on))
             await self._end(served, is_whole=self._reading.is_whole())
 
     async def _end(self, served: Served, *, is_whole: bool) -> None:
-        self._has_ended = True
+        self._mark_ended()
         if is_whole:
             self._on_reply(reply := self._reading.reply())
             self._recording.replied(self._called, reply, served, is_a_turn=self._call.is_a_turn)
         else:
             so_far = self._reading.broken()
-            self._recording.failed(self._called, "failed", Charge(so_far.usage, so_far.terms), so_far.text)
+            spent = Charge(so_far.usage, so_far.terms)
+            self._recording.failed(self._called, "failed", spent, so_far.text, received=self._reading.received)
         await self._recording.sync()
+
+    def _mark_ended(self) -> None:
+        self._has_ended = True
+        self._recording.streams.discard(self)
 
 
 def _content_type(response: httpx2.Response) -> str:

@@ -25,6 +25,7 @@ class GeminiReader(ReplyReader):
         self.served_by = event.get("modelVersion") or self.served_by
         self.raw_usage = event.get("usageMetadata") or self.raw_usage
         self.stop_reason = (event.get("promptFeedback") or {}).get("blockReason") or self.stop_reason
+        known = len(self.parts)
         for candidate in event.get("candidates") or ():
             self.grounded += [candidate] if candidate.get("groundingMetadata") else []
             place = candidate.get("index") or 0
@@ -32,7 +33,7 @@ class GeminiReader(ReplyReader):
             if not place:
                 self.parts += (candidate.get("content") or {}).get("parts") or ()
                 self.stop_reason = candidate.get("finishReason") or self.stop_reason
-        return ""
+        return self.grow("".join(part.get("text") or "" for part in self.parts[known:]))
 
     def is_whole(self) -> bool:
         return self.stop_reason is not None and all(self.finished.values())

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from contextlib import aclosing, suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -24,6 +24,9 @@ from rlmlog.runtime.session import arguments
 from rlmlog.runtime.session.http_log import Piece, RequestIndex, digest_of, pieces_of
 from rlmlog.runtime.session.model_calls import CallRules
 
+if TYPE_CHECKING:
+    from rlmlog.adapters.recording.live_calls import LiveCall
+
 
 class Served(NamedTuple):
     """A whole reply. `body` is text, bytes, or a packed stream."""
@@ -36,6 +39,8 @@ class Served(NamedTuple):
 class Recording:
     def __init__(self, journal: Journal, rules: CallRules) -> None:
         self._journal, self._state, self._rules = journal, journal.state, rules
+        self.streams: set[LiveCall] = set()
+        """Those that have not ended."""
         self._requests = RequestIndex()
         self._transcripts: defaultdict[str, ToldTurns] = defaultdict(ToldTurns)
         self._identities: dict[int, bytes] = {}
@@ -134,11 +139,17 @@ class Recording:
         self._end(self._rules.replied(called, reply, in_context=is_a_turn), called, served)
 
     def failed(
-        self, called: ModelCalled, outcome: CallOutcome, spent: Charge, error: str = "", served: Served | None = None
+        self,
+        called: ModelCalled,
+        outcome: CallOutcome,
+        spent: Charge,
+        error: str = "",
+        served: Served | None = None,
+        received: int = 0,
     ) -> None:
         """The caller has an error of its own to raise."""
         with suppress(StoreError):
-            self._end(self._rules.failed(called, outcome, spent, error), called, served)
+            self._end(self._rules.failed(called, outcome, spent, error, received), called, served)
 
     def waits_for_caller(self, called: ModelCalled, is_waiting: bool) -> None:
         self._rules.waits_for_caller(called, is_waiting)

@@ -10,6 +10,7 @@ from rlmlog.adapters.recording.apis import ModelRequest
 from rlmlog.adapters.recording.readers import UsageReader
 from rlmlog.core import missing
 from rlmlog.core.ports.provider import ProviderError, Reply
+from rlmlog.core.rules.compaction import CHARACTERS_PER_TOKEN
 from rlmlog.core.usage import UNKNOWN, Charge
 from rlmlog.core.vendor_usage import read_charges, with_tool_fees
 from rlmlog.runtime.session import arguments
@@ -36,10 +37,17 @@ class ReplyReading:
     def __init__(self, call: ModelRequest) -> None:
         self._call, self.reader = call, call.reader()
         self.problem: ProviderError | None = None
+        self._further_bytes = 0
+
+    @property
+    def received(self) -> int:
+        """The tokens that the content so far suggests."""
+        return (self.reader.size + self._further_bytes) // CHARACTERS_PER_TOKEN
 
     def take(self, data: str) -> None:
         try:
-            self.reader.take(data)
+            text = self.reader.take(data)
+            self._further_bytes += len(text.encode(errors="replace")) - len(text)
         except ProviderError as problem:
             if not isinstance(self.reader, UsageReader):  # Its replies may be sound or pictures.
                 self.problem = self.problem or problem

@@ -1,6 +1,9 @@
 """`rlmlog.Session`: the runtime's session, with a client that records at the wire."""
 
 import asyncio
+import functools
+import os
+from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, Literal, overload
 from weakref import WeakSet
 
@@ -9,6 +12,8 @@ from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.session.session import BaseSession
 
 if TYPE_CHECKING:
+    import ssl
+
     import httpx2
 
     from rlmlog.adapters.recording.recording import Recording
@@ -71,7 +76,10 @@ class Session(BaseSession):
 
         def way_out() -> httpx2.AsyncClient:
             if via is None and self._own_client is None:
-                self._own_client = httpx2.AsyncClient(limits=httpx2.Limits(max_connections=_CONNECTIONS))
+                self._own_client = httpx2.AsyncClient(
+                    limits=httpx2.Limits(max_connections=_CONNECTIONS),
+                    verify=_certificates(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")),
+                )
             return via or self._own_client  # type: ignore[return-value]
 
         speaker = self._state.agent(agent).id
@@ -94,8 +102,22 @@ class Session(BaseSession):
         return self._recording
 
     async def close(self, *, after_error: bool = False) -> None:
-        try:
+        async with AsyncExitStack() as closing:
+            if self._recording:
+                from anyio import CancelScope
+
+                closing.enter_context(CancelScope(shield=True))
+                if self._own_client:
+                    closing.push_async_callback(self._own_client.aclose)
+                for stream in list(self._recording.streams):
+                    stream.broke(GeneratorExit("the session closed before the stream's end"))
+                    closing.push_async_callback(stream.response.aclose)
             await super().close(after_error=after_error)
-        finally:
-            if self._own_client:
-                await self._own_client.aclose()
+
+
+@functools.cache
+def _certificates(*_variables: str | None) -> "ssl.SSLContext":
+    """Loading them holds up the event loop for 20 ms, and a web service opens a session for each request."""
+    import httpx2
+
+    return httpx2.create_ssl_context()

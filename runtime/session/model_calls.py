@@ -135,10 +135,13 @@ class CallRules:
         message.terms, message.guess = own.terms, own.guess
         yield from charge(agent, message)
 
-    def failed(self, called: ModelCalled, outcome: CallOutcome, spent: Charge, error: str = "") -> Rule:
+    def failed(
+        self, called: ModelCalled, outcome: CallOutcome, spent: Charge, error: str = "", received: int = 0
+    ) -> Rule:
+        """`received` is the tokens that had come, which a budget counts."""
         self._leave(called)
         body = Body(error[:_LONGEST_ERROR]) if error else NO_BODY
-        yield from charge(self._state.agents[called.agent], self._bills.ended(called, outcome, spent, body, 0))
+        yield from charge(self._state.agents[called.agent], self._bills.ended(called, outcome, spent, body, received))
 
 
 class CallBlock:

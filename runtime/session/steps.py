@@ -93,7 +93,7 @@ class Steps:
             body = _result(name, await work())
         except _Finished as late:
             journal.stage([StepEnded(agent=agent, step=name, outcome="ok", body=_result(name, late.result))])
-            raise asyncio.CancelledError from None
+            raise late.cancellation from None
         except Exception as error:
             await journal.commit(
                 also(error), [StepEnded(agent=agent, step=name, outcome="error", body=Body(error_text(error)))]
@@ -173,8 +173,9 @@ def _unknown(name: str, last: Event) -> OutcomeUnknown:
 class _Finished(BaseException):
     """The caller was cancelled, but a thread cannot be, and it has come to this result."""
 
-    def __init__(self, result: Any) -> None:
+    def __init__(self, result: Any, cancellation: asyncio.CancelledError) -> None:
         self.result = result
+        self.cancellation = cancellation  # An anyio scope catches only its own.
 
 
 @functools.cache
@@ -196,12 +197,12 @@ async def called(function: Callable[..., Any], args: tuple[Any, ...], kwargs: di
 async def _outlasting_cancellation(running: asyncio.Future[Any]) -> Any:
     try:
         return await asyncio.shield(running)
-    except asyncio.CancelledError:
+    except asyncio.CancelledError as cancellation:
         try:
             await until_done(running)
         finally:
             if not running.cancelled() and not running.exception() and not inspect.isawaitable(running.result()):
-                raise _Finished(running.result()) from None
+                raise _Finished(running.result(), cancellation) from None
         raise
 
 

@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Map
 from functools import partial
 from typing import Any
 
+from anyio import CancelScope
 from psycopg_pool import AsyncConnectionPool
 
 from rlmlog.core.errors import Displaced, NewerFormat, SessionLocked, StoreError
@@ -187,9 +188,11 @@ class PostgresStore(Store):
         pauses = iter(_CLAIM_PAUSES)
         while True:
             owner = await self._lease.show()
-            [(outcome,)] = await self.database.query(
-                "SELECT @.rlmlog_claim($1, $2, $3)", writer.session, writer.token, owner
-            )
+            # An anyio scope would leave the claim running on the server, where it could land after its release.
+            with CancelScope(shield=True):
+                [(outcome,)] = await self.database.query(
+                    "SELECT @.rlmlog_claim($1, $2, $3)", writer.session, writer.token, owner
+                )
             if outcome == "claimed":
                 return
             pause = _CLAIM_PAUSES[-1] if outcome == "returning" else next(pauses, None)

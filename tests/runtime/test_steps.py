@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from functools import partial
 
+import anyio
 import msgspec
 import pydantic
 import pytest
@@ -90,6 +91,19 @@ async def test_a_thread_that_outlasts_its_cancelled_caller_keeps_its_result(stor
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(session.step("pay", lambda: time.sleep(0.3) or "paid"), 0.1)
         assert await session.step("pay", lambda: "again") == "paid"
+
+
+async def test_that_result_is_kept_also_if_an_anyio_scope_cancels_the_whole_block(store):
+    def pay(scope, loop):
+        loop.call_soon_threadsafe(scope.cancel)
+        time.sleep(0.05)
+        return "paid " * 100_000  # Too large to be written on the event loop.
+
+    with anyio.CancelScope() as scope:
+        async with Session.open(store, "s") as session:
+            await session.step("pay", pay, scope, asyncio.get_running_loop())
+    async with Session.open(store, "s") as session:
+        assert scope.cancelled_caught and (await session.step("pay", str)).startswith("paid")
 
 
 async def test_a_type_that_cannot_be_kept_is_refused_before_the_step_has_effects(store):

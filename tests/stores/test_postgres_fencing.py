@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 
+import anyio
 import psycopg
 import pytest
 
@@ -220,3 +221,18 @@ async def test_a_refused_append_leaves_nothing_and_holds_no_lock(server, url):
         assert b"private".hex() not in str(refusal.value)
         assert server.sql(f"SELECT id FROM {store.schema}.rlmlog_sessions FOR UPDATE NOWAIT") == [("s",)]
         assert await store.sessions() == {}
+
+
+async def test_an_opening_that_an_anyio_scope_cancels_leaves_the_session_free(url, caplog):
+    async with open_store(url) as store, open_store(url) as other, Session.open(store, "busy"):
+        await (await Session.open(store, "s")).close()
+        with psycopg.connect(url.partition("?")[0]) as slow, anyio.move_on_after(0.1) as scope:
+            slow.execute(f"SELECT FROM {store.schema}.rlmlog_sessions WHERE id = 's' FOR UPDATE")
+            asyncio.get_running_loop().call_later(0.3, slow.rollback)
+            try:
+                await Session.open(store, "s")
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await asyncio.sleep(0.3)
+        async with Session.open(other, "s"):
+            assert scope.cancelled_caught and not caplog.records

@@ -10,6 +10,7 @@ from decimal import Decimal
 from itertools import count
 
 import anthropic
+import httpx2
 import openai
 import pytest
 
@@ -365,3 +366,29 @@ async def test_identical_calls_at_once_survive_every_crash(model):
             return await asyncio.gather(*(ask(client) for _ in range(3)))
 
     assert (await assert_recovers(vote)).crashes == 14
+
+
+@pytest.mark.parametrize("closes_the_stream", [True, False])
+async def test_a_budget_counts_the_text_of_a_stream_that_was_left(model, store, closes_the_stream):
+    model.script = lambda _: Answer(events=[{"choices": [{"delta": {"content": "語" * 2000}}]}] * 2, pace=0.3)
+    request = {"model": "gpt-4o-mini", "messages": [{"role": "user", "content": "Hi"}], "stream": True}
+    async with httpx2.AsyncClient() as shared:
+        async with Session.open(store, "s", max_total_tokens=1000) as session:
+            chunks = await sdk(model, session.http_client(via=shared)).chat.completions.create(**request)
+            await anext(chunks)
+            if closes_the_stream:
+                await chunks.close()
+        assert not shared._transport._pool.connections
+    async with Session.open(store, "s") as session:
+        with pytest.raises(errors.LimitReached, match=r"1,5\d\d tokens are used"):
+            await ask(sdk(model, session.http_client()))
+
+
+async def test_calls_that_start_together_tell_their_shared_turns_once(model, store):
+    shared = [{"role": role, "content": role} for role in ("system", "user", "assistant")]
+    async with Session.open(store, "s") as session:
+        client = sdk(model, session.http_client())
+        await asyncio.gather(*(ask(client, [*shared, {"role": "user", "content": text}]) for text in "abc"))
+        assert sorted(turn.text for turn in (await session.context("root"))[:6]) == sorted(
+            ["system", "user", "assistant", *"abc"]
+        )
