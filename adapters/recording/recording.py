@@ -43,11 +43,13 @@ class Recording:
         """Those that have not ended."""
         self._requests = RequestIndex()
         self._transcripts: defaultdict[str, ToldTurns] = defaultdict(ToldTurns)
-        self._identities: dict[int, bytes] = {}
-        """By seq, the requests that have no reply yet."""
+        self._unidentified: dict[int, tuple[str, str]] = {}
+        """The agents and paths of earlier runs' requests, by seq."""
         self._asked: set[bytes] = set()
-        self._replies: defaultdict[tuple[bytes, bool], deque[tuple[int, int]]] = defaultdict(deque)
-        """The seqs of earlier runs' requests and replies that are still unused, by identity and whether they are ok."""
+        self._unused: dict[int, tuple[int, bool]] = {}
+        """By the seq of an earlier run's request: that of its reply, if it is still unused, and whether it is ok."""
+        self._answered: defaultdict[tuple[bytes, bool], deque[int]] = defaultdict(deque)
+        """Those requests by identity and whether the reply is ok, in the order of the replies."""
         self._loading, self._is_loaded = asyncio.Lock(), False
 
     async def load(self) -> None:
@@ -73,18 +75,21 @@ class Recording:
     def _take_earlier(self, event: Event) -> None:
         self._take_turns([event])
         if isinstance(event, HttpRequested):
-            self._take_request(event)
-        elif isinstance(event, HttpReplied):
-            identity = self._take_reply(event)
-            if not event.erased:
-                self._replies[identity, event.status < 300].append((event.request, event.seq))
+            self._requests.add(event)
+            self._unidentified[event.seq] = event.agent, event.body.name
+        elif isinstance(event, HttpReplied) and not event.erased:
+            self._unused[event.request] = event.seq, event.status < 300
 
-    def _take_request(self, event: HttpRequested) -> None:
-        self._identities[event.seq] = identity = _identity(event.agent, event.body.name, self._requests.add(event))
-        self._asked.add(identity)
-
-    def _take_reply(self, event: HttpReplied) -> bytes:
-        return self._identities.pop(event.request)
+    def _identify(self, agent: str, path: str, digests: list[bytes]) -> bytes:
+        """Earlier runs' requests get their identities only once one may match, which a new piece rules out."""
+        identity = _identity(agent, path, digests)
+        if self._unidentified and self._requests.stored_in.keys() >= {*digests}:
+            earlier = {seq: _identity(*to, self._requests.digests(seq)) for seq, to in self._unidentified.items()}
+            self._unidentified.clear()
+            self._asked.update(earlier.values())
+            for request, (_, is_ok) in self._unused.items():
+                self._answered[earlier[request], is_ok].append(request)
+        return identity
 
     def keep_out(self, keys: Iterable[str]) -> None:
         """These are masked in all that the session records from now on."""
@@ -93,16 +98,18 @@ class Recording:
 
     async def earlier_reply(self, agent: str, call: ModelRequest, *, is_ok: bool = True) -> Served | None:
         """Each is given once, in the order of the log."""
-        identity = _identity(self._state.agent(agent).id, call.path, map(digest_of, self._pieces(call)))
-        if not (replies := self._replies.get((identity, is_ok))):
+        if not self._unused:
             return None
-        event = await self._journal.fetch(replies.popleft()[1])
+        identity = self._identify(self._state.agent(agent).id, call.path, [*map(digest_of, self._pieces(call))])
+        if not (requests := self._answered.get((identity, is_ok))):
+            return None
+        event = await self._journal.fetch(self._unused.pop(requests.popleft())[0])
         assert isinstance(event, HttpReplied)
         return Served(event.status, event.body.name, event.body.data)
 
     def next_unused(self) -> int | None:
         """The first request of an earlier run whose good reply has not been given again."""
-        return min((replies[0][0] for (_, is_ok), replies in self._replies.items() if is_ok and replies), default=None)
+        return min((request for request, (_, is_ok) in self._unused.items() if is_ok), default=None)
 
     def tell(self, agent: Agent, turns: Iterable[Turn]) -> Rule:
         """Adds those of a request's turns that the transcript does not have yet. They are ordered as by `turns_in`."""
@@ -116,7 +123,7 @@ class Recording:
         await self._rules.wait_for_room()
         agent, pieces = self._state.agent(name), self._pieces(call)
         digests = list(map(digest_of, pieces))
-        is_a_repeat = _identity(agent.id, call.path, digests) in self._asked
+        is_a_repeat = (identity := self._identify(agent.id, call.path, digests)) in self._asked
         told = self.tell(agent, turns_in(call.payload) if call.is_a_turn and not (is_a_repeat or call.is_told) else [])
         base, stored = self._requests.shortened(pieces, digests)
         called = ModelCalled(agent=agent.id, model=call.model, purpose=call.purpose)
@@ -127,7 +134,8 @@ class Recording:
             self._rules.started(called, len(call.body), call.limits),
             [requested],
         )
-        self._take_request(requested)
+        self._requests.add(requested)
+        self._asked.add(identity)
         try:
             await self._journal.sync()
         except BaseException:
@@ -167,7 +175,6 @@ class Recording:
         body = Body(name=served.content_type, data=served.body, binary=((),) * isinstance(served.body, bytes))
         replied = HttpReplied(agent=called.agent, request=called.seq + 1, status=served.status, body=body)
         self._journal.stage(ending, [replied])
-        self._take_reply(replied)
 
     def _pieces(self, call: ModelRequest) -> list[Piece]:
         pieces, secrets = pieces_of(call.body), self._journal.secrets

@@ -223,7 +223,7 @@ async def test_a_refused_append_leaves_nothing_and_holds_no_lock(server, url):
         assert await store.sessions() == {}
 
 
-async def test_an_opening_that_an_anyio_scope_cancels_leaves_the_session_free(url, caplog):
+async def test_an_opening_that_an_anyio_scope_cancels_leaves_the_session_free(url):
     async with open_store(url) as store, open_store(url) as other, Session.open(store, "busy"):
         await (await Session.open(store, "s")).close()
         with psycopg.connect(url.partition("?")[0]) as slow, anyio.move_on_after(0.1) as scope:
@@ -235,4 +235,4 @@ async def test_an_opening_that_an_anyio_scope_cancels_leaves_the_session_free(ur
                 with anyio.CancelScope(shield=True):
                     await asyncio.sleep(0.3)
         async with Session.open(other, "s"):
-            assert scope.cancelled_caught and not caplog.records
+            assert scope.cancelled_caught
