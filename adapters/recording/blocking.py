@@ -82,10 +82,10 @@ class Session(Facade[AsyncSession]):
     ) -> T:
         """The function runs in the calling thread."""
         load, name = steps.loader_for(function, returns), label(name, "a step's name")
-        is_due, outcome = concurrent.futures.Future[None](), concurrent.futures.Future[Any]()
+        is_due, outcome = concurrent.futures.Future[Any](), concurrent.futures.Future[Any]()
 
         async def work() -> Any:
-            is_due.set_result(None)
+            is_due.set_result(steps.enclosing.get())
             return await asyncio.wrap_future(outcome)
 
         running = asyncio.run_coroutine_threadsafe(
@@ -94,11 +94,14 @@ class Session(Facade[AsyncSession]):
         try:
             concurrent.futures.wait([is_due, running], return_when=concurrent.futures.FIRST_COMPLETED)
             if is_due.done():
+                outside = steps.enclosing.set(is_due.result())
                 try:
-                    result = function(*args, **kwargs)
+                    result = steps.called_here(function, args, kwargs)
                     outcome.set_result(asyncio.run(result) if asyncio.iscoroutine(result) else result)
                 except Exception as error:
                     outcome.set_exception(error)
+                finally:
+                    steps.enclosing.reset(outside)
             value: T = running.result()
             return value
         finally:

@@ -31,7 +31,7 @@ async def corrections(journal: Journal, bills: Mapping[int, Bill]) -> dict[int, 
     for seq, bill in bills.items():
         call = events.get(seq)
         if not isinstance(call, Metered) or (isinstance(call, Message) and call.role != "assistant"):
-            raise InvalidInput(f"event {seq!r} is not a model call: give the seq that record or record_usage returned")
+            raise InvalidInput(f"event {seq!r} is not a model call: give the seq that record or spend returned")
         if seq < state.forked_at:
             raise InvalidInput(f"event {seq} was paid for in session {state.forked_from}: correct it there")
         rules[seq] = correction(state, call, events.get(seq + 1) if call.more else None, bill)

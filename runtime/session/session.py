@@ -219,7 +219,7 @@ class BaseSession(Closing):
     async def correct(self, seq: int, usage: Usage, *, key: str | None = None) -> int:
         """Replace the usage of an earlier assistant message or call."""
         if type(seq) is not int:
-            raise InvalidInput(f"{seq!r:.40} is not a model call: give the seq that record or record_usage returned")
+            raise InvalidInput(f"{seq!r:.40} is not a model call: give the seq that record or spend returned")
         own, *others = charges_of(usage)
         if others:
             raise InvalidInput("this usage has the work of several models, and a correction is for one")

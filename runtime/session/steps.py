@@ -27,7 +27,8 @@ from rlmlog.stores.threads import until_done
 Loader = Callable[[Any], Any]
 Ending = Callable[[BaseException | None], Iterable[Event]]
 _MOST_THREADS = 256
-_enclosing: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("rlmlog steps", default=())
+enclosing: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("rlmlog steps", default=())
+"""The steps that this code runs inside."""
 
 
 class Steps:
@@ -50,7 +51,7 @@ class Steps:
         `also` gives further events for the commit that ends the work.
         """
         while running := self._running.get(name):
-            if running in _enclosing.get():
+            if running in enclosing.get():
                 raise InvalidInput(f"step {name!r} would wait for itself: give the step inside it another name")
             await running.wait()
         running = self._running[name] = asyncio.Event()
@@ -60,7 +61,7 @@ class Steps:
             returned.append(await work())
             return returned[0]
 
-        enclosing = _enclosing.set((*_enclosing.get(), running))
+        outside = enclosing.set((*enclosing.get(), running))
         try:
             last = await self._fetch(self._state.steps[name]) if name in self._state.steps else None
             if not (isinstance(last, StepEnded) and last.outcome == "ok"):
@@ -68,7 +69,7 @@ class Steps:
                     raise _unknown(name, last)
                 last = await self._attempt(self._state.agent(agent).id, name, noting, retry, also)
         finally:
-            _enclosing.reset(enclosing)
+            enclosing.reset(outside)
             self._running.pop(name).set()
         if last.erased and last.body.data is None:
             raise InvalidInput(f"step {name!r} has run, but its result was erased")
@@ -188,10 +189,18 @@ async def called(function: Callable[..., Any], args: tuple[Any, ...], kwargs: di
     """A function that is not async runs in a thread."""
     if inspect.iscoroutinefunction(function):
         return await function(*args, **kwargs)
-    work = functools.partial(contextvars.copy_context().run, function, *args, **kwargs)
+    work = functools.partial(contextvars.copy_context().run, called_here, function, args, kwargs)
     running = asyncio.get_running_loop().run_in_executor(_threads(os.getpid()), work)
     result = await _outlasting_cancellation(running)
     return await result if inspect.isawaitable(result) else result
+
+
+def called_here(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A future cannot hold a `StopIteration`, and would never end. A coroutine turns it into the same error."""
+    try:
+        return function(*args, **kwargs)
+    except StopIteration as error:
+        raise RuntimeError("the step's function raised StopIteration") from error
 
 
 async def _outlasting_cancellation(running: asyncio.Future[Any]) -> Any:

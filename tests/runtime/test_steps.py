@@ -137,6 +137,16 @@ def test_a_blocking_step_runs_in_the_callers_thread(tmp_path):
             session.step("bad", lambda: 1 / 0)
         with pytest.raises(errors.OutcomeUnknown):
             session.step("bad", int)
+        with pytest.raises(errors.InvalidInput, match="would wait for itself"):
+            session.step("same", lambda: session.step("same", int))
+        with pytest.raises(RuntimeError, match="StopIteration"):
+            session.step("empty", next, iter([]))
+
+
+async def test_a_thread_that_raises_stop_iteration_ends_its_step(store):
+    async with Session.open(store, "s") as session:
+        with pytest.raises(RuntimeError, match="StopIteration"):
+            await session.step("empty", next, iter([]))
 
 
 class Aliased(pydantic.BaseModel, strict=True):
