@@ -23,6 +23,7 @@ def bill_as_sent(call: CallBlock, exchanges: list[Exchange], settings: Settings)
     same = (one for one in reversed(exchanges) if reply and one.was_answered and _is_source(one, reply, name))
     own = next(same, None)
     call.further = [charge for one in exchanges if one is not own for charge in one.charges(settings)]
+    call.unbilled = sum((one.unbilled() for one in exchanges), NOTHING)
     if own is not None and reply is not None and own.is_billed_elsewhere:
         call.replied = None
     elif own is not None and reply is not None:
@@ -83,5 +84,6 @@ class ToolRequest:
     def _end(self, call: CallBlock, exchange: Exchange) -> None:
         *call.further, own = exchange.charges(self._session.journal.state.settings)
         call.replied, call.served_by = Reply(text="", usage=own.usage, terms=own.terms), own.model
+        call.unbilled = exchange.unbilled()
         with suppress(RlmlogError):  # The session has closed, and the call stays a lower bound.
             self._session.journal.stage(call.ending(None))

@@ -15,8 +15,9 @@ from rlmlog.adapters.recording.apis import ModelRequest, may_be_paid, model_requ
 from rlmlog.adapters.recording.replies import ReplyReading, charge_for_refusal, was_never_sent
 from rlmlog.adapters.recording.session import RECORDING_CLIENTS
 from rlmlog.core.ports.provider import Reply
+from rlmlog.core.rules.compaction import CHARACTERS_PER_TOKEN
 from rlmlog.core.settings import Settings
-from rlmlog.core.usage import NOTHING, SERVED_BY, Charge
+from rlmlog.core.usage import NOTHING, SERVED_BY, Charge, Usage
 from rlmlog.runtime.pricing.table import is_another_model
 from rlmlog.runtime.session.model_calls import current_call
 
@@ -86,7 +87,17 @@ class Exchange:
 
     def reply(self) -> Reply:
         """As far as it has come."""
-        body, reading = b"".join(self._chunks), ReplyReading(self.call)
+        return self._reply(ReplyReading(self.call))
+
+    def unbilled(self) -> Usage:
+        """The tokens that a budget counts beyond a lower bound, judged by the text that was sent and received."""
+        if self.is_billed_elsewhere or (usage := self._reply(reading := ReplyReading(self.call)).usage).complete:
+            return NOTHING
+        sent = 0 if usage.total_tokens > usage.output else len(self.call.body) // CHARACTERS_PER_TOKEN
+        return Usage(sent, max(reading.received - usage.output, 0))
+
+    def _reply(self, reading: ReplyReading) -> Reply:
+        body = b"".join(self._chunks)
         if self._error is not None and was_never_sent(self._error):
             return Reply(text="", usage=NOTHING)
         if self._response is not None and not self.was_answered:

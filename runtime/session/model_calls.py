@@ -19,6 +19,7 @@ from rlmlog.core.events import (
     CallOutcome,
     Event,
     Message,
+    Metered,
     ModelCalled,
     Rule,
     ToolCall,
@@ -155,6 +156,8 @@ class CallBlock:
         self.spent_in_vain = Charge(CUT_OFF)
         """What it cost if it ends in an error."""
         self.further: list[Charge] = []
+        self.unbilled = NOTHING
+        """The tokens that its requests seem to have used beyond what they state. Only budgets count them."""
         self.at_the_wire: list[Reply | None] = []
         """For each request that a recording client has billed meanwhile, its reply if it had one."""
         self.tells_its_turns = False
@@ -221,9 +224,17 @@ class CallBlock:
         return called
 
     def ending(self, error: BaseException | None) -> Rule:
-        called, self._called, rules = self._called, None, self._rules
+        called, self._called, journal = self._called, None, self._journal
         if called is None:
             return
+        for event in self._ending(called, error):
+            if self.unbilled.total_tokens and isinstance(event, Metered) and event.call == called.seq:
+                priced, _ = price(self.unbilled, event.model, journal.now, journal.state.settings, None)
+                event.guess = replace(self.unbilled, cost_usd=priced.cost_usd)
+            yield event
+
+    def _ending(self, called: ModelCalled, error: BaseException | None) -> Rule:
+        rules = self._rules
         yield from rules.further(self._journal.state.agents[called.agent], self.further, called.model)
         if self._was_billed_at_the_wire(error):
             yield from rules.passed_over(called)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 from openai import OpenAI
@@ -131,3 +132,13 @@ async def test_a_run_is_known_by_its_task_and_not_by_its_place(server):
             with durable(session, "order"):
                 assert [(await agent.run(task)).output for task in order] == [f"{task}: {task}" for task in order]
     assert len(server.requests) == 3
+
+
+async def test_a_budget_counts_what_was_sent_and_received_in_a_stream_that_broke(server):
+    server.script = lambda _: Answer(events=[{"choices": [{"index": 0, "delta": {"content": "word" * 600}}]}])
+    async with Session.open(rlmlog.open_store("memory:"), "s", max_total_tokens=1000) as session:
+        with durable(session, "first"), suppress(Exception):
+            async with shop(server).run_stream("word" * 600) as run:
+                await run.get_output()
+        with durable(session, "second"), pytest.raises(errors.LimitReached, match=r"1,2\d\d tokens are used"):
+            await shop(server).run("tea")
