@@ -170,9 +170,15 @@ class Journal(Closing):
             await self.writer.remove()
 
     async def close(self, *, save_caches: bool = True) -> None:
-        if self._closed:
-            return
-        self._closed = True
+        from anyio import CancelScope
+
+        if not self._closed:
+            self._closed = True
+            # When a web server's client leaves, an anyio scope cancels every await, and so would drop the last commits.
+            with CancelScope(shield=True):
+                await self._close(save_caches)
+
+    async def _close(self, save_caches: bool) -> None:
         try:
             with contextlib.suppress(StoreError):
                 await self.sync()

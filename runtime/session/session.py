@@ -99,16 +99,12 @@ class BaseSession(Closing):
 
     async def close(self, *, after_error: bool = False) -> None:
         """Open tool calls wait for the next writer. `after_error`, only those do that already waited for this one."""
-        from anyio import CancelScope
-
-        # When a web server's client leaves, an anyio scope cancels every await, and so would drop the last commits.
-        with CancelScope(shield=True):
-            try:
-                with suppress(StoreError):
-                    waiting = opening.suspend(self._state, self._inherited_tools if after_error else None)
-                    self.journal.stage(self._call_rules.abandoned(), waiting)
-            finally:
-                await self.journal.close()
+        try:
+            with suppress(StoreError):
+                waiting = opening.suspend(self._state, self._inherited_tools if after_error else None)
+                self.journal.stage(self._call_rules.abandoned(), waiting)
+        finally:
+            await self.journal.close()
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
