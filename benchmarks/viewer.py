@@ -107,7 +107,7 @@ def browser_page():
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(viewport={"width": 1400, "height": 900})
         page.add_init_script(COUNTING)
-        page.set_default_timeout(300_000)
+        page.set_default_timeout(90_000)
         yield page
 
 

@@ -29,7 +29,7 @@ Places = Iterator[tuple[int, int, int]]
 """Events: the seq of each, and the bytes of the log at which its line should start and end."""
 MOST_BYTES = 512 * 2**20
 _OVERHEAD_BYTES, _SHORT_BYTES = 500, 8192
-_SESSIONS_A_STEP = 2000
+_SESSIONS_A_STEP, _EVENTS_A_STEP = 2000, 32
 _ONLY_WORDS = bytes(byte if byte > 127 or chr(byte).isalnum() or byte == ord("_") else 32 for byte in range(256))
 # The order is of an expression, or the database would walk the whole index of that column for a few rows.
 _CHANGED = f"""SELECT id, updated_at, events, CASE WHEN damage = '' AND behind = 0 THEN indexed_head ELSE '' END
@@ -210,6 +210,8 @@ class SearchIndex:
                     line_ends.append(line_ends[-1] + len(line) + 1)
                     words.update(piece.translate(_ONLY_WORDS).split())
                     head = split(line)[1].decode()
+                    if not event.seq % _EVENTS_A_STEP:
+                        await asyncio.sleep(0)
                 if len(ends) > last:
                     break
         text = _Text(head, b"".join(pieces), ends, line_ends, b" ".join([text.vocabulary, *words]))

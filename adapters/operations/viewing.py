@@ -39,6 +39,8 @@ _NEARBY_EVENTS = 1000
 _FIRST_CHARACTERS = 4000
 _SEARCH_SECONDS, _MOST_MATCHES = 0.03, 60
 _WAIT_SECONDS = 0.02
+# Data is shown with other punctuation than it is stored with, but words and the spaces between them stay as they are.
+_AS_STORED = re.compile(r"[^\W_]+(?: +[^\W_]+)*")
 # A line with one of these may show any word: it is escaped, or colour codes part its letters.
 _DISGUISES = [*DISGUISES, STORED_ESCAPE]
 
@@ -117,13 +119,10 @@ class SessionView:
                 raise StoreError(f"session {self.session} changed while it was being read: ask again")
             await asyncio.sleep(_WAIT_SECONDS)
 
-    async def _fetch(self, seqs: Iterable[int]) -> dict[int, Event]:
-        with at_priority(Priority.BRIEF):
-            return await reading.fetch(self.store, self.session, seqs)
-
     async def heading(self) -> dict[str, object]:
         first = self.state.first_prompt
-        title = text_of((await self._fetch([first]))[first]) if first else ""
+        with at_priority(Priority.BRIEF):
+            title = text_of((await reading.fetch(self.store, self.session, [first]))[first]) if first else ""
         return heading(self.store.location, self.session, self.state, self.outline, self.history, title, self.damage)
 
     async def tree(self, at: int) -> dict[str, object]:
@@ -163,7 +162,8 @@ class SessionView:
             seqs.add(keep)
         starts = start == 0 and outline.first == 1
         ends = end == len(rows) and outline.last >= self.state.seq and (self.is_read or self._ahead is not None)
-        entries = await self.worded([(agent, one) for one in sorted(seqs)], outline)
+        with at_priority(Priority.BRIEF):
+            entries = await self.worded([(agent, one) for one in sorted(seqs)], outline)
         return {"agent": agent, "entries": entries if whole else [*map(_cut, entries)], "starts": starts, "ends": ends}
 
     def _checked(self, seq: int) -> int:
@@ -188,7 +188,7 @@ class SessionView:
         events: dict[int, Event] = {}
         wanted = {seq for _, seq in rows}
         while wanted:
-            events |= (found := await self._fetch(wanted))
+            events |= (found := await reading.fetch(self.store, self.session, wanted))
             wanted = {seq for event in found.values() for seq in needs(outline, event)} - events.keys()
         wording = Wording(self.state, outline, self.history, events)
         return [wording.entry(agent, seq) for agent, seq in rows]
@@ -201,7 +201,7 @@ class SessionView:
         if not 0 < len(text) <= LONGEST_QUERY:
             raise InvalidInput(f"give a text of 1 to {LONGEST_QUERY:,} characters to search for")
         await self._reach(after + 1)
-        words = sorted(re.findall(r"[^\W_]+", text), key=len, reverse=True)
+        words = sorted(_AS_STORED.findall(text), key=len, reverse=True)
         last, seqs, deadline = self.outline.last, list[int](), time.monotonic() + _SEARCH_SECONDS
         async with aclosing(self.store.read(self.session, after + 1)) as batches:
             async for lines in batches:
@@ -216,7 +216,7 @@ class SessionView:
                     break
             else:
                 after = last
-        found = await self._fetch(filter(None, seqs))
+        found = await reading.fetch(self.store, self.session, filter(None, seqs))
         rows = [*dict.fromkeys(row for event in found.values() for row in self._showing(event))]
         pattern = re.compile(re.escape(text), re.IGNORECASE)
         entries = zip(rows, await self.worded(rows), strict=True)

@@ -39,6 +39,7 @@ INDEXES = {
     "by_origin": "sessions (origin)",
     "by_behind": "sessions (id, stamp) WHERE behind = 1",
     "by_no_stamp": "sessions (id, stamp) WHERE stamp = ''",
+    "by_lower_bound": "sessions (id) WHERE complete = 0",
     "by_doubt": "sessions (id) WHERE damage <> '' OR unsettled = 1",
 }
 """Each database adds its own for listings, labels and days: PostgreSQL's cannot hold a long text."""

@@ -30,7 +30,7 @@ NOT_SUMMARISED = {"projections/calls.py", "projections/residency.py"}
 CACHES = {
     "SNAPSHOTS": (SNAPSHOTS, FOLDS | STATE, {1: "cae47c685946", 4: "14dfdc0bd93c"}),
     "SUMMARIES": (SUMMARIES, (FOLDS - NOT_SUMMARISED) | STATE | SUMMARY, {2: "61898d82c058", 6: "e4c9c9af28d3"}),
-    "CATALOGUE": (CATALOGUE, (FOLDS - NOT_SUMMARISED) | STATE | SUMMARY | ROWS, {1: "abd875ff6854", 2: "faf7569ea21e"}),
+    "CATALOGUE": (CATALOGUE, (FOLDS - NOT_SUMMARISED) | STATE | SUMMARY | ROWS, {1: "abd875ff6854", 2: "1b1f14718c27"}),
 }
 
 
