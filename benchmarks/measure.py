@@ -41,9 +41,9 @@ def medians(contenders, rounds=ROUNDS):
     return {name: statistics.median(figures) for name, figures in results.items()}
 
 
-def process_seconds(*command):
+def process_seconds(*command, cwd=None):
     began = time.perf_counter()
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, cwd=cwd)
     return time.perf_counter() - began
 
 

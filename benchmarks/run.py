@@ -8,9 +8,10 @@ from functools import partial
 from pathlib import Path
 
 import psutil
+from commands import commands
 from kernels import kernels
 from log import many_writers, message_sizes, one_writer, replaying
-from scale import commands, memory, million_events, shapes, start_up
+from scale import memory, million_events, shapes, start_up
 from sub_calls import sub_calls
 
 

@@ -191,32 +191,3 @@ def start_up():
     for name, command in commands.items():
         taken = seconds(*command)
         report(name, f"{taken:.3f} s", f"target 0.2: {verdict(taken < 0.2)}")
-
-
-def commands():
-    print("Every command on one session, as whole processes: 1,000 events, 100,000 events")
-    rows = {}
-    for events in (1000, 100_000):
-        with scratch() as directory:
-            asyncio.run(fill(store := f"jsonl:{directory}/store", events))
-            for words in (
-                "ls",
-                "usage",
-                "tree s",
-                f"tree s --at {events // 2}",
-                "verify s",
-                "replay s",
-                "replay s --json",
-                "replay s --text nowhere",
-                *(f"export s --format {form} -o {directory}/out" for form in ("csv", "atif", "otlp", "html")),
-                f"copy s --to {directory}/copy.db",
-                "fork s --as branch",
-                "redact branch --text Delegating",
-                "rm branch --yes",
-            ):
-                label = (
-                    words.partition(f" {directory}")[0].replace(f"--at {events // 2}", "--at HALF").removesuffix(" -o")
-                )
-                rows.setdefault(label, []).append(process_seconds(RLMLOG, *words.split(), "--store", store))
-    for label, (small, large) in rows.items():
-        report(label, f"{small:.2f} s, {large:.2f} s")

@@ -67,7 +67,8 @@ SESSION_STEPS = {
 }
 # No two rounds ask the same, so nothing that was kept of one helps the next.
 STORE_STEPS = {
-    "overview of a period": "location.hash = `#/?since=2026-01-${10 + n}`",
+    "overview of a month": "location.hash = `#/?since=2026-03-${10 + n}&until=2026-04-${10 + n}`",
+    "overview of nine months": "location.hash = `#/?since=2026-01-${10 + n}`",
     "overview of a project": "location.hash = `#/?label=project=p${n}`",
     "overview by a label of 2,000 values": "location.hash = `#/?by=label:user&since=2026-01-${10 + n}`",
     "a bar's sessions": "location.hash = `#/sessions?spent=1&label=project=p${n}&since=2026-01-20&until=2026-01-20`",
