@@ -22,7 +22,7 @@ def readable(text: str) -> str:
 
 
 def one_line(text: str, width: int) -> str:
-    line = safe(" ".join(text[: 4 * width].split()))
+    line = safe(" ".join(text.split(maxsplit=width + 1)[: width + 1])[: width + 1])
     return line if len(line) <= width else line[: width - 1] + "…"
 
 
