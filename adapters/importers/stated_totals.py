@@ -18,6 +18,10 @@ def paid_replies(agents: Iterable[SourceAgent]) -> list[ReplyStep]:
     return [step for agent in agents for step in agent.steps if isinstance(step, ReplyStep) and step.usage is not None]
 
 
+def spent(replies: Iterable[ReplyStep]) -> Usage:
+    return total(reply.usage for reply in replies if reply.usage)
+
+
 def dollars_beyond(stated: float | None, replies: list[ReplyStep], sign: int = 1) -> Decimal | None:
     """By how much a stated cost exceeds that of the calls at list prices or, with a `sign` of -1, falls short of it.
 

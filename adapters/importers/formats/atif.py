@@ -1,6 +1,7 @@
 """Imports ATIF 1.x: one JSON document for each agent, with children embedded or in files beside it."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -10,7 +11,7 @@ from msgspec import Struct
 from rlmlog.adapters.importers import source_files
 from rlmlog.adapters.importers.formats.atif_extras import has_failed, workplace_of
 from rlmlog.adapters.importers.formats.atif_metrics import Metrics, charge, final_charge
-from rlmlog.adapters.importers.stated_totals import dollars_beyond, paid_replies
+from rlmlog.adapters.importers.stated_totals import dollars_beyond, paid_replies, spent
 from rlmlog.adapters.importers.steps import (
     CompactionStep,
     Content,
@@ -76,6 +77,8 @@ class _Step(Struct):
     is_copied_context: bool | None = False
     llm_call_count: Count = None
     extra: dict[str, Any] | None = None
+    rlmlog_repeats: int = 0
+    """How many earlier steps have its number, time and source. Its document sets this."""
 
     @property
     def results(self) -> list[_Result]:
@@ -92,7 +95,8 @@ class _Step(Struct):
     @property
     def key(self) -> str:
         """The step's id for a repeated import. It leaves out the text, so that an edited step is not a new one."""
-        return digest((self.step_id, moment(self.timestamp), self.source))[:8]
+        key = digest((self.step_id, moment(self.timestamp), self.source))[:8]
+        return f"{key}+{self.rlmlog_repeats}" if self.rlmlog_repeats else key
 
 
 def _prompt_tokens(step: _Step) -> int | None:
@@ -117,6 +121,13 @@ class _Document(Struct):
     continued_trajectory_ref: str | None = None
     subagent_trajectories: "list[_Document] | None" = None
     extra: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        seen: Counter[object] = Counter()
+        for step in self.steps:
+            identity = step.step_id, step.timestamp, step.source
+            step.rlmlog_repeats = seen[identity]
+            seen[identity] += 1
 
     def marks(self, counted: bool = True) -> list[object]:
         return [
@@ -256,9 +267,12 @@ class _Reader:
         below, segment = [], 0
         while True:
             self._paths.add(path)
-            embedded = {
-                child.trajectory_id or str(n): child for n, child in enumerate(document.subagent_trajectories or ())
-            }
+            embedded: dict[str, _Document] = {}
+            for number, child in enumerate(document.subagent_trajectories or ()):
+                id = child.trajectory_id or str(number)
+                while id in embedded:
+                    id += f"+{number}"
+                embedded[id] = child
             for step in document.steps:
                 if not (segment and step.is_copied_context):
                     below += self._step(agent, step, f"{agent.id}/{segment}/{step.key}", embedded, path)
@@ -266,7 +280,9 @@ class _Reader:
                 below += self._child(agent, _Reference(id), embedded, path, SourceAgent())
             following = self._open(agent, path, document.continued_trajectory_ref)
             if following is None:
-                if (status := (document.extra or {}).get("status")) in ("done", "failed", "cancelled", "deleted"):
+                status: Any = (document.extra or {}).get("status")
+                # A deleted child's trajectory may be imported alone, and a root cannot be deleted.
+                if status in ("done", "failed", "cancelled") or (status == "deleted" and agent.parent):
                     agent.steps.append(EndStep(f"{agent.id}/{len(agent.steps)}/{status}", "", status))
                 return self._reconcile(agent, document.final_metrics, total(below), path)
             (document, path), segment = following, segment + 1
@@ -348,8 +364,7 @@ class _Reader:
 
         `final_metrics` may or may not include the children, so it is billed only if no step has any usage.
         """
-        replies = [step for step in agent.steps if isinstance(step, ReplyStep) and step.usage is not None]
-        own = total(reply.usage for reply in replies if reply.usage)
+        own = spent(replies := paid_replies([agent]))
         (stated, terms, *_), known = final_charge(totals), own + below
         is_all = bool(stated.total_tokens and not known.total_tokens)
         # Without usage it takes back what an earlier import billed, before the steps had theirs.

@@ -101,3 +101,25 @@ async def test_editing_a_step_does_not_count_it_again(auditor, tmp_path):
     for text in ("the word is swordfish", "the word is gone"):
         await auditor.load(write(tmp_path / "t.json", trajectory(paid(100), {**paid(5), "message": text})))
     assert [*auditor.inputs.values()] == [105]
+
+
+async def test_a_deleted_child_can_be_imported_without_its_parent(auditor, tmp_path):
+    tree = await auditor.load(write(tmp_path / "t.json", trajectory(paid(100), extra={"status": "deleted"})))
+    assert (tree.total.input, tree.status) == (100, "unknown")
+
+
+async def test_embedded_children_that_share_an_id_are_all_billed(auditor, tmp_path):
+    embedded = [trajectory(paid(tokens), trajectory_id="in") for tokens in (20, 3)]
+    step = paid(100, {"trajectory_id": "in"})
+    tree = await auditor.load(write(tmp_path / "t.json", trajectory(step, subagent_trajectories=embedded)))
+    assert (tree.total.input, sorted(child.total.input for child in tree.children)) == (123, [3, 20])
+
+
+async def test_steps_that_share_a_number_are_all_kept_and_billed_once(auditor, tmp_path):
+    steps = []
+    for tokens in (20, 300, 1):
+        steps += [{"source": "user", "message": f"ask {tokens}"}, {"source": "agent", "message": "", **paid(tokens)}]
+        document = trajectory() | {"steps": [{**step, "step_id": 1} for step in steps]}
+        await auditor.load(write(tmp_path / "t.json", document))
+    asked = [event.text for event in await auditor.events("message") if event.role == "user"]
+    assert ([*auditor.inputs.values()], asked) == ([321], ["ask 20", "ask 300", "ask 1"])
