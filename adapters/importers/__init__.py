@@ -1,1 +1,1 @@
-"""Other agents' transcripts. Each format's module translates into `form`, and `builder` writes the session."""
+"""Other agents' transcripts. Each format's module translates into `steps`, and `builder` writes the session."""

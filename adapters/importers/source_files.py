@@ -200,6 +200,12 @@ def records(path: str, limit: int | None = _HEAD_LINES) -> Iterator[dict[str, An
 def keep(agent: SourceAgent, key: str, at: str, kind: str, line: bytes, place: str, is_known: bool = False) -> None:
     """Keep a line that is no part of the conversation. If it has token counts, they may be spend that is left out."""
     agent.steps.append(NoteStep(key, at, label(kind), plain(decode(line, _ANYTHING))))
-    if not is_known and has_usage(line):
+    if not is_known:
+        report_usage(agent, key, kind, line, place)
+
+
+def report_usage(agent: SourceAgent, key: str, kind: str, line: bytes, place: str) -> None:
+    """For a line of an unknown kind: token counts in it are a gap."""
+    if has_usage(line):
         problem = f"{place}: this line has token counts, and is of a kind that rlmlog does not know"
         agent.gap(key, f"{missing.UNKNOWN_LINE}:{label(kind)}", problem)

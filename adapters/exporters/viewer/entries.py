@@ -190,7 +190,7 @@ class Wording:
 
     def _result(self, entry: Entry, result: events.ToolResult) -> None:
         entry.kind, entry.failed = "tool", result.outcome != "ok"
-        entry.title = f"{'Late result' if isinstance(result, events.LateToolResult) else 'Result'}"
+        entry.title = "Late result" if isinstance(result, events.LateToolResult) else "Result"
         entry.parts = text_parts("code", text_of(result)) + data_parts(result)
         tool, took = self._outline.tool_of(result.seq), ""
         if tool and (call := self._call(tool)):

@@ -8,7 +8,7 @@ from msgspec import Struct
 from rlmlog.adapters.importers import source_files
 from rlmlog.adapters.importers.formats import copilot_cli_home
 from rlmlog.adapters.importers.formats.copilot_cli_calls import NANO_UNITS_A_DOLLAR, CopilotMeter, whole
-from rlmlog.adapters.importers.stated_totals import dollars_beyond, paid_replies
+from rlmlog.adapters.importers.stated_totals import dollars_beyond, paid_replies, spent
 from rlmlog.adapters.importers.steps import (
     CompactionStep,
     Content,
@@ -68,10 +68,6 @@ def read(source: Source) -> Transcript:
     agents = session.finish(copilot_cli_home.stored_tokens(source))
     title = copilot_cli_home.title(source) or session.title
     return Transcript(agents, [_POOLED] * session.meter.is_pooled, title=title, workplace=session.first_workplace)
-
-
-def _tokens(replies: list[ReplyStep]) -> int:
-    return sum(reply.usage.total_tokens for reply in replies if reply.usage)
 
 
 class _Session:
@@ -272,7 +268,7 @@ class _Session:
                     f"no shutdown states the input of {unpaid:,} of its calls: it is running, was killed or rewound"
                 )
                 thread.agent.gap("input", missing.IN_USAGE, f"{self._path}: {problem}")
-            if self._api_calls and (excess := thread.stated_tokens - _tokens(own)) > 0:
+            if self._api_calls and (excess := thread.stated_tokens - spent(own).total_tokens) > 0:
                 exceeds("agent", f"this sub-agent's total has {excess:,} tokens", thread.agent)
         for api_call, (key, place) in self._side_calls.items():
             if api_call not in self._api_calls:
@@ -283,7 +279,7 @@ class _Session:
         replies = paid_replies(agents)
         if self.meter.unexplained:
             exceeds("shutdown", f"its shutdowns state {self.meter.unexplained:,} tokens")
-        if (excess := stored_tokens - _tokens([reply for reply in replies if not reply.is_forked])) > 0:
+        if (excess := stored_tokens - spent(reply for reply in replies if not reply.is_forked).total_tokens) > 0:
             exceeds("store", f"session-store.db has {excess:,} tokens")
         if dollars := dollars_beyond(self._nano_units / NANO_UNITS_A_DOLLAR, replies):
             exceeds("cost", f"its AI credits come to ${dollars:.4f}")

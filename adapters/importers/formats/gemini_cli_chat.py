@@ -223,6 +223,4 @@ class ChatHistory:
 
     def _unknown(self, kind: str, record: dict[str, Any], id: str = "") -> None:
         self._note(id := id or self.agent.key(label(kind)), kind, record)
-        if source_files.has_usage(msgspec.json.encode(record)):
-            problem = f"{self._place}: this line has token counts, and is of a kind that rlmlog does not know"
-            self.agent.gap(self.key(id), f"{missing.UNKNOWN_LINE}:{label(kind)}", problem)
+        source_files.report_usage(self.agent, self.key(id), kind, msgspec.json.encode(record), self._place)

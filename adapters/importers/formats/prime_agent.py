@@ -1,7 +1,6 @@
 """Imports Prime Agent and pi, formats 1 to 3: one file for each agent, with each child in a `sub-*` folder."""
 
 from collections import Counter
-from collections.abc import Iterable
 from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
@@ -12,7 +11,7 @@ from msgspec.structs import replace
 
 from rlmlog.adapters.importers import source_files
 from rlmlog.adapters.importers.formats import prime_agent_home
-from rlmlog.adapters.importers.stated_totals import paid_replies
+from rlmlog.adapters.importers.stated_totals import paid_replies, spent
 from rlmlog.adapters.importers.steps import (
     CompactionStep,
     Content,
@@ -348,10 +347,6 @@ class _Reader:
         return ids
 
 
-def _spent(replies: Iterable[ReplyStep]) -> Usage:
-    return total(reply.usage for reply in replies if reply.usage)
-
-
 def _compare_attributions(readers: list[_Reader]) -> None:
     """A parent states some of what its children spent, so their files cannot hold less."""
     below: Counter[str] = Counter()
@@ -360,7 +355,7 @@ def _compare_attributions(readers: list[_Reader]) -> None:
         if (excess := reader.stated_of_children - below[agent.id]) > 0 and below.get(agent.id) is not None:
             problem = f"{reader.path}: it states {excess:,} more tokens for its children than their files have"
             agent.gap("stated", missing.STATED_TOTAL, problem)
-        below[agent.parent or ""] += below[agent.id] + _spent(paid_replies([agent])).total_tokens
+        below[agent.parent or ""] += below[agent.id] + spent(paid_replies([agent])).total_tokens
 
 
 def _shortfall(readers: list[_Reader]) -> list[str]:
@@ -370,9 +365,9 @@ def _shortfall(readers: list[_Reader]) -> list[str]:
     """
     root, children = readers[0], [reader for reader in readers if reader.agent.parent == ROOT]
     branch = root.branch()
-    on_branch = _spent(reply for id, reply in root.replies.items() if id in branch)
+    on_branch = spent(reply for id, reply in root.replies.items() if id in branch)
     stated = total([on_branch, *(usage for id in branch for usage in root.attributed.get(id, ()))])
-    real = total(_spent(reader.replies.values()) for reader in readers)
+    real = total(spent(reader.replies.values()) for reader in readers)
     deeper = (reader for reader in readers[1:] if reader.agent.parent not in (None, ROOT))
 
     def size(usage: Usage) -> Decimal:
@@ -385,9 +380,9 @@ def _shortfall(readers: list[_Reader]) -> list[str]:
         return []
     short = size(real) - size(stated)
     causes = {
-        "grandchildren and their descendants": size(total(_spent(reader.replies.values()) for reader in deeper)),
-        "children's failed or aborted calls": size(total(_spent(reader.failed) for reader in children)),
-        "abandoned branches": size(_spent(root.replies.values())) - size(on_branch),
+        "grandchildren and their descendants": size(total(spent(reader.replies.values()) for reader in deeper)),
+        "children's failed or aborted calls": size(total(spent(reader.failed) for reader in children)),
+        "abandoned branches": size(spent(root.replies.values())) - size(on_branch),
     }
     causes["calls that a child never reported, as after it was reloaded"] = short - sum(causes.values())
     named = "; ".join(f"{cause} ({amount(part)})" for cause, part in causes.items() if part > short / 1000)
