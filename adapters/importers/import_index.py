@@ -9,6 +9,7 @@ from contextlib import aclosing
 
 from msgspec import Struct
 
+from rlmlog.adapters.importers.steps import repeated_key
 from rlmlog.core import missing
 from rlmlog.core.events import ROOT, Compacted, Event, Gap, Message, Metered, ToolResult, UsageCorrected
 from rlmlog.core.ports.store import Store
@@ -41,6 +42,7 @@ class ImportedReply(Struct, gc=False):
 class ImportIndex(Struct):
     replies: dict[str, ImportedReply] = {}
     by_seq: dict[int, ImportedReply] = {}
+    repeats: dict[str, int] = {}
     tool_calls: dict[tuple[str, str], int] = {}
     gaps: dict[str, Gap] = {}
     """Those that are still open."""
@@ -84,6 +86,10 @@ def add_to_index(index: ImportIndex, event: Event) -> None:
         if key not in (COPY, FROM_COPY):
             reply.own = Bill(event.usage, event.terms, event.rates)
     elif isinstance(event, Metered) and rest:
+        if isinstance(event, Message) and key in index.replies and index.replies[key].parts == int(rest[0]):
+            # Release 0.1.0 gave one key to all ATIF steps that share a number.
+            index.repeats[key] = index.repeats.get(key, 0) + 1
+            key = repeated_key(key, index.repeats[key])
         own = Bill(event.usage, event.terms, event.rates)
         first = ImportedReply(key, event.agent, event.seq, event.at, rest[1] if rest[1:] else key, own, event.usage)
         first.is_forked = len(rest) > 2

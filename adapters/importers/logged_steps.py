@@ -71,7 +71,8 @@ class LoggedSteps:
         add_to_index(self.index, event)
         if isinstance(event, Message | ToolResult | Custom | Compacted | MessageSent) and event.key:
             event.body, event.hash = self._spool.body(event.body), ""
-            self.events.setdefault(key := event.key.partition(" ")[0], []).append(event)
+            reply = self.index.by_seq.get(event.seq)
+            self.events.setdefault(key := reply.key if reply else event.key.partition(" ")[0], []).append(event)
             if isinstance(event, Message) and event.role == "assistant":
                 self._last_replies[event.agent] = key
             if gap_key(event.agent, MISSING) in self.index.gaps:

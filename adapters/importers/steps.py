@@ -221,3 +221,8 @@ class Source(Struct):
     def link(self) -> str:
         """What ties it to the session whose calls it may repeat."""
         return self.fork_of or (CALL_LINK + self.first_call[0] if self.first_call else "")
+
+
+def repeated_key(key: str, repeats: int) -> str:
+    """For a step whose key so many earlier ones have."""
+    return f"{key}+{repeats}" if repeats else key

@@ -23,6 +23,7 @@ from rlmlog.adapters.importers.steps import (
     SourceAgent,
     SourceFile,
     Transcript,
+    repeated_key,
 )
 from rlmlog.adapters.importers.values import (
     Count,
@@ -95,8 +96,7 @@ class _Step(Struct):
     @property
     def key(self) -> str:
         """The step's id for a repeated import. It leaves out the text, so that an edited step is not a new one."""
-        key = digest((self.step_id, moment(self.timestamp), self.source))[:8]
-        return f"{key}+{self.rlmlog_repeats}" if self.rlmlog_repeats else key
+        return repeated_key(digest((self.step_id, moment(self.timestamp), self.source))[:8], self.rlmlog_repeats)
 
 
 def _prompt_tokens(step: _Step) -> int | None:
@@ -125,7 +125,7 @@ class _Document(Struct):
     def __post_init__(self) -> None:
         seen: Counter[object] = Counter()
         for step in self.steps:
-            identity = step.step_id, step.timestamp, step.source
+            identity = step.step_id, moment(step.timestamp), step.source
             step.rlmlog_repeats = seen[identity]
             seen[identity] += 1
 
