@@ -14,13 +14,24 @@ from typing import Any
 from msgspec.structs import replace
 
 from rlmlog.core import missing
-from rlmlog.core.usage import EXACT, FREE, HOURLY_WRITES, MAX_TOKENS, SERVED_BY, SUMMED, UNKNOWN, Charge, Terms, Usage
+from rlmlog.core.usage import (
+    EXACT,
+    FREE,
+    HOURLY_WRITES,
+    MAX_TOKENS,
+    PRICE_SETTINGS,
+    SERVED_BY,
+    SUMMED,
+    UNKNOWN,
+    Charge,
+    Terms,
+    Usage,
+)
 
 _MOST_NAMED_FIELDS = 5
 _MOST_TOKENS = MAX_TOKENS // 4
 _MONEY_STEP = Decimal("1e-12")
 _ORDINARY = frozenset({"standard", "default", "auto", "on_demand", "global", "not_available"})
-_SETTINGS = ("service_tier", "speed", "inference_geo")
 _VERTEX_TIER = "extra_properties.google.traffic_type"
 _OTHER_MODELS_WORK = {"advisor_message": "advisor", "compaction": "compaction"}
 # LangChain repeats each count under the name of its service tier.
@@ -132,7 +143,7 @@ class _Fields:
                 terms[_FURTHER_COUNTS[path]] = count
         if self.left.get(_VERTEX_TIER) == "ON_DEMAND":
             del self.left[_VERTEX_TIER]
-        for name in _SETTINGS:
+        for name in PRICE_SETTINGS:
             value = self.left.pop(name, None) or settings.get(name)
             if value and not (type(value) is str and value in _ORDINARY):
                 terms["processing" if value == "batch" else name] = fact(value)
@@ -177,7 +188,7 @@ def _plain_charge(raw: dict[str, Any]) -> Charge | None:
         fresh, output, read, written = counts = _four_counts(raw)
         brief, hourly = _write_parts(split := raw["cache_creation"])
         for name in raw.keys() - _PLAIN_FIELDS:
-            if raw[name] and not (name in _SETTINGS and raw[name] in _ORDINARY):
+            if raw[name] and not (name in PRICE_SETTINGS and raw[name] in _ORDINARY):
                 return None
     except (KeyError, TypeError):
         return None
@@ -197,7 +208,7 @@ def _iterations(iterations: list[Any], top: Usage, terms: Terms, reasons: list[s
         kind, model = str(counts.pop("type", None)), counts.pop("model", None)
         counts.pop("iterations", None)
         # Another model has its own speed and tier, but runs in the same region.
-        shared = {name: terms.get(name) for name in (("inference_geo",) if model else _SETTINGS)}
+        shared = {name: terms.get(name) for name in (("inference_geo",) if model else PRICE_SETTINGS)}
         usage, its_terms, *_ = disjoint_usage(counts, **shared)[0]
         if kind in _OTHER_MODELS_WORK:
             usage = usage if top.cost_usd is None else replace(usage, cost_usd=FREE)  # It is in the stated cost.

@@ -116,7 +116,7 @@ class Settings(StrictKeys):
     labels: dict[str, str] = field(default_factory=dict)
     """The caller's own words for the session, by which to list it and add up its spend."""
     project_notes: str = ""
-    """The text of those files when the session began."""
+    """The text of the AGENTS.md files when the session began."""
     git_branch: str = ""
     """The branch that was checked out. Noted only to compare on resume, as the label may be the caller's own."""
     addresses: dict[str, str] = field(default_factory=dict)

@@ -58,6 +58,15 @@ def check_labels(labels: Mapping[str, str] | None) -> dict[str, str]:
     }
 
 
+def check_wait(wait: float) -> None:
+    if type(wait) not in (int, float) or not wait >= 0:
+        raise InvalidInput(f"wait must be a number of seconds from 0, not {wait!r:.40}")
+
+
+def key_reused(key: str | None) -> InvalidInput:
+    return InvalidInput(f"the key {key!r} was already used for a different call: give each call its own")
+
+
 def valid_unicode(text: str) -> str:
     """The text with each lone surrogate replaced, as providers and terminals demand."""
     return text if text.isascii() else SURROGATE.sub("\ufffd", text)

@@ -93,6 +93,8 @@ CUT_OFF = UNKNOWN.lacking(missing.CUT_OFF)
 Terms = dict[str, int | str]
 """What a call's price depends on besides its four counts: further counts, such as `web_searches`, and settings, such as
 `service_tier`. The names are those of genai-prices."""
+PRICE_SETTINGS = ("service_tier", "speed", "inference_geo")
+"""The terms that a request chooses, and that its reply may state."""
 HOURLY_WRITES = "cache_write_1h_tokens"
 SUMMED = "summed"
 """The term for usage that adds up several calls, so that its size says nothing of the rate for long prompts."""

@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 from rlmlog.core import missing
 from rlmlog.core.errors import InvalidInput
 from rlmlog.core.metering import disjoint_usage, fact, inclusive_usage
-from rlmlog.core.usage import UNKNOWN, Charge, Terms, Usage, checked
+from rlmlog.core.usage import PRICE_SETTINGS, UNKNOWN, Charge, Terms, Usage, checked
 
 _PAID_TOOLS = {"web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call"}
 _SERVER_TOOLS = ("server_tool_use", "server_tool_call", *_PAID_TOOLS)
@@ -82,7 +82,7 @@ def _is_paid_tool(item: dict[str, Any]) -> bool:
 
 def langchain_usage(counts: Mapping[str, Any] | None, metadata: dict[str, Any], content: object) -> list[Charge]:
     """LangChain's counts leave out fees and stated costs, so the provider's own are read if they are of this call."""
-    settings = {name: metadata.get(name) for name in ("service_tier", "speed", "inference_geo")}
+    settings = {name: metadata.get(name) for name in PRICE_SETTINGS}
     counted = inclusive_usage(counts and {k: v for k, v in counts.items() if (k, v) != ("total_cost", 0)}, **settings)
     if raw := metadata.get("token_usage") or metadata.get("usage"):
         for charges in ([inclusive_usage(raw, **settings)], disjoint_usage(raw, **settings)):

@@ -9,7 +9,7 @@ from rlmlog.core.ports.channel import Channel
 from rlmlog.core.text import check_session_id
 from rlmlog.stores.disk import QUICK_BYTES, Disk, failure
 from rlmlog.stores.doorbell import Doorbell
-from rlmlog.stores.session_directory import POST
+from rlmlog.stores.session_directory import POST, POST_FILE
 
 # A ring does not reach another container, and nothing rings where there are no abstract sockets.
 _LOOK_SECONDS = 1
@@ -36,7 +36,7 @@ class DirectoryChannel(Channel):
         found = {}
         with self._in(session) as directory:
             for file in self._disk.names(directory):
-                if file.startswith(POST) and not file.endswith(".new"):
+                if POST_FILE.fullmatch(file) and not file.endswith(".new"):
                     with contextlib.suppress(FileNotFoundError, PermissionError):
                         found[file.removeprefix(POST)] = self._disk.read_file(f"{directory}/{file}")
         return found
@@ -53,7 +53,7 @@ class DirectoryChannel(Channel):
 
     async def erase(self, session: str) -> None:
         with self._in(session) as directory:
-            if files := [file for file in self._disk.names(directory) if file.startswith(POST)]:
+            if files := list(filter(POST_FILE.fullmatch, self._disk.names(directory))):
                 for file in files:
                     await self.drop(session, file.removeprefix(POST))
                 self._disk.sync_directory(directory)

@@ -15,8 +15,9 @@ SUMMARY = "summary.cache"
 REWRITE = "events.rewrite"
 TORN = "torn-"
 POST = "post-"
+POST_FILE = re.compile(r"post-[0-9a-f]{32}(\.new)?")
 BESIDE_LOG = re.compile(
-    r"snapshot\.cache(\.new)?|summary\.cache|events\.rewrite|torn-after-\d+-[0-9a-f]{8}|post-[0-9a-f]{32}(\.new)?"
+    r"snapshot\.cache(\.new)?|summary\.cache|events\.rewrite|torn-after-\d+-[0-9a-f]{8}|" + POST_FILE.pattern
 )
 """The other files of a JSONL session. Each may hold text of the log."""
 

@@ -13,6 +13,7 @@ from typing import TypeVar
 from rlmlog.core.errors import InvalidInput, SessionLocked
 from rlmlog.core.ports.store import Store
 from rlmlog.runtime.log.clock import SYSTEM_CLOCK
+from rlmlog.runtime.session.opening import when_unlocked
 from rlmlog.runtime.session.session import BaseSession
 from rlmlog.testkit.acknowledgements import Claim, frequent_snapshots, read_back, recover_twice, watch
 from rlmlog.testkit.invariants import History, Invariant, Outcome, audit, check_all
@@ -128,11 +129,8 @@ def _write_until_killed(opener: Opener, session: str, seed: int, sender: Connect
 
 
 async def _unlocked(attempt: Callable[[], Awaitable[T]]) -> T:
-    deadline = time.monotonic() + _LOCK_SECONDS
-    while time.monotonic() < deadline:
-        with contextlib.suppress(SessionLocked):
-            return await attempt()
-        await asyncio.sleep(0.01)
+    with contextlib.suppress(SessionLocked):
+        return await when_unlocked(attempt, _LOCK_SECONDS)
     raise Violation("locks", f"the session is still locked {_LOCK_SECONDS} s after its writer died")
 
 

@@ -15,6 +15,8 @@ INVARIANTS = {
     "cancel": "no call starts after a cancel",
     "requests": "every prefix gives a valid request",
     "cells": "no cell runs twice",
+    "approvals": "each request is decided once, and nothing starts without its yes",
+    "commands": "each call with a key lands once",
     "snapshots": "a snapshot equals the full fold",
     "ends": "every session that should end does",
     "locks": "a lock dies with its owner",

@@ -9,13 +9,12 @@ from rlmlog.adapters.frameworks.transcript import as_label
 from rlmlog.adapters.providers.failures import usage_of_refusal
 from rlmlog.core import missing
 from rlmlog.core.metering import fact, inclusive_usage
-from rlmlog.core.usage import CUT_OFF, NOTHING, Charge, Usage
+from rlmlog.core.usage import CUT_OFF, NOTHING, PRICE_SETTINGS, Charge, Usage
 from rlmlog.core.vendor_usage import langchain_usage
 
 Charges = tuple[Charge, ...]
 """The call's own, and then those for other models' work in it."""
 
-_SETTINGS = ("service_tier", "speed", "inference_geo")
 _ORDINARY = ("auto", "default", "standard", "standard_only", "global")
 # The HTTP clients' names for a request that never left.
 _UNSENT = ("ConnectError", "ConnectTimeout", "PoolTimeout", "ConnectionRefusedError")
@@ -35,7 +34,7 @@ def settings_asked(serialized: Mapping[str, Any], parameters: Mapping[str, Any])
         if isinstance(given, Mapping):
             for place in (given.get("model_kwargs"), given, given.get("extra_body")):
                 if isinstance(place, Mapping):
-                    asked |= {name: place[name] for name in _SETTINGS if place.get(name)}
+                    asked |= {name: place[name] for name in PRICE_SETTINGS if place.get(name)}
     return {name: fact(value) for name, value in asked.items() if value not in _ORDINARY}
 
 

@@ -12,7 +12,7 @@ from rlmlog.core import missing
 from rlmlog.core.events import ToolCall
 from rlmlog.core.metering import fact, inclusive_usage
 from rlmlog.core.ports.provider import Reply, Turn
-from rlmlog.core.usage import UNKNOWN, Charge, with_hourly_writes
+from rlmlog.core.usage import PRICE_SETTINGS, UNKNOWN, Charge, with_hourly_writes
 from rlmlog.runtime.pricing.costs import HOST
 
 # Parts of the counts, and Pydantic AI's own estimate of the cost.
@@ -87,7 +87,7 @@ def _charge(response: dict[str, Any], settings: Mapping[str, Any]) -> Charge:
     }
     hourly, rest = counts.pop("cache_write_1h_tokens", 0), {**counts.pop("details", {}), **counts}
     raw |= {name: count for name, count in rest.items() if not _IN_THE_COUNTS.fullmatch(name)}
-    served = {name: details.get(name) for name in ("service_tier", "speed", "inference_geo")}
+    served = {name: details.get(name) for name in PRICE_SETTINGS}
     usage, terms, *_ = inclusive_usage(raw, **served)
     terms = {**(with_hourly_writes(terms, hourly) or {})}
     unseen = [

@@ -45,6 +45,9 @@ def redirected(environment: Mapping[str, str], caches: Path, kept: Collection[st
                 os.symlink(settings, "config.toml", dir_fd=folder)
             finally:
                 os.close(folder)
-    replaced = {name.upper() for name in ours} - {name.upper() for name in kept}
+    named = {name.upper() for name in kept}
+    if "HF_HOME" in named:
+        named.add("HF_HUB_CACHE")  # Ours would come first, and hide the models in that home.
+    replaced = {name.upper() for name in ours} - named
     inherited = {name: value for name, value in environment.items() if name.upper() not in replaced}
     return inherited | {name: value for name, value in ours.items() if name.upper() in replaced}

@@ -80,8 +80,7 @@ def _pin(policy: Policy) -> None:
     Nothing that has a mount on it can be renamed. These mounts end up beneath the views, so a rename from one of these
     folders to another does not cross a mount.
     """
-    protected = [*policy.pinned, *(path for path, access in policy.rules.items() if access != "write")]
-    steps = {step for path in protected for step in (path, *parents(path)) if os.path.lexists(step)}
+    steps = {step for path in policy.protected() for step in (path, *parents(path)) if os.path.lexists(step)}
     for step in sorted(steps - {"/"} - policy.rules.keys(), key=len, reverse=True):
         if policy.access(os.path.realpath(os.path.dirname(step))) == "write":
             _attach(_view(step, 0), step)

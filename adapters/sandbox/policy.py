@@ -45,6 +45,10 @@ class Policy(NamedTuple):
         """The path of the rule that decides."""
         return next((above for above in (path, *parents(path)) if above in self.rules), "/")
 
+    def protected(self) -> list[str]:
+        """The paths that cells may not move, nor any folder or link on the way to them."""
+        return [*self.pinned, *(path for path, access in self.rules.items() if access != "write")]
+
     def in_order(self) -> list[tuple[str, Access]]:
         """Each rule comes after those above it."""
         return sorted(self.rules.items(), key=lambda rule: len(rule[0]))

@@ -54,8 +54,8 @@ def command(policy: Policy) -> list[str]:
         ]
     for path in policy.sockets:
         rules.append(f"(deny network-outbound (remote unix-socket (path-literal {quoted(path)})))")
-    protected = [*policy.pinned, *(path for path, access in policy.rules.items() if access != "write")]
-    for step in sorted({step for path in protected for step in parents(path)}):  # A rule does not follow a rename.
+    # A rule does not follow a rename.
+    for step in sorted({step for path in policy.protected() for step in parents(path)}):
         rules.append(f"(deny file-write-unlink (literal {quoted(step)}))")
     definitions = [f"-D{name}={path}" for path, name in parameters.items()]
     return ["/usr/bin/sandbox-exec", "-p", "\n".join(rules), *definitions, "--"]

@@ -19,7 +19,7 @@ _FORMAT = re.compile(rb'"format":\s*(\d{1,9})')
 # is only data inside a body that looks like a head.
 _HEAD = re.compile(rb'(?<![:,\[])\{"type":"[^"]{1,64}","seq":\d')
 _SYNCED = re.compile(rb',"synced":(\d{1,18}),"hash":"')
-_UNDECODABLE = (msgspec.DecodeError, UnicodeError, RecursionError)
+_UNDECODABLE = (msgspec.DecodeError, ValueError, RecursionError)
 _FOLDED_BODIES = frozenset(kind for kind in EVENT_TYPES.values() if kind.traits.body_is_folded)
 _decoder: msgspec.json.Decoder[Any] = msgspec.json.Decoder(functools.reduce(operator.or_, EVENT_TYPES.values()))
 
@@ -89,7 +89,7 @@ def decode_alone(line: bytes) -> Event | None:
         except msgspec.ValidationError:
             event = _decode_head(head)
         event.body, event.erased = decode_body(tail), bool(ERASED.match(tail))
-    except (*_UNDECODABLE, ValueError):
+    except _UNDECODABLE:
         return None
     return event
 

@@ -13,6 +13,7 @@ from rlmlog.core.usage import (
     FREE,
     HOURLY_WRITES,
     MAX_TOKENS,
+    PRICE_SETTINGS,
     SERVED_BY,
     UNKNOWN,
     Charge,
@@ -46,9 +47,7 @@ class CallBills:
         extra = request.extra_body
         samples = samples if type(samples := extra.get("n")) is int and samples > 1 else 1
         usage = Usage(0, samples * max(stated_limits(request), default=budgets.LONGEST_REPLY_TOKENS), 0, input_tokens)
-        asked: Terms = {
-            name: extra[name] for name in ("service_tier", "speed", "inference_geo") if type(extra.get(name)) is str
-        }
+        asked: Terms = {name: extra[name] for name in PRICE_SETTINGS if type(extra.get(name)) is str}
         asked |= {HOURLY_WRITES: MAX_TOKENS} if extra.get("cache_control") else {}
         return usage.total_tokens, self._cost_under_a_limit(usage, request.model, asked)
 

@@ -18,11 +18,11 @@ import msgspec
 
 from rlmlog.core.errors import InvalidInput, Refused, SessionLocked, StoreError
 from rlmlog.core.events import ApprovalDecided, Event, MessageSent
-from rlmlog.core.masking import Secrets
+from rlmlog.core.masking import MASK, Secrets
 from rlmlog.core.ports.store import Store
 from rlmlog.core.rules import recovery
 from rlmlog.core.rules.commands import Command, DecideCommand, SendCommand
-from rlmlog.core.text import check_label
+from rlmlog.core.text import check_label, check_wait, key_reused
 from rlmlog.projections.state import State
 from rlmlog.runtime.log import reading
 from rlmlog.runtime.log.clock import SYSTEM_CLOCK, Clock
@@ -88,8 +88,7 @@ async def deliver(
     clock: Clock = SYSTEM_CLOCK,
 ) -> Receipt:
     """Returns once the command is durable. `secrets` are the sender's, which a host would not know to mask."""
-    if type(wait) not in (int, float) or not wait >= 0:
-        raise InvalidInput(f"wait must be a number of seconds from 0, not {wait!r:.40}")
+    check_wait(wait)
     name, channel, now = clock.random_hex(16), store.operator_channel, asyncio.get_running_loop().time
     key = name if key is None else check_label(key, "key")
     require_run(session, state := await replay(store, session))
@@ -147,18 +146,18 @@ async def _commit_here(
 async def _recorded(store: Store, session: str, state: State, command: Command, key: str) -> int:
     event = (await reading.fetch(store, session, [state.keys[key]]))[state.keys[key]]
     if not _is_from(command, event, state):
-        raise InvalidInput(f"the key {key!r} was already used for a different call: give each call its own")
+        raise key_reused(key)
     return event.seq
 
 
 def _is_from(command: Command, first: Event, state: State) -> bool:
     if isinstance(command, SendCommand):
-        if not isinstance(first, MessageSent):
+        if not isinstance(first, MessageSent) or not isinstance(command.text, str):
             return False
-        is_changed = first.erased or "[masked]" in first.text
-        return is_changed or (
-            first.text == command.text and command.to in (first.agent, state.agents[first.agent].name)
-        )
+        # The host may have masked secrets that the sender does not know.
+        pieces = first.text.split(MASK)
+        is_same = all(piece in command.text for piece in pieces) if pieces[1:] else first.text == command.text
+        return first.erased or (is_same and command.to in (first.agent, state.agents[first.agent].name))
     is_decision = isinstance(first, ApprovalDecided) and first.outcome != "withdrawn"
     if isinstance(command, DecideCommand):
         wanted = command.request, "allowed" if command.allow else "denied"

@@ -6,10 +6,9 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from rlmlog.core.errors import InvalidInput
 from rlmlog.core.events import Body, Event, Metered, UsageCorrected
 from rlmlog.core.format.lines import map_body
-from rlmlog.core.text import check_text, map_strings, plain
+from rlmlog.core.text import check_text, key_reused, map_strings, plain
 from rlmlog.core.usage import NOTHING, Usage
 from rlmlog.core.vendor_usage import charges_of
 from rlmlog.runtime.log.journal import Journal
@@ -47,7 +46,7 @@ class KeyedCommits:
         for event in reversed(events):
             if isinstance(event, event_type) and (key is None or all(self._has(event, *one) for one in given.items())):
                 return event
-        raise _reused(key)
+        raise key_reused(key)
 
     def _has(self, event: Any, name: str, value: Any) -> bool:
         masked = self._journal.secrets.masked_output if event.traits.is_output else self._journal.secrets.masked
@@ -88,7 +87,3 @@ def _is_usage(event: Metered | UsageCorrected, given: Usage | None) -> bool:
     return replace(recorded, cost_usd=None, complete=True) == replace(wanted, cost_usd=None, complete=True) and (
         given is None or wanted.cost_usd in (None, recorded.cost_usd)
     )
-
-
-def _reused(key: str | None) -> InvalidInput:
-    return InvalidInput(f"the key {key!r} was already used for a different call: give each call its own")

@@ -10,13 +10,13 @@ from contextlib import AbstractAsyncContextManager
 from types import TracebackType
 from typing import Any, TypeVar
 
-from rlmlog.core.errors import InvalidInput, SessionLocked
+from rlmlog.core.errors import SessionLocked
 from rlmlog.core.events import Rule, StatusChanged
 from rlmlog.core.ports.store import Store
 from rlmlog.core.rules import recovery
 from rlmlog.core.settings import Settings, changed
 from rlmlog.core.state import RuleState
-from rlmlog.core.text import check_labels
+from rlmlog.core.text import check_labels, check_wait
 from rlmlog.runtime.log import reading
 from rlmlog.runtime.log.clock import Clock
 from rlmlog.runtime.log.journal import Journal
@@ -57,8 +57,7 @@ async def open_journal(
 ) -> Journal:
     changed(Settings(), settings)
     labels = check_labels(labels)
-    if type(wait) not in (int, float) or not wait >= 0:
-        raise InvalidInput(f"wait must be a number of seconds from 0, not {wait!r:.40}")
+    check_wait(wait)
     if not create:
         await reading.require_session(store, session)
     journal = await when_unlocked(lambda: Journal.open(store, session, clock=clock), wait)

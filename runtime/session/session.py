@@ -33,6 +33,7 @@ from rlmlog.core.events import (
 from rlmlog.core.ports.provider import Turn
 from rlmlog.core.ports.store import Closing, Store
 from rlmlog.core.rules import accounting, admission, compaction, endings, lifecycle, messaging
+from rlmlog.core.rules.commands import CANCELLED
 from rlmlog.core.settings import Settings, changed
 from rlmlog.core.state import Agent
 from rlmlog.core.text import check_text
@@ -283,7 +284,7 @@ class BaseSession(Closing):
         rule = self._rule(endings.fail, agent, exact(error))
         await self._keyed.once(rule, key, StatusChanged, agent=agent, text=error, status="failed")
 
-    async def cancel(self, agent: str, reason: str = "cancelled by the operator", *, key: str | None = None) -> None:
+    async def cancel(self, agent: str, reason: str = CANCELLED, *, key: str | None = None) -> None:
         await self._keyed.if_any(
             self._rule(endings.cancel, agent, exact(reason)), key, StatusChanged, status="cancelled"
         )

@@ -84,7 +84,7 @@ class PostgresCatalogue(Catalogue):
 
     def __init__(self, database: Connections, stamps: str, has_layout: Callable[[], Awaitable[bool]]) -> None:
         self._has_layout = has_layout
-        self._database, self._stamps = database, stamps.replace("@.", f'"{database.schema}".')
+        self._database, self._stamps = database, database.qualified(stamps)
         self.location = f"{database.schema}.{PREFIX}*"
 
     async def stale(self, store: Store, *, calls: bool, create: bool) -> Staleness:

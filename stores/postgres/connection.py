@@ -19,6 +19,7 @@ from psycopg.rows import tuple_row
 from psycopg_pool import AsyncConnectionPool
 
 from rlmlog.core.errors import InvalidInput, StoreError
+from rlmlog.core.masking import MASK
 from rlmlog.stores.per_loop import PerLoop
 from rlmlog.stores.postgres import url
 
@@ -157,7 +158,7 @@ class Connections:
     def _cause(self, error: psycopg.Error) -> str:
         cause = error.diag.message_primary or str(error).partition("\n")[0]
         for secret in sorted(self.secrets, key=len, reverse=True):
-            cause = cause.replace(secret, "[masked]")
+            cause = cause.replace(secret, MASK)
         return " ".join(cause.split())
 
     def _note(self, connection: Connection) -> None:

@@ -276,3 +276,15 @@ async def test_erased_text_is_in_no_file(location, tmp_path):
         async with await store.writer("s") as writer:
             await writer.erase({9: stored[8].replace(b"hunter2", b"")}, 32, stored[-1])
         assert [path for path, (data, _) in contents(tmp_path).items() if data and b"hunter2" in data] == []
+
+
+async def test_a_file_that_is_only_named_like_a_post_is_neither_taken_nor_erased(location):
+    async with open_store(location) as store, Session.open(store, "s"):
+        folder, channel = store.directory("s").parent, store.operator_channel
+        (folder / "post-mortem.md").write_text("mine")
+        (folder / "post-images").mkdir()
+        await channel.post("s", "a" * 32, b"ours")
+        (folder / f"post-{'b' * 32}.new").write_text("half")
+        assert await channel.posts("s") == {"a" * 32: b"ours"}
+        await channel.erase("s")
+        assert sorted(path.name for path in folder.glob("post-*")) == ["post-images", "post-mortem.md"]

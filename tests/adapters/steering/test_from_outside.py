@@ -195,3 +195,13 @@ def test_a_queued_session_is_followed_until_a_host_has_ended_it(tmp_path):
         assert any("It has not begun" in line for line in follower.stdout)
         commands.rlmlog("cancel", "s", "--store", url)
         assert "s: cancelled" in follower.stdout.read()
+
+
+async def test_a_key_is_not_reused_for_another_message_even_if_the_first_was_masked(store):
+    async def send(text, to="root"):
+        return await steering.deliver(store, "s", SendCommand(text, to), key="k", secrets=["sk-a81f03c7"])
+
+    assert await send("Use sk-a81f03c7 now") == await send("Use sk-a81f03c7 now")
+    for other in (["Something else"], ["Use sk-a81f03c7 now", "another"]):
+        with pytest.raises(errors.InvalidInput, match="different call"):
+            await send(*other)

@@ -124,3 +124,9 @@ def test_without_bodies_only_those_that_the_folds_need_are_decoded():
     events, _ = Scanner("s", bodies=False, tears=True).feed(lines)
     assert [event.text for event in events] == ["Hi", "", "Hi", "Hi"]
     assert events[-1].hash == json.loads(lines[-1])["hash"]
+
+
+@pytest.mark.parametrize("body", [b'"data":{},"binary":[["gone"]]', b'"data":"a","binary":[[]]'])
+def test_a_body_without_the_bytes_that_it_names_is_damage(scan, monkeypatch, body):
+    monkeypatch.setitem(globals(), "TAIL", b'","body":{%b}}' % body)
+    assert damaged_at(scan, written()) == 1
