@@ -113,7 +113,7 @@ async def events(
     store: Store, session: str, *, after: int = 0, limit: int | None = None, follow: bool = False
 ) -> AsyncGenerator[Event, None]:
     """Up to `limit` events after seq `after`, in order. With `follow`, also those that are yet to be written."""
-    if type(after) is not int or after < 0 or (limit is not None and limit < 1):
+    if type(after) is not int or after < 0 or (limit is not None and (type(limit) is not int or limit < 1)):
         raise InvalidInput(f"after must be 0 or more and limit 1 or more, not {after!r} and {limit!r}")
     async with aclosing(batches(store, session, after=after, follow=follow)) as scanned:
         async for found, _ in scanned:
