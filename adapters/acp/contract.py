@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
+from rlmlog.adapters.config.options import Route
 from rlmlog.adapters.config.secrets import check_variables
 from rlmlog.adapters.config.sources import Config, check_headers
 from rlmlog.adapters.providers.spec import PROVIDERS
@@ -130,8 +131,10 @@ def configured(config: Config, runtime: Runtime) -> Config:
     check_variables(kernel_env := config.kernel_env | (runtime.kernel_env or {}))
     check_headers(headers := provider.headers or {})
     headers = {name: value.strip() for name, value in headers.items()}
-    config = msgspec.structs.replace(config, given=given, kernel_env=kernel_env, headers=config.headers | headers)
-    return config if provider.base_url is None and provider.api_key is None else _redirected(config, provider)
+    config = msgspec.structs.replace(config, given=given, kernel_env=kernel_env)
+    if provider.base_url is not None or provider.api_key is not None:
+        config = _redirected(config, provider)
+    return msgspec.structs.replace(config, headers=config.headers | headers)
 
 
 def _policy_settings(policy: _Policy) -> dict[str, Any]:
@@ -150,6 +153,9 @@ def _redirected(config: Config, provider: _Provider) -> Config:
         model if route.base_url and model != config.given.get("model") else f"unused {model}": route
         for model, route in config.routes.items()
     }
+    if provider.base_url != config.base_url:  # Its headers were meant for another address, and may hold a key.
+        routes["unused headers"] = Route(headers=config.headers)
+        config = msgspec.structs.replace(config, headers={})
     return msgspec.structs.replace(
         config, base_url=provider.base_url, api_key=provider.api_key, environ=environ, routes=routes
     )

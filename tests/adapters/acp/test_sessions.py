@@ -4,7 +4,11 @@ import base64
 import pytest
 from acp import RequestError, schema
 
+from rlmlog.adapters.acp import contract
 from rlmlog.adapters.acp.updates import BROKEN_OFF
+from rlmlog.adapters.config.secrets import secrets_of
+from rlmlog.adapters.config.sources import configure
+from rlmlog.adapters.providers.endpoints import endpoints_for
 from rlmlog.adapters.providers.scripted import Answer, ScriptedModel
 from rlmlog.core.events import StatusChanged
 from rlmlog.core.usage import Usage
@@ -172,6 +176,16 @@ async def test_the_runtime_contract_is_honoured_and_its_secrets_stay_off_the_log
         await editor.ask(keyless, "the-servers-own-key")
         assert "authorization" not in gateway.requests[-1].headers
         assert "the-servers-own-key" not in editor.log(keyless)
+
+
+@pytest.mark.parametrize(("address", "is_sent"), [("http://127.0.0.1:1/v1", True), ("http://127.0.0.1:2/v1", False)])
+def test_the_servers_headers_go_only_to_the_servers_address_and_stay_masked(address, is_sent):
+    own = configure({"base_url": "http://127.0.0.1:1/v1", "headers": {"X-Api-Key": "planted-header"}}, environ={})
+    asked = {contract.RUNTIME: {"provider": {"base_url": address, "headers": {"X-Task": "7"}}}}
+    config = contract.configured(own, contract.read_runtime(asked))
+    headers = endpoints_for(["openai/any"], config, {})["openai/any"].headers
+    assert headers == {"x-task": "7"} | ({"x-api-key": "planted-header"} if is_sent else {})
+    assert "planted-header" in secrets_of(config)
 
 
 @pytest.mark.parametrize(
