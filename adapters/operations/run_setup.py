@@ -151,10 +151,15 @@ class RunSetup:
         return events
 
 
+def mask_secrets(journal: Journal, config: Config) -> None:
+    """For a writer that runs no agent, and so has no `RunSetup`."""
+    journal.secrets = Secrets({*secrets.secrets_of(config), *journal.store.secrets}, journal.state.settings.cwd or "")
+
+
 def relabel(journal: Journal, config: Config, labels: Mapping[str, str] | None) -> Rule:
     """For a session that is not going to run, and so stays on its branch."""
     old, given = journal.state.settings, check_labels(labels)
-    journal.secrets = Secrets({*secrets.secrets_of(config), *journal.store.secrets}, old.cwd or "")
+    mask_secrets(journal, config)
     return journal.begin("run", {"labels": old.labels | given} if given else {})
 
 

@@ -1,1 +1,1 @@
-"""Queued sessions and the workers that run them, on Procrastinate."""
+"""The workers that run queued sessions, on Procrastinate."""

@@ -8,11 +8,13 @@ from procrastinate.jobs import Job
 
 from rlmlog.adapters.config.sources import Config
 from rlmlog.adapters.operations import running
+from rlmlog.adapters.operations.handle import has_work
+from rlmlog.adapters.operations.run_setup import mask_secrets
 from rlmlog.adapters.queue.jobs import FATAL_DEATHS, session_of
 from rlmlog.core import errors
 from rlmlog.core.events import ROOT, Body, Paused
 from rlmlog.core.ports.store import Store
-from rlmlog.core.rules import lifecycle, recovery
+from rlmlog.core.rules import recovery
 
 Report = Callable[[str], None]
 
@@ -61,7 +63,7 @@ async def attempt(store: Store, job: Job, config: Config, report: Report) -> Non
 
 async def _carry_on(store: Store, session: str, deaths: int, config: Config, report: Report) -> None:
     if deaths >= FATAL_DEATHS:
-        await _set_aside(store, session, f"its worker died or hung {deaths} times while running it")
+        await _set_aside(store, session, config, f"its worker died or hung {deaths} times while running it")
 
     def announce(_: object) -> contextlib.AbstractContextManager[None]:
         report(f"{session}: {'taking over' if deaths else 'starting'}")
@@ -73,16 +75,17 @@ async def _carry_on(store: Store, session: str, deaths: int, config: Config, rep
         raise
     except Exception as error:
         # Outside a worker this would have ended the process, and would do so each time.
-        await _set_aside(store, session, f"it raised {type(error).__name__} in its worker: {error}")
+        await _set_aside(store, session, config, f"it raised {type(error).__name__} in its worker: {error}")
     report(f"{session}: done")
 
 
-async def _set_aside(store: Store, session: str, why: str) -> None:
+async def _set_aside(store: Store, session: str, config: Config, why: str) -> None:
     """Raises `RunPaused`, unless the session turns out to have finished."""
     async with await running.open_run(store, session) as journal:
         state = journal.state
-        if not any(map(lifecycle.needs_turn, state.agents.values())):
+        if not has_work(state):
             return
+        mask_secrets(journal, config)
         reason = journal.secrets.masked_output(f"set aside, because {why}")
         if state.paused != "set_aside":
             await journal.commit(recovery.recover(state), [Paused(agent=ROOT, cause="set_aside", body=Body(reason))])

@@ -27,7 +27,7 @@ def task_of(seen):
     return seen.messages[0].text.split()[-1]
 
 
-def work_here(fleet, until=None):
+def work_here(fleet, until=None, **variables):
     """Run a worker in this process, until the queue is empty or it reports the given words."""
     lines = []
 
@@ -37,7 +37,7 @@ def work_here(fleet, until=None):
             if until and until in line:
                 worker.drain()
 
-        config = configure({} if until else {"base_url": fleet.model.base_url}, environ=clean_environment())
+        config = configure({} if until else {"base_url": fleet.model.base_url}, environ=clean_environment() | variables)
         worker = workers.Worker(store, config, report, concurrency=2, drain_seconds=5)
         await worker.run(until_empty=True)
 
@@ -129,13 +129,14 @@ def test_an_outage_is_tried_again_and_a_spent_budget_waits_to_be_queued_again(fl
 
 def test_a_session_that_breaks_the_workers_code_is_set_aside_with_the_error(fleet, monkeypatch):
     async def broken(*_, **__):
-        raise RecursionError("too deep")
+        raise RecursionError("too deep for planted-key-7f3a91c4")
 
     monkeypatch.setattr(running, "resume", broken)
     fleet.submit("a")
-    work_here(fleet)
+    reported = work_here(fleet, RLMLOG_API_KEY="planted-key-7f3a91c4")
     state, log = fleet.verified("a")
     assert state.paused == "set_aside" and "RecursionError" in log[-1].text
+    assert "7f3a91c4" not in log[-1].text + reported
 
 
 def test_deaths_are_forgotten_once_a_session_has_run_for_long(fleet, monkeypatch):
