@@ -7,6 +7,8 @@ from langchain_core.messages import AIMessage, BaseMessage
 
 from rlmlog.adapters.frameworks.transcript import as_label
 from rlmlog.adapters.providers.failures import usage_of_refusal
+from rlmlog.adapters.providers.reader import ORDINARY_TIERS
+from rlmlog.adapters.recording.replies import was_never_sent
 from rlmlog.core import missing
 from rlmlog.core.metering import fact, inclusive_usage
 from rlmlog.core.usage import CUT_OFF, NOTHING, Charge, Usage
@@ -16,9 +18,6 @@ Charges = tuple[Charge, ...]
 """The call's own, and then those for other models' work in it."""
 
 _SETTINGS = ("service_tier", "speed", "inference_geo")
-_ORDINARY = ("auto", "default", "standard", "standard_only", "global")
-# The HTTP clients' names for a request that never left.
-_UNSENT = ("ConnectError", "ConnectTimeout", "PoolTimeout", "ConnectionRefusedError")
 _DEEPEST_CAUSE = 8
 
 
@@ -36,7 +35,7 @@ def settings_asked(serialized: Mapping[str, Any], parameters: Mapping[str, Any])
             for place in (given.get("model_kwargs"), given, given.get("extra_body")):
                 if isinstance(place, Mapping):
                     asked |= {name: place[name] for name in _SETTINGS if place.get(name)}
-    return {name: fact(value) for name, value in asked.items() if value not in _ORDINARY}
+    return {name: fact(value) for name, value in asked.items() if value not in ORDINARY_TIERS}
 
 
 def of_reply(message: AIMessage, asked: Mapping[str, str] | None = None) -> Charges:
@@ -77,7 +76,7 @@ def _usage_without_reply(error: BaseException) -> Usage:
                 return usage_of_refusal(status, str(response.text))
             except (AttributeError, RuntimeError):  # A streamed body that was never read.
                 return usage_of_refusal(status, "")
-        if type(cause).__name__ in _UNSENT:
+        if cause is not None and was_never_sent(cause):
             return NOTHING
         cause = cause and cause.__cause__
     return CUT_OFF

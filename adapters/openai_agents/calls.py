@@ -8,6 +8,7 @@ from agents.usage import _extract_raw_usage_snapshot
 from openai import AsyncOpenAI
 
 from rlmlog.adapters.frameworks.transcript import as_label
+from rlmlog.adapters.providers.reader import ORDINARY_TIERS
 from rlmlog.adapters.providers.request_repair import Json
 from rlmlog.adapters.recording.watching import Exchange
 from rlmlog.core import missing
@@ -126,12 +127,7 @@ def _charge(reply: Json, model: str | None, asked_tier: object, settings: Settin
     raw, tier = reply.get("usage"), reply.get("service_tier")
     usage, terms, *_ = openai_usage(raw, reply)
     terms, is_confirmed = terms or {}, tier or (isinstance(raw, dict) and raw.get("service_tier"))
-    if (
-        usage.cost_usd is None
-        and usage.total_tokens
-        and not is_confirmed
-        and asked_tier not in (None, "auto", "default")
-    ):
+    if usage.cost_usd is None and usage.total_tokens and not is_confirmed and asked_tier not in ORDINARY_TIERS:
         # It may be served at the usual tier instead, so the cheaper of the two stands.
         terms |= {"service_tier": "flex"} if asked_tier == "flex" else {}
         usage = usage.lacking(f"{missing.UNKNOWN_FIELD}:service_tier={fact(asked_tier)}")

@@ -16,7 +16,7 @@ from rlmlog.core import missing
 from rlmlog.core.events import ToolCall
 from rlmlog.core.images import images_in
 from rlmlog.core.metering import fact, inclusive_usage
-from rlmlog.core.ports.provider import ProviderError, Reply, Request, Turn
+from rlmlog.core.ports.provider import Reply, Request, Turn
 from rlmlog.core.text import plain
 from rlmlog.core.tool_arguments import parse_arguments
 from rlmlog.core.usage import Charge, Terms, Usage
@@ -195,7 +195,7 @@ class ChatReader(ReplyReader):
         if self.stop_reason == "content_filter":
             raise self.filtered()
         if self.stop_reason == "model_context_window_exceeded" and not self.size:
-            raise ProviderError("overflow", "has no room left in its context window", self.usage())
+            raise self.overflowed()
         calls = [ToolCall(call.id, call.name, "".join(call.arguments)) for call in self.calls]
         kept = {id(call) for call in distinct(calls)}
         self.calls = [read for read, call in zip(self.calls, calls, strict=True) if id(call) in kept]

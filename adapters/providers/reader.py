@@ -20,6 +20,8 @@ from rlmlog.core.text import MAX_TEXT, plain
 from rlmlog.core.tool_arguments import parse_arguments
 from rlmlog.core.usage import MAX_TOKENS, Terms, Usage
 
+ORDINARY_TIERS = (None, "auto", "default", "standard", "standard_only", "global")
+"""The values of a request's `service_tier`, `speed` or `inference_geo` that ask for the usual price."""
 # What some models leave on a tool's name: a namespace, or the marker of a channel.
 _NAME_BLEMISH = re.compile(r"^\s*(functions\.)?|\s*(<\|.*)?$", re.DOTALL)
 # A chat template may have opened the tag itself.
@@ -91,7 +93,7 @@ class ReplyReader(ABC):
     def unconfirmed(self, usage: Usage, setting: str) -> Usage:
         """For a reply that does not say how it was served. It is a lower bound if the request asked for a tier."""
         asked = json.loads(self.request).get(setting) if b'"%b":' % setting.encode() in self.request else None
-        if asked in (None, "auto", "default", "standard", "standard_only") or usage.cost_usd is not None:
+        if asked in ORDINARY_TIERS or usage.cost_usd is not None:
             return usage
         self.assumed = {setting: "flex"} if asked == "flex" else {}
         return usage.lacking(f"{UNKNOWN_FIELD}:{setting}={fact(asked)}")
@@ -152,6 +154,9 @@ class ReplyReader(ABC):
 
     def too_large(self) -> ProviderError:
         return self.failure("refused", "sent a reply over the size limit: set the model's max_output_tokens")
+
+    def overflowed(self) -> ProviderError:
+        return self._with_terms(ProviderError("overflow", "has no room left in its context window", self.usage()))
 
     def filtered(self) -> ProviderError:
         message = f"withheld its reply ({self.stop_reason}): reword the task"

@@ -1,4 +1,4 @@
-"""Mends any context into a history that both APIs accept. Recorded requests depend on every byte of the result."""
+"""Mends any context into a history that every API accepts. Recorded requests depend on every byte of the result."""
 
 import json
 import re

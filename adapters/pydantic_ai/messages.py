@@ -8,6 +8,7 @@ from typing import Any
 from pydantic_ai import messages
 
 from rlmlog.adapters.frameworks.transcript import as_label
+from rlmlog.adapters.providers.reader import ORDINARY_TIERS
 from rlmlog.core import missing
 from rlmlog.core.events import ToolCall
 from rlmlog.core.metering import fact, inclusive_usage
@@ -94,11 +95,7 @@ def _charge(response: dict[str, Any], settings: Mapping[str, Any]) -> Charge:
         part["tool_name"] for part in response["parts"] if re.fullmatch("(builtin|native)-tool-call", part["part_kind"])
     ]
     for name, value in settings.items():
-        if (
-            (term := _A_TERM.search(name))
-            and not served[term[0]]
-            and value not in (None, "auto", "default", "standard")
-        ):
+        if (term := _A_TERM.search(name)) and not served[term[0]] and value not in ORDINARY_TIERS:
             unseen.append(f"{term[0]}={value}")
             terms |= {"service_tier": "flex"} if value == "flex" else {}
     if url := re.match(r"(\w+://)(?:[^/@]*@)?([^/?#]+)", response.get("provider_url") or ""):

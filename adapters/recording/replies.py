@@ -20,7 +20,7 @@ _NEVER_SENT = ("ConnectError", "ConnectTimeout", "PoolTimeout", "ProxyError", "U
 
 
 def was_never_sent(error: BaseException) -> bool:
-    return type(error).__name__ in _NEVER_SENT
+    return isinstance(error, ConnectionRefusedError) or type(error).__name__ in _NEVER_SENT
 
 
 def charge_for_refusal(call: ModelRequest, status: int, body: bytes) -> Charge:

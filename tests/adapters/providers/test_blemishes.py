@@ -89,6 +89,13 @@ def test_what_a_400_means(message, failure):
     assert classify(400, message) == failure
 
 
+async def test_a_prompt_that_fills_the_window_is_paid_for_at_the_tier_that_served_it(openai):
+    choice = {"delta": {}, "finish_reason": "model_context_window_exceeded"}
+    last = {"choices": [choice], "service_tier": "priority", "usage": {"prompt_tokens": 9, "completion_tokens": 0}}
+    error = await openai.failure(Answer(events=[last, b"data: [DONE]\n\n"]))
+    assert (error.failure, error.usage.input, error.terms) == ("overflow", 9, {"service_tier": "priority"})
+
+
 async def test_a_reply_that_must_be_discarded_is_paid_for_and_asked_again(anthropic):
     usage = {"input_tokens": 5, "output_tokens": 7}
     error = await anthropic.failure(

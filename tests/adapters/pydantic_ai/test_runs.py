@@ -15,6 +15,7 @@ import rlmlog
 from rlmlog import Session, Usage, errors
 from rlmlog.adapters.providers.scripted import Answer, ScriptedModel
 from rlmlog.adapters.pydantic_ai import Durability, durable
+from rlmlog.adapters.pydantic_ai.messages import reply_of
 from rlmlog.testkit.apps import assert_recovers
 
 pytestmark = pytest.mark.anyio
@@ -142,3 +143,16 @@ async def test_a_budget_counts_what_was_sent_and_received_in_a_stream_that_broke
                 await run.get_output()
         with durable(session, "second"), pytest.raises(errors.LimitReached, match=r"1,2\d\d tokens are used"):
             await shop(server).run("tea")
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_complete"),
+    [
+        ({"anthropic_service_tier": "standard_only"}, True),
+        ({"anthropic_inference_geo": "global"}, True),
+        ({"anthropic_inference_geo": "us"}, False),
+    ],
+)
+def test_only_a_setting_that_changes_the_price_needs_confirming(settings, is_complete):
+    reply, _ = reply_of({"parts": [], "usage": {"input_tokens": 5, "output_tokens": 7}}, settings)
+    assert reply.usage.complete is is_complete
