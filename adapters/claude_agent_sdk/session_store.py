@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import aclosing, suppress
 from functools import partial
-from typing import TypeVar, cast
+from typing import cast
 from weakref import WeakValueDictionary
 
 import claude_agent_sdk as sdk
@@ -20,14 +20,13 @@ from rlmlog.adapters.importers import shared_calls, values
 from rlmlog.adapters.importers.import_index import read_index
 from rlmlog.adapters.importers.session_links import SessionLinks
 from rlmlog.adapters.importers.steps import CALL_LINK
-from rlmlog.core.errors import DamagedLog, InvalidInput, SessionClosed, SessionNotFound
+from rlmlog.core.errors import DamagedLog, InvalidInput, SessionNotFound
 from rlmlog.core.events import Custom, Event
 from rlmlog.runtime.log import reading
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.runtime.log.replay import replay
 from rlmlog.runtime.log.summaries import SUMMARIES
 
-T = TypeVar("T")
 # Reading one event back reads the rest of its commit, and a fork's whole history comes as one batch.
 _ENTRIES_A_COMMIT = 100
 
@@ -37,7 +36,6 @@ class SessionStore(Pooled[Mirror], sdk.SessionStore):
 
     def __init__(self, store: StoreLike) -> None:
         self._pool = Pool(store, Mirror)
-        self._is_closed = False
         self._search, self._settling = Search(), asyncio.Lock()
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._appended: WeakValueDictionary[str, Mirror] = WeakValueDictionary()
@@ -73,7 +71,7 @@ class SessionStore(Pooled[Mirror], sdk.SessionStore):
         await self._in_turn(session, partial(self._pool.remove, session) if subpath == MAIN else hide)
 
     async def list_sessions(self, project_key: str) -> list[sdk.SessionStoreListEntry]:
-        listed = await self._on_pool_loop(partial(self._list, project_key))
+        listed = await self._pool.on_own_loop(self._list, project_key)
         return [{"session_id": id, "mtime": stamp.mtime} for _, id, stamp in listed]
 
     async def list_session_summaries(self, project_key: str) -> list[sdk.SessionSummaryEntry]:
@@ -86,21 +84,7 @@ class SessionStore(Pooled[Mirror], sdk.SessionStore):
                     found.append({"session_id": id, "mtime": stamp.mtime, "data": summary_data(entries, {})})
             return found
 
-        return await self._on_pool_loop(summaries)
-
-    async def aclose(self) -> None:
-        self._is_closed = True
-        await super().aclose()
-
-    async def _on_pool_loop(self, work: Callable[[], Awaitable[T]]) -> T:
-        async def call() -> T:
-            return await work()
-
-        if self._is_closed:
-            raise SessionClosed("this adapter is closed: use it inside its `with` block")
-        if asyncio.get_running_loop() is self._pool.loop:
-            return await work()
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(call(), self._pool.loop))
+        return await self._pool.on_own_loop(summaries)
 
     async def _in_turn(self, session: str, work: Callable[[], Awaitable[None]]) -> None:
         """An append has several steps, and a session's appends must land in the order of the calls."""
@@ -109,7 +93,7 @@ class SessionStore(Pooled[Mirror], sdk.SessionStore):
             async with self._turns.setdefault(session, asyncio.Lock()):
                 await work()
 
-        await self._on_pool_loop(in_turn)
+        await self._pool.on_own_loop(in_turn)
 
     async def _append(self, session: str, session_id: str, subpath: str, events: list[Custom]) -> None:
         """A batch that may repeat calls is written with a gap that keeps the session out of the store's totals.

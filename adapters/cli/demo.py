@@ -12,7 +12,7 @@ import click
 from rlmlog.adapters.cli.common import store_command
 from rlmlog.adapters.cli.hints import next_command
 from rlmlog.adapters.cli.terminal import show
-from rlmlog.adapters.cli.tree import show_tree
+from rlmlog.adapters.cli.tree import tree_words
 from rlmlog.adapters.config.locations import default_store
 from rlmlog.adapters.operations.workspaces import can_confine
 from rlmlog.adapters.providers.scripted import Answer, ScriptedModel, Seen
@@ -98,7 +98,7 @@ async def _play(store: Store, location: str, cwd: str) -> str:
         await _relay(await rlmlog("resume", session), expected=0)
     show("\n3. The tree, folded from the log:\n")
     state = (await verify(store, session)).state
-    show_tree(session, state)
+    show(tree_words(session, state))
     counted, served = state.tree.total.total_tokens, model.bill().total_tokens
     show(f"The log verifies. It counts {counted:,} tokens, and the model served {served:,}.")
     return session

@@ -124,9 +124,8 @@ async def _corrections(store: Store, session: str) -> dict[int, Usage]:
 
 
 def _is_bookkeeping(event: Event, state: State) -> bool:
-    """In an import, custom events are the source's own bookkeeping lines."""
     if isinstance(event, kinds.Custom):
-        return state.mode == "imported" or data_shapes.is_bookkeeping(event)
+        return data_shapes.is_minor(event, state.mode)
     return event.traits.prominence == "bookkeeping"
 
 

@@ -49,7 +49,7 @@ async def run(
     work = running.run(
         task, store=store, session=session, context=context, config=config, labels=labels, frontend=_frontend()
     )
-    await _finish(work, store, session, config, as_json)
+    await _finish(work, session, config, as_json)
 
 
 @store_command("resume")
@@ -66,7 +66,7 @@ async def resume(
     if message is None and to != ROOT:
         raise click.UsageError("--to needs a MESSAGE to send")
     work = running.resume(session, message, store=store, to=to, config=config, labels=labels, frontend=_frontend())
-    await _finish(work, store, session, config, as_json)
+    await _finish(work, session, config, as_json)
 
 
 def _frontend() -> running.Frontend:
@@ -84,9 +84,7 @@ def answer_json(answer: running.FinalAnswer) -> dict[str, Any]:
     return {"session": answer.session, "answer": valid_unicode(str(answer)), "total": answer.state.total.as_json()}
 
 
-async def _finish(
-    work: Awaitable[running.FinalAnswer], store: Store, session: str, config: Config, as_json: bool
-) -> None:
+async def _finish(work: Awaitable[running.FinalAnswer], session: str, config: Config, as_json: bool) -> None:
     task = asyncio.ensure_future(work)
     caught: list[int] = []
 

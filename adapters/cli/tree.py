@@ -39,10 +39,6 @@ async def tree(store: Store, session: str, at: Point, follow: bool, as_json: boo
     _show(session, state, live, as_json)
 
 
-def show_tree(session: str, state: State) -> None:
-    show(tree_words(session, state))
-
-
 def _show(session: str, state: State, live: bool, as_json: bool) -> None:
     if as_json:
         show_json({**state.tree.as_json(), "live": live})

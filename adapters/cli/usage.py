@@ -9,6 +9,7 @@ from rlmlog.adapters.cli.filters import Filters, filter_options, is_filtered, li
 from rlmlog.adapters.cli.terminal import say, show, show_json
 from rlmlog.adapters.exporters.spreadsheet import USAGE_COLUMNS, as_csv, usage_cells
 from rlmlog.adapters.operations import spend
+from rlmlog.adapters.operations.spend_query import PERIODS
 from rlmlog.adapters.presentation.amounts import counted, dollars, lacks, lower_bound_note
 from rlmlog.adapters.presentation.plain_text import MISSING, table
 from rlmlog.core.errors import InvalidInput
@@ -46,7 +47,7 @@ async def usage(
         raise InvalidInput("--json and --csv exclude each other: give one")
     by = groups or ("session",)
     # Only the oldest days would be left of a table of days, and those have few rows anyway.
-    page = page_size(limit, is_a_table=not (as_json or csv) and by[0] not in ("day", "week", "month"))
+    page = page_size(limit, is_a_table=not (as_json or csv) and by[0] not in PERIODS)
     report = await spend.usage(store, by=by, sort=sort, limit=page, **filters)
     if as_json:
         show_json(

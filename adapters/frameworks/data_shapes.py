@@ -37,3 +37,8 @@ ALL = (LANGGRAPH, OPENAI_AGENTS, CLAUDE_AGENT_SDK)
 def is_bookkeeping(event: Event) -> bool:
     """An adapter's own events hold its framework's state, which repeats the conversation."""
     return isinstance(event, Custom) and any(shape.owns(event) for shape in ALL)
+
+
+def is_minor(event: Event, mode: str | None) -> bool:
+    """Also the `custom` events of an import, which are all that its source notes for itself."""
+    return is_bookkeeping(event) or (mode == "imported" and isinstance(event, Custom))

@@ -87,7 +87,7 @@ class Pool(Generic[V]):
         return self.loop
 
     async def read(self, name: str, answer: Callable[[V], T]) -> T:
-        return await self._on_own_loop(self._read, session_id(name), answer)
+        return await self.on_own_loop(self._read, session_id(name), answer)
 
     async def write(self, name: str, decide: Callable[[V, Journal], Iterable[Event]]) -> None:
         """Commit what `decide` returns. It may raise, but the events, once begun, must not."""
@@ -103,7 +103,7 @@ class Pool(Generic[V]):
             yield self._view.event("opened", text=name)
             yield from events
 
-        await self._on_own_loop(self._write, session_id(name), begun)
+        await self.on_own_loop(self._write, session_id(name), begun)
 
     async def create(self, name: str, events: Callable[[], Iterable[Event]]) -> None:
         """Start a conversation with these events, the first of which starts the session."""
@@ -113,31 +113,31 @@ class Pool(Generic[V]):
                 raise InvalidInput(f"{name!r:.80} already exists: delete it first, or use another id")
             return events()
 
-        await self._on_own_loop(self._write, session_id(name), decide)
+        await self.on_own_loop(self._write, session_id(name), decide)
 
     async def remove(self, name: str) -> None:
         """Delete the conversation's session, text and spend. A session that is not the adapter's is left alone."""
         if await self.read(name, lambda view: view.name is not None):
-            await self._on_own_loop(self._remove, session_id(name))
+            await self.on_own_loop(self._remove, session_id(name))
 
     async def rewrite(self, name: str, change: Callable[[Journal], Awaitable[bool]]) -> None:
         """Let `change` erase events, through a journal that nothing else uses. It returns whether it did."""
-        await self._on_own_loop(self._rewrite, session_id(name), change)
+        await self.on_own_loop(self._rewrite, session_id(name), change)
 
     async def names(self) -> list[str]:
-        return await self._on_own_loop(self._names)
+        return await self.on_own_loop(self._names)
 
     async def events(self, name: str) -> list[Event]:
         async def collect() -> list[Event]:
             return [event async for event in reading.events(self.store, session_id(name))]
 
-        return await self._on_own_loop(collect)
+        return await self.on_own_loop(collect)
 
     async def close(self) -> None:
         if not self._closed:
-            await self._on_own_loop(self._close)
+            await self.on_own_loop(self._close)
 
-    def _on_own_loop(self, function: Callable[..., Awaitable[T]], *args: object) -> Awaitable[T]:
+    def on_own_loop(self, function: Callable[..., Awaitable[T]], *args: object) -> Awaitable[T]:
         if self._closed:
             raise _closed()
         if asyncio.get_running_loop() is self.loop:

@@ -1,1 +1,1 @@
-"""One function for each thing that a user can do. The doors (Python, the command line, ACP, workers) call these."""
+"""One function for each thing that a user can do. Python, the command line and the other doors call these."""

@@ -79,7 +79,7 @@ def purge_variables(store: Store, session: str, texts: list[str], agents: set[st
                 if not dry_run and ((relative.parent.name or ROOT) in agents or _holds(path, texts)):
                     path.unlink()
                     Disk().sync_directory(str(path.parent))
-            elif any(text in path.name for text in texts) or (stat.S_ISREG(mode) and _holds(path, texts)):
+            elif _shows(path, mode, texts):
                 left.append(path)
         elsewhere = _walk(entry for other in other_directories(store, session) for entry in agent_entries(other))
         left += [path for path, _, mode in elsewhere if stat.S_ISREG(mode) and _holds(path, texts)]
@@ -92,10 +92,7 @@ def hold(store: Store, session: str, texts: list[str]) -> bool:
     """Whether any of the agents' files, saved variables too, holds a text or cannot be read."""
     try:
         found = _walk([] if store.in_memory else agent_entries(agents_directory(store, session)))
-        return any(
-            any(text in path.name for text in texts) or (stat.S_ISREG(mode) and _holds(path, texts))
-            for path, _, mode in found
-        )
+        return any(_shows(path, mode, texts) for path, _, mode in found)
     except OSError:
         return True
 
@@ -108,6 +105,11 @@ def _walk(entries: Iterable[Path]) -> Iterator[tuple[Path, Path, int]]:
         yield path, relative, (mode := path.lstat().st_mode)
         if stat.S_ISDIR(mode):
             pending += [(inside, relative / inside.name) for inside in path.iterdir()]
+
+
+def _shows(path: Path, mode: int, texts: list[str]) -> bool:
+    """In its name or its content."""
+    return any(text in path.name for text in texts) or (stat.S_ISREG(mode) and _holds(path, texts))
 
 
 def _holds(path: Path, texts: list[str]) -> bool:

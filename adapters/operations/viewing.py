@@ -17,7 +17,7 @@ from msgspec import Raw
 from rlmlog.adapters.exporters.viewer.entries import Entry, Wording, needs
 from rlmlog.adapters.exporters.viewer.heading import heading
 from rlmlog.adapters.exporters.viewer.lanes import lanes
-from rlmlog.adapters.frameworks.data_shapes import is_bookkeeping
+from rlmlog.adapters.frameworks.data_shapes import is_minor
 from rlmlog.adapters.operations.searching import LONGEST_QUERY
 from rlmlog.core.errors import DamagedLog, InvalidInput, StoreError, UnknownAgent
 from rlmlog.core.events import Custom, Event, MessageSent, Spawned
@@ -62,8 +62,7 @@ class SessionView:
         self.outline, self.history = Outline(self._is_minor), TreeHistory(self._verifier.state)
 
     def _is_minor(self, event: Event) -> bool:
-        """An import keeps all that its source notes for itself as `custom` events."""
-        return isinstance(event, Custom) and (self.state.mode == "imported" or is_bookkeeping(event))
+        return isinstance(event, Custom) and is_minor(event, self.state.mode)
 
     @property
     def state(self) -> State:

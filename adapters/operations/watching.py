@@ -65,7 +65,7 @@ async def watch_transcripts(
             found = await in_thread(partial(discover, there), abandon=True)
             await in_thread(partial(watch.look_around, found.sources), abandon=True)
             options = ImportOptions(table, checked, live_since_ns := time.time_ns() - _PATIENCE_NS)
-            report = await import_found(store, found, options, progress if is_first else lambda *_: None, done)
+            report = await import_found(store, found, options, progress if is_first else no_progress, done)
             news = watch.news(report, live_since_ns)
             if is_first:
                 yield replace(news, sessions=report.sessions)

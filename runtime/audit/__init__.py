@@ -1,1 +1,1 @@
-"""Work on whole stored logs: verifying, erasing, copying, and counting spend across sessions."""
+"""Work on whole stored logs: verifying, sealing, erasing and copying them, and finding the events that they share."""
