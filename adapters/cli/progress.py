@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from rlmlog.adapters.cli import trees
+from rlmlog.adapters.cli import tree_table
 from rlmlog.adapters.cli.terminal import say
 from rlmlog.adapters.presentation.amounts import counted, dollars
 from rlmlog.adapters.presentation.event_words import content, describe, name_of
@@ -177,7 +177,7 @@ class _LiveTree:
         journal = self._journal
         if journal.durable < journal.state.seq or not journal.durable:
             return self._last  # The next group to become durable draws again.
-        entries = list(trees.walk(journal.state.tree))
+        entries = list(tree_table.walk(journal.state.tree))
         room = max(self._console.height - 4, 3)
         shown = entries if len(entries) <= room else [e for e in entries if e[1].status in WORKING][:room]
         rows = [

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 import click
 
-from rlmlog.adapters.cli import trees
+from rlmlog.adapters.cli import tree_table
 from rlmlog.adapters.cli.common import at_option, json_option, report_oddities, session_argument, store_command
 from rlmlog.adapters.cli.hints import next_command
 from rlmlog.adapters.cli.terminal import show, show_json
@@ -39,10 +39,6 @@ async def tree(store: Store, session: str, at: Point, follow: bool, as_json: boo
     _show(session, state, live, as_json)
 
 
-def show_tree(session: str, state: State) -> None:
-    show(tree_words(session, state))
-
-
 def _show(session: str, state: State, live: bool, as_json: bool) -> None:
     if as_json:
         show_json({**state.tree.as_json(), "live": live})
@@ -54,7 +50,7 @@ def tree_words(session: str, state: State) -> str:
     root = state.tree
     bill = root.total
     lines = [
-        table(trees.HEADER, [trees.row(*entry) for entry in trees.walk(root)], trees.ALIGN),
+        table(tree_table.HEADER, [tree_table.row(*entry) for entry in tree_table.walk(root)], tree_table.ALIGN),
         f"\n{session}: {state.status} at event {state.seq:,}. Input {bill.input:,}, output {bill.output:,}, "
         f"cache read {bill.cache_read:,}, cache write {bill.cache_write:,}.",
     ]

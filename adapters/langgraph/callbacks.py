@@ -21,7 +21,7 @@ from rlmlog.adapters.langgraph.calls import CallRecorder, ModelCall, PendingWrit
 from rlmlog.adapters.langgraph.messages_recorder import LONGEST_ERROR
 from rlmlog.adapters.langgraph.requests import OwnRequest, as_sent
 from rlmlog.adapters.langgraph.runs import BILLED, SeenReply, providers_id
-from rlmlog.adapters.recording import watching
+from rlmlog.adapters.recording import tap
 from rlmlog.core.errors import RlmlogError
 from rlmlog.core.events import Body, CallOutcome
 from rlmlog.core.metering import inclusive_usage
@@ -41,7 +41,7 @@ class _Open:
     """The call that was under way in the same context. It may be a model that wraps this one."""
     step: steps.RunnableStep
     inner_replies: set[str | None] = field(default_factory=set)
-    exchanges: list[watching.Exchange] = field(default_factory=list)
+    exchanges: list[tap.Exchange] = field(default_factory=list)
     is_alone: bool = True
     """No other call began in its context while it was open, as the rest of a batch does."""
     is_detached: bool = False
@@ -66,7 +66,7 @@ def _under_way() -> _Open | None:
     return opened
 
 
-def _watch() -> watching.Watch | None:
+def _watch() -> tap.Watch | None:
     if (step := steps.in_a_graph()) is None or step.place is None or step.place.calls.is_closed:
         return None
     if (opened := _under_way()) is None:
@@ -75,7 +75,7 @@ def _watch() -> watching.Watch | None:
         if detached:
             opened = detached[0]
             opened.is_alone &= len(detached) == 1
-    return OwnRequest(step, step.place) if opened is None else watching.PartOfACall(opened.exchanges, opened.since)
+    return OwnRequest(step, step.place) if opened is None else tap.PartOfACall(opened.exchanges, opened.since)
 
 
 def _started(
@@ -226,5 +226,5 @@ def install() -> None:
     """Once for the process. The variable's default holds in every thread and task."""
     handler: BaseCallbackHandler | None = _Handler()
     register_configure_hook(ContextVar("rlmlog_callbacks", default=handler), inheritable=True)
-    watching.install(_watch)
+    tap.install(_watch)
     steps.helpers.install(steps.in_a_graph)

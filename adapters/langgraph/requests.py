@@ -8,7 +8,7 @@ from rlmlog.adapters.langgraph.calls import ModelCall, PendingWrite
 from rlmlog.adapters.langgraph.charges import Charges
 from rlmlog.adapters.langgraph.runs import SeenReply
 from rlmlog.adapters.langgraph.steps import Place, RunnableStep
-from rlmlog.adapters.recording.watching import Exchange
+from rlmlog.adapters.recording.tap import Exchange
 from rlmlog.core.events import NO_BODY
 from rlmlog.core.settings import Settings
 from rlmlog.core.usage import NOTHING, Charge

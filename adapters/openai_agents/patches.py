@@ -23,7 +23,7 @@ from rlmlog.adapters.openai_agents.items import text_of
 from rlmlog.adapters.openai_agents.recorder import Destination, Recorder, Spawn
 from rlmlog.adapters.openai_agents.runs import Scope, SdkRun
 from rlmlog.adapters.openai_agents.sessions import RunnerSession
-from rlmlog.adapters.recording import watching
+from rlmlog.adapters.recording import tap
 from rlmlog.core.errors import RlmlogError
 
 Original = Callable[..., Any]
@@ -37,7 +37,7 @@ def install() -> None:
     _wrap(OpenAIResponsesCompactionSession, "_run_compaction", _compact)
     _wrap(run_loop, "get_response_with_retry", _get_response)
     _wrap(run_loop, "stream_response_with_retry", _stream_response)
-    watching.install(lambda: (found := _recorded()) and _Request(*found))
+    tap.install(lambda: (found := _recorded()) and _Request(*found))
 
 
 def _wrap(owner: object, name: str, wrapper: Original) -> None:
@@ -241,13 +241,13 @@ class _Request:
     def __init__(self, scope: Scope, recorder: Recorder) -> None:
         self._turn, self._recorder, self.since = scope.call, recorder, scope.run.since
 
-    async def begin(self, exchange: watching.Exchange) -> None:
+    async def begin(self, exchange: tap.Exchange) -> None:
         call = self._call_for(exchange)
         if self._turn is None:
             await self._recorder.start(call)
         call.exchanges.append(exchange)
 
-    def begin_blocking(self, exchange: watching.Exchange) -> None:
+    def begin_blocking(self, exchange: tap.Exchange) -> None:
         """This may be on the loop that does the writing, so the call is left for the run's next write."""
         (call := self._call_for(exchange)).exchanges.append(exchange)
         if self._turn is None:
@@ -257,6 +257,6 @@ class _Request:
         if self._turn is None:
             await self._recorder.settle()
 
-    def _call_for(self, exchange: watching.Exchange) -> PaidCall:
+    def _call_for(self, exchange: tap.Exchange) -> PaidCall:
         purpose = "compaction" if exchange.call.path.endswith("/compact") else "model_call"
         return self._turn or PaidCall(purpose, exchange.call.model)

@@ -33,7 +33,7 @@ from pydantic_ai.durable_exec import (
 from rlmlog.adapters.frameworks.transcript import as_label
 from rlmlog.adapters.pydantic_ai.messages import prompt_text, reply_of, turns_of
 from rlmlog.adapters.pydantic_ai.requests import ToolRequest, bill_as_sent
-from rlmlog.adapters.recording import watching
+from rlmlog.adapters.recording import tap
 from rlmlog.adapters.recording.session import Session
 from rlmlog.core.errors import InvalidInput
 from rlmlog.core.events import ROOT
@@ -53,7 +53,7 @@ class _Scope:
     name: str
     retry: bool
     is_nested: bool = False
-    exchanges: list[watching.Exchange] | None = None
+    exchanges: list[tap.Exchange] | None = None
     """Those of the model request that this is."""
     runs: dict[object, int] = field(default_factory=dict)
     recorded_runs: dict[int, object] = field(default_factory=dict)
@@ -169,17 +169,17 @@ async def _ask(
     return payload
 
 
-def _watch() -> watching.Watch | None:
+def _watch() -> tap.Watch | None:
     if (scope := _scope.get()) is None:
         return None
     return (
         ToolRequest(scope.session, scope.agent, scope.since)
         if scope.exchanges is None
-        else watching.PartOfACall(scope.exchanges, scope.since)
+        else tap.PartOfACall(scope.exchanges, scope.since)
     )
 
 
-watching.install(_watch)
+tap.install(_watch)
 
 
 def _model_name(context: RunContext[Any]) -> str:

@@ -8,7 +8,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from rlmlog.adapters.recording.session import Session
-from rlmlog.adapters.recording.watching import Exchange
+from rlmlog.adapters.recording.tap import Exchange
 from rlmlog.core.errors import RlmlogError
 from rlmlog.core.ports.provider import Reply
 from rlmlog.core.settings import Settings

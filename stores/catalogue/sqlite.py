@@ -252,7 +252,7 @@ def _changed(stamps: list[str], known: list[str], due: Iterable[str]) -> dict[st
 
 
 def _connect(path: str, wait: float) -> sqlite3.Connection:
-    return sqlite3.connect(f"{Path(path).as_uri()}?mode=rw", wait, isolation_level=None, uri=True)
+    return sqlite3.connect(f"{Path(path).as_uri()}?mode=rw", timeout=wait, isolation_level=None, uri=True)
 
 
 def _with_tables(connection: sqlite3.Connection) -> sqlite3.Connection:

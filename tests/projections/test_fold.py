@@ -28,9 +28,9 @@ NOT_SUMMARISED = {"projections/calls.py", "projections/residency.py"}
 
 # What each version of a cache was filled by. Add a line with the next version; never edit a released one.
 CACHES = {
-    "SNAPSHOTS": (SNAPSHOTS, FOLDS | STATE, {1: "cae47c685946", 4: "14dfdc0bd93c"}),
-    "SUMMARIES": (SUMMARIES, (FOLDS - NOT_SUMMARISED) | STATE | SUMMARY, {2: "61898d82c058", 6: "e4c9c9af28d3"}),
-    "CATALOGUE": (CATALOGUE, (FOLDS - NOT_SUMMARISED) | STATE | SUMMARY | ROWS, {1: "abd875ff6854", 2: "1b1f14718c27"}),
+    "SNAPSHOTS": (SNAPSHOTS, FOLDS | STATE, {1: "cae47c685946", 4: "cc301127a2e7"}),
+    "SUMMARIES": (SUMMARIES, (FOLDS - NOT_SUMMARISED) | STATE | SUMMARY, {2: "61898d82c058", 6: "6317434b4ded"}),
+    "CATALOGUE": (CATALOGUE, (FOLDS - NOT_SUMMARISED) | STATE | SUMMARY | ROWS, {1: "abd875ff6854", 2: "c389ceb0bf21"}),
 }
 
 

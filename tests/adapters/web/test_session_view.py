@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 import rlmlog
-from rlmlog.adapters.cli.trees import walk
+from rlmlog.adapters.cli.tree_table import walk
 from rlmlog.adapters.presentation.amounts import dollars
 from support import commands, pages
 from support.pages import LONG_NAME, press, run
