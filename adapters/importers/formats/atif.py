@@ -190,10 +190,13 @@ def _beside(path: str, reference: str | None) -> str | None:
 
 
 def recognise(path: str, record: dict[str, Any]) -> SourceFile | None:
-    if not str(version := record.get("schema_version")).startswith("ATIF-"):
+    heading = meta if isinstance(meta := record.get("meta"), dict) and record.get("type") == "meta" else record
+    if not str(version := heading.get("schema_version")).startswith("ATIF-"):
         return None
     if not str(version).startswith("ATIF-v1"):
-        raise InvalidInput(f"{path} is {version!s:.40}, and rlmlog reads ATIF 1.x: convert it")
+        raise InvalidInput(
+            f"{path} is {version!s:.40}, and rlmlog reads ATIF 1.x: convert it with atif migrate --to v1"
+        )
     document = source_files.read_document(path, _DOCUMENT)
     references = [_beside(path, one) for one in document.paths()]
     calls = [

@@ -2,7 +2,7 @@ from decimal import Decimal
 
 import pytest
 
-from rlmlog import export
+from rlmlog import export, import_transcripts
 from rlmlog.adapters.importers.formats import atif
 from support.transcripts import paid, trajectory, write
 
@@ -133,3 +133,10 @@ async def test_steps_that_an_earlier_import_gave_one_key_are_not_billed_again(au
         await auditor.load(write(tmp_path / "t.json", trajectory() | {"steps": steps[:3]}))
     await auditor.load(write(tmp_path / "t.json", trajectory() | {"steps": steps}))
     assert [*auditor.inputs.values()] == [4321]
+
+
+async def test_version_2_is_named_with_the_way_to_convert_it(auditor, tmp_path):
+    write(tmp_path / "in/t.atif.jsonl", {"type": "meta", "meta": {"schema_version": "ATIF-v2.0"}})
+    write(tmp_path / "in/old.json", trajectory(paid(100)))
+    report = await import_transcripts(auditor.store, tmp_path / "in")
+    assert "is ATIF-v2.0" in (problem := "".join(report.unreadable.values())) and "atif migrate" in problem

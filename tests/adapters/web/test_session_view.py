@@ -215,7 +215,9 @@ def test_bookkeeping_is_left_out_until_it_is_asked_for(show):
 
 def test_the_chart_of_calls_leads_to_each_call_and_a_call_to_its_request(show, site):
     page = show("run")
-    press(page, "e", "Tab", "Home")
+    press(page, "e")
+    page.wait_for_selector("#findings .chart")
+    press(page, "Tab", "Home")
     expect(page.locator("#findings .chart")).to_be_focused()
     seq = int(page.inner_text(".readout").split()[0][1:])
     press(page, "Enter")
