@@ -1,8 +1,10 @@
 """Getting the operator's commands on a session's log, exactly once, whoever holds the session.
 
 The sender posts its command on the store's channel, with an idempotency key. The host commits it under that key, and
-then drops the post. The sender returns only once the log has the key. Until then it posts again if its post has gone,
-and takes the lock and commits the command itself if nobody holds the session. So a host may die at any point.
+then drops the post. The sender returns only once its post has gone and the log has the key. Until then it posts again if
+need be, and takes the lock and commits the command itself if nobody holds the session. So a host may die at any point.
+
+To read the key is not enough: a commit whose fsync failed can be read, but is not on the disk. Only a writer knows.
 
 No answer travels back. The sender runs the same rule on the same log, and so meets the host's refusal by itself.
 """
@@ -99,10 +101,9 @@ async def deliver(
     try:
         while True:
             is_live = is_held or session in await store.live([session])
-            if key in state.keys:
+            looks_done = _is_done(state, command, key)
+            if looks_done and has_posted and not is_waiting:
                 return Receipt(await _recorded(store, session, state, command, key), is_live)
-            if not is_waiting and next(command.rule(state), None) is None:
-                return Receipt(None, is_live)
             if not is_live or is_held:
                 with contextlib.suppress(SessionLocked):
                     return Receipt(await _commit_here(store, session, command, key, secrets, clock), False)
@@ -115,8 +116,12 @@ async def deliver(
             await asyncio.sleep(pause)
             pause = min(1.5 * pause, _LONGEST_PAUSE)
             # In this order: a post is dropped only after its commit is durable.
-            is_waiting = await channel.has(session, name)
-            await catch_up(store, session, state)
+            if is_waiting := await channel.has(session, name):
+                continue
+            if looks_done:  # That may have rested on a commit that has since been taken back.
+                state = await replay(store, session)
+            else:
+                await catch_up(store, session, state)
     finally:
         if has_posted:
             with contextlib.suppress(StoreError):
@@ -135,7 +140,7 @@ async def _commit_here(
 ) -> int | None:
     async with await Journal.open(store, session, clock=clock) as journal:
         require_run(session, state := journal.state)
-        if key in state.keys:
+        if _is_done(state, command, key):
             return await _recorded(store, session, state, command, key)
         journal.secrets = Secrets({*secrets, *store.secrets}, state.settings.cwd or "")
         await journal.commit(recovery.recover(state))
@@ -143,7 +148,13 @@ async def _commit_here(
         return events[0].seq if events else None
 
 
-async def _recorded(store: Store, session: str, state: State, command: Command, key: str) -> int:
+def _is_done(state: State, command: Command, key: str) -> bool:
+    return key in state.keys or next(command.rule(state), None) is None
+
+
+async def _recorded(store: Store, session: str, state: State, command: Command, key: str) -> int | None:
+    if key not in state.keys:
+        return None
     event = (await reading.fetch(store, session, [state.keys[key]]))[state.keys[key]]
     if not _is_from(command, event, state):
         raise key_reused(key)

@@ -25,7 +25,7 @@ async def corrections(journal: Journal, bills: Mapping[int, Bill]) -> dict[int, 
     state = journal.state
     await journal.sync()
     # A child's call is followed by the event that says whose bill it is on.
-    seqs = {seq + step for seq in bills for step in (0, 1) if 1 <= seq + step <= state.seq}
+    seqs = {seq + step for seq in bills for step in (0, 1) if 1 <= seq + step <= journal.durable}
     events = await reading.fetch(journal.store, journal.session, sorted(seqs)) if seqs else {}
     rules = {}
     for seq, bill in bills.items():

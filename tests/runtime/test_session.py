@@ -74,6 +74,22 @@ async def test_spend_and_corrections_reach_the_causing_message(session):
     assert (await session.message(turn)).usage.input == (await session.tree()).total.input == 110
 
 
+async def test_a_call_is_corrected_while_the_next_event_is_on_its_way_to_the_disk(session):
+    async def after(turns, call):
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        await call
+
+    for lag in range(8):
+        turn = session.journal.state.seq + 1
+        await asyncio.gather(
+            session.record("root", "assistant", "Go", usage=Usage(input=1)),
+            session.correct(turn, Usage(input=100)),
+            after(lag, session.record("root", "user", "More")),
+        )
+    assert (await session.tree()).total.input == 800
+
+
 async def test_mail_enters_the_context_once(session):
     await session.spawn("root", "Task", name="a")
     await session.send("a", "root", "Halfway")

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import signal
 import subprocess
 import threading
@@ -10,7 +11,8 @@ import pytest
 
 import rlmlog
 from rlmlog import Session, errors, open_store
-from rlmlog.core.rules.commands import SendCommand
+from rlmlog.core.rules import lifecycle
+from rlmlog.core.rules.commands import CancelCommand, SendCommand
 from rlmlog.runtime.agents import steering
 from rlmlog.runtime.log.journal import Journal
 from rlmlog.stores.memory import MemoryStore
@@ -205,3 +207,27 @@ async def test_a_key_is_not_reused_for_another_message_even_if_the_first_was_mas
     for other in (["Something else"], ["Use sk-a81f03c7 now", "another"]):
         with pytest.raises(errors.InvalidInput, match="different call"):
             await send(*other)
+
+
+@pytest.mark.parametrize("next_host", [False, True])
+@pytest.mark.parametrize(("command", "key"), [(SendCommand("Go on."), "k"), (CancelCommand(), None)])
+async def test_a_commit_that_can_be_read_and_is_then_taken_back_is_not_a_receipt(tmp_path, command, key, next_host):
+    async with open_store(f"jsonl:{tmp_path}") as store:
+        host, log = await Journal.open(store, "s"), tmp_path / "s" / "events.jsonl"
+        await host.commit(host.begin("run", {"model": MODEL}), SendCommand("main").rule(host.state))
+        await host.commit(lifecycle.take_turn(host.state, host.state.root))
+        size, last = log.stat().st_size, host.durable
+        written = [event.type for event in await host.commit(command.rule(host.state), key=key)]
+        sending = asyncio.create_task(steering.deliver(store, "s", command, key=key))
+        await asyncio.wait([sending], timeout=0.2)
+        assert not sending.done()
+        os.truncate(log, size)  # As a writer does when its fsync fails.
+        await host.close(save_caches=False)
+        if next_host:
+            async with await Journal.open(store, "s") as host:
+                serving = asyncio.create_task(steering.serve(host, lambda *_: None))
+                await sending
+                serving.cancel()
+        seq = (await sending).seq
+        assert seq > last
+        assert [event.type async for event in rlmlog.events(store, "s", after=seq - 1)] == written
