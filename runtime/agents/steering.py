@@ -1,8 +1,8 @@
 """Getting the operator's commands on a session's log, exactly once, whoever holds the session.
 
 The sender posts its command on the store's channel, with an idempotency key. The host commits it under that key, and
-then drops the post. The sender returns only once its post has gone and the log has the key. Until then it posts again if
-need be, and takes the lock and commits the command itself if nobody holds the session. So a host may die at any point.
+then drops the post. The sender returns only once its post has gone and the log has the key. Until then it posts again,
+or takes the lock and commits the command itself if nobody holds the session. So a host may die at any point.
 
 To read the key is not enough: a commit whose fsync failed can be read, but is not on the disk. Only a writer knows.
 
