@@ -115,13 +115,11 @@ def test_search_steps_through_every_match_in_clipped_text_and_in_names(show):
     expect(page.locator("#count")).to_have_text("4 matches in 1 agent")
     expect(page.locator(".more .matches")).to_have_text("2 matches")
     expect(page.locator(".entry.tool .text").first).to_have_text("needle in colour")
-    places = []
-    for number in (1, 2, 3, 4, 1):
+    for number, place in [(1, "2 0"), (2, "2 0"), (3, "2 21007"), (4, "2 21015"), (1, "2 0")]:
         press(page, "Enter")
         expect(page.locator("#count")).to_contain_text(f"{number} of 4")
-        expect(active := page.locator("mark.active")).to_be_in_viewport()
-        places.append(active.get_attribute("data-match"))
-    assert places == ["2 0", "2 0", "2 21007", "2 21015", "2 0"]
+        expect(page.locator("mark.active")).to_have_attribute("data-match", place)
+        expect(page.locator("mark.active")).to_be_in_viewport()
     press(page, "Shift+Enter")
     page.wait_for_function("() => history.state?.match?.includes('21015')")
     page.reload()
