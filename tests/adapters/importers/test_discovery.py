@@ -33,7 +33,7 @@ async def test_a_file_that_differs_from_another_with_its_id_is_reported(auditor,
 
 async def test_input_past_the_size_limits_is_named(auditor, tmp_path, monkeypatch):
     monkeypatch.setattr(source_files, "MAX_LINE", 2**20)
-    os.truncate(write(tmp_path / "s1.jsonl", main.reply(1)), 2**33)
+    os.truncate(write(tmp_path / "s1.jsonl", main.reply(1)), 2**31)
     os.truncate(write(tmp_path / "t.json", '{"schema_version": "ATIF-v1.7",'), 2**33)
     tree = await auditor.load(tmp_path)
     assert (tree.total.input, tree.total.complete) == (100, False)
