@@ -2,6 +2,7 @@
 
 from rlmlog.adapters.importers.formats import (
     atif,
+    atif_home,
     atif_identity,
     claude_code,
     claude_code_home,
@@ -23,10 +24,10 @@ _IN_AN_OBJECT = rb"\A[^\[{]{0,9}\{(?s:.*?)"
 
 ATIF = Importer(
     title="ATIF",
-    recognise=atif.recognise,
+    recognise=atif_home.recognise,
     read=atif.read,
-    group=atif.group,
-    surroundings=atif.surroundings,
+    group=atif_home.group,
+    surroundings=atif_home.surroundings,
     document_sign=rb'"ATIF-v\d',
     identify=atif_identity.identify,
     checks_itself=True,

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from rlmlog.adapters.importers.formats import atif
+from rlmlog.adapters.importers.formats.atif_home import DocumentSketch
 from rlmlog.adapters.importers.import_index import read_index
 from rlmlog.adapters.importers.source_changes import stamp_of
 from rlmlog.adapters.importers.steps import Source
@@ -43,7 +43,7 @@ async def identify(store: Store, sources: list[Source], stamps: Mapping[str, str
     return refused
 
 
-async def _agrees(store: Store, session: str, outline: atif.DocumentSketch) -> bool:
+async def _agrees(store: Store, session: str, outline: DocumentSketch) -> bool:
     """Whether the calls of one begin with those of the other. A count that either lacks may have been added later."""
     try:
         replies = (await read_index(store, session)).replies

@@ -3,7 +3,7 @@ from decimal import Decimal
 import pytest
 
 from rlmlog import export, import_transcripts
-from rlmlog.adapters.importers.formats import atif
+from rlmlog.adapters.importers.formats import atif_document
 from support.transcripts import paid, trajectory, write
 
 pytestmark = pytest.mark.anyio
@@ -129,7 +129,7 @@ async def test_steps_that_share_a_number_are_all_kept_and_billed_once(auditor, t
 async def test_steps_that_an_earlier_import_gave_one_key_are_not_billed_again(auditor, tmp_path, monkeypatch):
     steps = [{"step_id": 1, "source": "agent", "message": "", **paid(tokens)} for tokens in (20, 300, 1, 4000)]
     with monkeypatch.context() as as_in_0_1_0:
-        as_in_0_1_0.setattr(atif, "repeated_key", lambda key, _: key)
+        as_in_0_1_0.setattr(atif_document, "repeated_key", lambda key, _: key)
         await auditor.load(write(tmp_path / "t.json", trajectory() | {"steps": steps[:3]}))
     await auditor.load(write(tmp_path / "t.json", trajectory() | {"steps": steps}))
     assert [*auditor.inputs.values()] == [4321]
